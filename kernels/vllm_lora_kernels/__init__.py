@@ -1,0 +1,1 @@
+"""Kernels behind one `Ops` protocol: `reference` (torch) and `cpu` (Numba)."""

@@ -1,0 +1,107 @@
+"""Multi-threaded vector kernels, compiled by Numba for the processor they run on.
+
+Weights stay in their 16-bit type and are widened in registers; activations are fp32.
+Importing this package raises `ImportError` where the kernels cannot run.
+"""
+
+from collections.abc import Sequence
+
+import numba
+import torch
+from torch import Tensor
+
+from vllm_lora_kernels.cpu import attention, linear, lora, rowwise
+from vllm_lora_kernels.cpu.attention import AttentionPlan
+from vllm_lora_kernels.cpu.jit import as_array
+from vllm_lora_kernels.cpu.linear import PackedWeight
+from vllm_lora_kernels.cpu.lora import LoraGroup
+from vllm_lora_kernels.cpu.target import PANEL_WIDTH
+from vllm_lora_kernels.ops import KVCache, PagedLayout, Segment, Slices
+
+
+class CpuOps:
+    def __init__(self, num_threads: int) -> None:
+        self._num_threads = min(num_threads, numba.config.NUMBA_NUM_THREADS)
+        # Starting Numba's threads resets the OpenMP thread count, which torch shares.
+        torch_threads = torch.get_num_threads()
+        numba.set_num_threads(self._num_threads)
+        torch.set_num_threads(torch_threads)
+
+    def pack(self, weight: Tensor) -> PackedWeight:
+        return linear.pack(weight)
+
+    def embed(self, token_ids: Tensor, weight: PackedWeight) -> Tensor:
+        return linear.gather_rows(weight, token_ids)
+
+    def linear(self, x: Tensor, weight: PackedWeight, bias: Tensor | None) -> Tensor:
+        rows = x.numpy()
+        padded_width = len(weight.panels) * PANEL_WIDTH
+        y = _empty(len(rows), padded_width)
+        linear.linear(y.numpy(), rows, weight.panels, self._num_threads)
+        if padded_width != weight.out_features:
+            y = y[:, : weight.out_features].contiguous()
+        return y if bias is None else y.add_(bias)
+
+    def plan_lora(self, segments: Sequence[Segment]) -> list[LoraGroup]:
+        return lora.plan(segments)
+
+    def add_lora(self, y: Tensor, x: Tensor, slices: Slices, plan: list[LoraGroup]) -> None:
+        first, bounds = slices
+        for *tables, adapted in plan:
+            if any(adapted[first : first + len(bounds) - 1]):
+                lora.add_lora(y.numpy(), x.numpy(), first, bounds, *tables, self._num_threads)
+
+    def rms_norm(self, x: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> Tensor:
+        out, rows = torch.empty_like(x), x.numpy()
+        addend = rows if update is None else update.numpy()
+        rowwise.rms_norm(out.numpy(), rows, addend, update is not None, weight.numpy(), eps)
+        return out
+
+    def silu_and_mul(self, x: Tensor) -> Tensor:
+        rows = x.numpy()
+        out = _empty(len(rows), rows.shape[1] // 2)
+        rowwise.silu_and_mul(out.numpy(), rows)
+        return out
+
+    def allocate_kv(
+        self,
+        num_blocks: int,
+        block_size: int,
+        num_heads: int,
+        head_size: int,
+        kv_dtype: torch.dtype,
+    ) -> KVCache:
+        return KVCache(
+            keys=torch.empty(num_blocks, num_heads, head_size, block_size, dtype=kv_dtype),
+            values=torch.empty(num_blocks, num_heads, block_size, head_size, dtype=kv_dtype),
+        )
+
+    def plan_attention(self, layout: PagedLayout) -> AttentionPlan:
+        # Numba's count is per calling thread, and a step may come from any thread.
+        numba.set_num_threads(self._num_threads)
+        return attention.plan(layout)
+
+    def rotate(self, qkv: Tensor, cos_sin: Tensor, num_heads: int, head_size: int) -> None:
+        rowwise.rotate(qkv.numpy(), cos_sin.numpy(), num_heads, head_size)
+
+    def write_kv(self, qkv: Tensor, cache: KVCache, plan: AttentionPlan) -> None:
+        attention.write_kv(qkv.numpy(), as_array(cache.keys), as_array(cache.values), plan.slots)
+
+    def attention(self, qkv: Tensor, cache: KVCache, plan: AttentionPlan, scale: float) -> Tensor:
+        rows, keys, values = qkv.numpy(), as_array(cache.keys), as_array(cache.values)
+        out = _empty(len(rows), rows.shape[1] - 2 * values.shape[1] * values.shape[3])
+        attention.attend(
+            out.numpy(),
+            rows,
+            keys,
+            values,
+            plan.chunks,
+            plan.block_tables,
+            scale,
+            self._num_threads,
+        )
+        return out
+
+
+def _empty(rows: int, columns: int) -> Tensor:
+    return torch.empty(rows, columns, dtype=torch.float32)

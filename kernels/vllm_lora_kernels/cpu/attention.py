@@ -1,0 +1,155 @@
+"""Paged attention. Keys are [block, G, D, block_size] and values [block, G, block_size, D],
+so that both products run along contiguous memory."""
+
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+from numba import prange
+
+from vllm_lora_kernels.cpu.jit import kernel, routine
+from vllm_lora_kernels.cpu.primitives import address_of, exp, larger, narrow, pointer, take_next
+from vllm_lora_kernels.cpu.tiles import multiply
+from vllm_lora_kernels.ops import PagedLayout
+
+# Consecutive tokens that attend together and so read the cache once.
+_CHUNK_TOKENS = 8
+# Rows of scores are padded to this many, so that their loops have no scalar remainder.
+_SCORE_ALIGN = 16
+
+
+class AttentionPlan(NamedTuple):
+    chunks: np.ndarray  # [chunk, 4]: sequence, first row, number of rows, first position
+    slots: np.ndarray
+    block_tables: np.ndarray
+
+
+def plan(layout: PagedLayout) -> AttentionPlan:
+    starts = layout.query_starts.tolist()
+    chunks = [
+        (sequence, row, min(_CHUNK_TOKENS, stop - row), layout.positions[row])
+        for sequence, (start, stop) in enumerate(pairwise(starts))
+        for row in range(start, stop, _CHUNK_TOKENS)
+    ]
+    return AttentionPlan(np.array(chunks, dtype=np.int64), layout.slots, layout.block_tables)
+
+
+@kernel
+def write_kv(qkv: np.ndarray, keys: np.ndarray, values: np.ndarray, slots: np.ndarray) -> None:
+    _, num_heads, block_size, head_size = values.shape
+    keys_start = qkv.shape[1] - 2 * num_heads * head_size
+    for row in prange(len(qkv)):
+        block, offset = divmod(slots[row], block_size)
+        for head in range(num_heads):
+            key = pointer(qkv, np.int64(row) * qkv.shape[1] + keys_start + head * head_size)
+            for d in range(head_size):
+                keys[block, head, d, offset] = narrow(key[d], keys)
+            for d in range(head_size):
+                values[block, head, offset, d] = narrow(key[num_heads * head_size + d], values)
+
+
+@kernel
+def attend(
+    out: np.ndarray,
+    qkv: np.ndarray,
+    keys: np.ndarray,
+    values: np.ndarray,
+    chunks: np.ndarray,
+    block_tables: np.ndarray,
+    scale: float,
+    num_threads: int,
+) -> None:
+    """out[T, H * D] = softmax(scale * q kᵀ) v, with fp32 scores. One task is one chunk of tokens
+    against one key/value head, with all the query heads that share it."""
+    counter = np.empty(1, np.int64)
+    counter[0] = 0
+    for _ in prange(num_threads):
+        _run_tasks(out, qkv, keys, values, chunks, block_tables, np.float32(scale), counter)
+
+
+@routine
+def _run_tasks(
+    out: np.ndarray,
+    qkv: np.ndarray,
+    keys: np.ndarray,
+    values: np.ndarray,
+    chunks: np.ndarray,
+    block_tables: np.ndarray,
+    scale: float,
+    counter: np.ndarray,
+) -> None:
+    _, num_kv_heads, block_size, head_size = values.shape
+    group_width = out.shape[1] // num_kv_heads
+    group = group_width // head_size
+    page = block_size * head_size  # One head of one block.
+    stride = block_tables.shape[1] * block_size + _SCORE_ALIGN
+    queries = np.empty(_CHUNK_TOKENS * group_width, np.float32)
+    mixed = np.empty(_CHUNK_TOKENS * group_width, np.float32)
+    scores = np.empty(_CHUNK_TOKENS * group * stride, np.float32)
+    totals = np.empty(_CHUNK_TOKENS * group, np.float32)
+
+    while True:
+        task = take_next(pointer(counter, 0))
+        if task >= len(chunks) * num_kv_heads:
+            return
+        head, chunk = divmod(task, len(chunks))
+        sequence, first_row = chunks[chunk, 0], chunks[chunk, 1]
+        num_tokens, position = chunks[chunk, 2], chunks[chunk, 3]
+        rows, context = num_tokens * group, position + num_tokens
+        num_blocks = (context + block_size - 1) // block_size
+
+        for token in range(num_tokens):
+            source = pointer(qkv, (first_row + token) * qkv.shape[1] + head * group_width)
+            target = pointer(queries, token * group_width)
+            for index in range(group_width):
+                target[index] = source[index] * scale
+        for block in range(num_blocks):
+            start = (block_tables[sequence, block] * num_kv_heads + head) * page
+            multiply(
+                (pointer(scores, block * block_size), stride),
+                (pointer(queries, 0), head_size),
+                (pointer(keys, start), block_size),
+                (rows, block_size, head_size),
+                False,
+                (address_of(pointer(values, start)), block_size * values.itemsize),
+            )
+        for row in range(rows):
+            visible = position + row // group + 1
+            totals[row] = _exponentiate(pointer(scores, row * stride), visible, context)
+        for block in range(num_blocks):
+            start = (block_tables[sequence, block] * num_kv_heads + head) * page
+            multiply(
+                (pointer(mixed, 0), head_size),
+                (pointer(scores, block * block_size), stride),
+                (pointer(values, start), head_size),
+                (rows, head_size, min(block_size, context - block * block_size)),
+                block > 0,
+                (address_of(pointer(values, start)), 0),
+            )
+        for row in range(rows):
+            token, member = divmod(row, group)
+            source = pointer(mixed, row * head_size)
+            start = (first_row + token) * out.shape[1] + head * group_width + member * head_size
+            target, inverse = pointer(out, start), np.float32(1) / totals[row]
+            for d in range(head_size):
+                target[d] = source[d] * inverse
+
+
+@routine
+def _exponentiate(scores: np.ndarray, visible: int, context: int) -> np.float32:
+    """Turn the first `visible` scores into softmax numerators, and the rest of the context into
+    zeros. Returns the denominator."""
+    padded = -(-visible // _SCORE_ALIGN) * _SCORE_ALIGN
+    for index in range(visible, padded):
+        scores[index] = scores[0]
+    highest = scores[0]
+    for index in range(padded):
+        highest = larger(highest, scores[index])
+    for index in range(padded):
+        scores[index] = exp(scores[index] - highest)
+    for index in range(visible, max(padded, context)):
+        scores[index] = 0
+    total = np.float32(0)
+    for index in range(padded):
+        total += scores[index]
+    return total

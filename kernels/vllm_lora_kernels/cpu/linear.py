@@ -1,0 +1,82 @@
+"""The base model's matrix products, on weights packed into panels."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numba import prange
+from torch import Tensor
+
+from vllm_lora_kernels.cpu.jit import as_array, kernel, routine
+from vllm_lora_kernels.cpu.primitives import address_of, pointer, share
+from vllm_lora_kernels.cpu.target import PANEL_WIDTH, TILE_ROWS
+from vllm_lora_kernels.cpu.tiles import multiply_panel
+
+# A block of activations and two panels share a second-level cache. Tuned on AMD Zen 5 (1 MB).
+_ROW_BLOCK = 96
+_DEPTH_BLOCK = 768
+
+
+class PackedWeight(NamedTuple):
+    """An [out, in] matrix as [panel, in, PANEL_WIDTH], which a product reads front to back."""
+
+    panels: np.ndarray
+    by_row: Tensor  # The same memory as [panel, half of the panel, column of the half, in].
+    out_features: int
+
+
+def pack(weight: Tensor) -> PackedWeight:
+    out_features, in_features = weight.shape
+    if padding := -out_features % PANEL_WIDTH:
+        weight = torch.nn.functional.pad(weight, (0, 0, 0, padding))
+    panels = weight.new_empty(len(weight) // PANEL_WIDTH, in_features, PANEL_WIDTH)
+    if weight.dtype == torch.bfloat16:  # Interleaved for `Emitter.load_pairs`.
+        by_row = panels.unflatten(2, (-1, 2)).permute(0, 3, 2, 1)
+    else:
+        by_row = panels.unflatten(2, (2, -1)).permute(0, 2, 3, 1)
+    by_row.copy_(weight.reshape(by_row.shape))
+    return PackedWeight(as_array(panels), by_row, out_features)
+
+
+def gather_rows(weight: PackedWeight, rows: Tensor) -> Tensor:
+    half = PANEL_WIDTH // 2
+    return weight.by_row[rows // PANEL_WIDTH, rows // half % 2, rows % half].float().contiguous()
+
+
+@kernel
+def linear(y: np.ndarray, x: np.ndarray, panels: np.ndarray, num_threads: int) -> None:
+    """y[T, panels * PANEL_WIDTH] = x[T, in] @ Wᵀ. Each thread takes an equal run of rows,
+    counted through the row blocks and, within a block, through the panels."""
+    for thread in prange(num_threads):
+        first, last = share(len(x) * len(panels), np.int64(thread), num_threads)
+        _multiply_run(y, x, panels, first, last)
+
+
+@routine
+def _multiply_run(y: np.ndarray, x: np.ndarray, panels: np.ndarray, first: int, last: int) -> None:
+    num_rows, in_features = x.shape
+    num_panels, width = len(panels), y.shape[1]
+    row_bytes = PANEL_WIDTH * panels.itemsize
+    for block in range(0, num_rows, _ROW_BLOCK):
+        height = min(_ROW_BLOCK, num_rows - block)
+        for k in range(0, in_features, _DEPTH_BLOCK):
+            depth = min(_DEPTH_BLOCK, in_features - k)
+            for panel in range(num_panels):
+                offset = block * num_panels + panel * height
+                top, bottom = max(first - offset, 0), min(last - offset, height)
+                if top >= bottom:
+                    continue
+                weights = pointer(panels, (panel * in_features + k) * PANEL_WIDTH)
+                passes = (bottom - top + TILE_ROWS - 1) // TILE_ROWS
+                if passes == 1:  # Bound by memory: stay a little ahead in this panel.
+                    ahead = address_of(weights) + 4096, row_bytes
+                else:  # Bound by arithmetic: fetch the next panel meanwhile.
+                    ahead = address_of(weights) + in_features * row_bytes, -(-row_bytes // passes)
+                multiply_panel(
+                    (pointer(y, (block + top) * width + panel * PANEL_WIDTH), width),
+                    (pointer(x, (block + top) * in_features + k), in_features),
+                    (weights, np.int64(PANEL_WIDTH)),
+                    (bottom - top, PANEL_WIDTH, depth),
+                    k > 0,
+                    ahead,
+                )

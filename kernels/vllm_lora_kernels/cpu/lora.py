@@ -1,0 +1,125 @@
+"""Segmented LoRA: every adapter of a step in one call, read in place at its own rank."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numba import prange
+
+from vllm_lora_kernels.cpu.jit import as_array, kernel, routine
+from vllm_lora_kernels.cpu.primitives import pointer, pointer_to, prefetch, take_next
+from vllm_lora_kernels.cpu.tiles import multiply, multiply_transposed
+from vllm_lora_kernels.ops import Segment
+
+# Long segments are cut up, so that one adapter's prompt still occupies every thread.
+_CHUNK_ROWS = 24
+
+
+class LoraGroup(NamedTuple):
+    """The segments whose adapters have one element type."""
+
+    chunks: np.ndarray  # [chunk, 3]: segment, first row, number of rows
+    addresses: np.ndarray  # [module, segment]
+    ranks: np.ndarray  # [module, segment]
+    scales: np.ndarray  # [module, segment]
+    sample: np.ndarray  # Any of the buffers: its type selects the compiled kernel.
+    adapted: list[bool]  # [module]
+
+
+def plan(segments: Sequence[Segment]) -> list[LoraGroup]:
+    """The result holds raw addresses: it is valid while the segments' weights are alive."""
+    dtypes = {segment.weights.data.dtype for segment in segments}
+    return [_group([s for s in segments if s.weights.data.dtype == dtype]) for dtype in dtypes]
+
+
+def _group(segments: list[Segment]) -> LoraGroup:
+    chunks = [
+        (index, row, min(_CHUNK_ROWS, segment.stop - row))
+        for index, segment in enumerate(segments)
+        for row in range(segment.start, segment.stop, _CHUNK_ROWS)
+    ]
+    adapters = [segment.weights for segment in segments]
+    sample = as_array(adapters[0].data)
+    ranks = np.stack([adapter.ranks for adapter in adapters], axis=1)
+    offsets = np.stack([adapter.offsets for adapter in adapters], axis=1)
+    scales = np.stack([adapter.scales for adapter in adapters], axis=1)
+    return LoraGroup(
+        chunks=np.array(chunks, dtype=np.int64).reshape(-1, 3),
+        addresses=offsets * sample.itemsize + [adapter.data.data_ptr() for adapter in adapters],
+        ranks=ranks,
+        scales=scales * np.array([segment.scale for segment in segments], dtype=np.float32),
+        sample=sample,
+        adapted=(ranks.sum(axis=1) > 0).tolist(),
+    )
+
+
+@kernel
+def add_lora(
+    y: np.ndarray,
+    x: np.ndarray,
+    first_module: int,
+    bounds: np.ndarray,
+    chunks: np.ndarray,
+    addresses: np.ndarray,
+    ranks: np.ndarray,
+    scales: np.ndarray,
+    sample: np.ndarray,
+    num_threads: int,
+) -> None:
+    """y[T, out] += scale * (x[T, in] @ Aᵀ) @ Bᵀ. One task is one chunk of one slice; rows
+    outside every chunk are not touched."""
+    counter = np.empty(1, np.int64)
+    counter[0] = 0
+    for _ in prange(num_threads):
+        _run_tasks(y, x, first_module, bounds, chunks, addresses, ranks, scales, sample, counter)
+
+
+@routine
+def _run_tasks(
+    y: np.ndarray,
+    x: np.ndarray,
+    first_module: int,
+    bounds: np.ndarray,
+    chunks: np.ndarray,
+    addresses: np.ndarray,
+    ranks: np.ndarray,
+    scales: np.ndarray,
+    sample: np.ndarray,
+    counter: np.ndarray,
+) -> None:
+    in_features, y_width, num_slices = x.shape[1], y.shape[1], len(bounds) - 1
+    highest_rank = 0
+    for module in range(first_module, first_module + num_slices):
+        for segment in range(ranks.shape[1]):
+            highest_rank = max(highest_rank, ranks[module, segment])
+    shrunk = np.empty(_CHUNK_ROWS * highest_rank, np.float32)
+    while True:
+        task = take_next(pointer(counter, 0))
+        if task >= len(chunks) * num_slices:
+            return
+        chunk, part = divmod(task, num_slices)
+        segment, row, num_rows = chunks[chunk, 0], chunks[chunk, 1], chunks[chunk, 2]
+        module = first_module + part
+        rank, a = ranks[module, segment], addresses[module, segment]
+        if rank == 0:
+            continue
+        out_features = bounds[part + 1] - bounds[part]
+        b = a + rank * in_features * sample.itemsize
+        prefetch(a, rank * (in_features + out_features) * sample.itemsize)
+        multiply_transposed(
+            (pointer(shrunk, 0), rank),
+            (pointer(x, row * in_features), in_features),
+            (pointer_to(a, sample), in_features),
+            (num_rows, rank, in_features),
+        )
+        scale = scales[module, segment]
+        for index in range(num_rows * rank):
+            shrunk[index] *= scale
+        multiply(
+            (pointer(y, row * y_width + bounds[part]), y_width),
+            (pointer(shrunk, 0), rank),
+            (pointer_to(b, sample), out_features),
+            (num_rows, out_features, rank),
+            True,
+            (b, 0),
+        )

@@ -1,0 +1,127 @@
+"""Small operations that Numba lacks: pointers, a work counter, 16-bit stores and a vector exp."""
+
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from vllm_lora_kernels.cpu.jit import routine
+from vllm_lora_kernels.cpu.vectors import BFLOAT16, F16, F32, FLOAT16, I16, I32, I64, Emitter
+
+CACHE_LINE_BYTES = 64
+
+
+@intrinsic
+def pointer(_: Any, array: Any, offset: Any) -> Any:
+    """A pointer to element `offset` of a contiguous array, counted from its first."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        data = context.make_array(array)(context, builder, arguments[0]).data
+        return builder.gep(data, [arguments[1]])
+
+    return types.CPointer(array.dtype)(array, types.int64), generate
+
+
+@intrinsic
+def pointer_to(_: Any, address: Any, like: Any) -> Any:
+    """A pointer, at a raw address, to elements of the same type as those of `like`."""
+    result = types.CPointer(like.dtype)
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.inttoptr(arguments[0], context.get_value_type(result))
+
+    return result(types.int64, like), generate
+
+
+@intrinsic
+def address_of(_: Any, target: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.ptrtoint(arguments[0], I64)
+
+    return types.int64(target), generate
+
+
+@intrinsic
+def prefetch(_: Any, address: Any, num_bytes: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        emit = Emitter(builder)
+        with emit.loop(arguments[0], builder.add(*arguments), CACHE_LINE_BYTES) as line:
+            emit.prefetch(line)
+
+    return types.void(types.int64, types.int64), generate
+
+
+@intrinsic
+def take_next(_: Any, counter: Any) -> Any:
+    """Atomically count up, so that threads share out tasks of unequal size."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.atomic_rmw("add", arguments[0], I64(1), "monotonic")
+
+    return types.int64(counter), generate
+
+
+@intrinsic
+def narrow(_: Any, value: Any, like: Any) -> Any:
+    """Round fp32 to the element type of `like`, to nearest. Overflow gives NaN, not infinity."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        if like.dtype == FLOAT16:
+            bits, infinity = builder.bitcast(builder.fptrunc(arguments[0], F16), I16), 0x7C00
+        elif like.dtype == BFLOAT16:
+            word = builder.bitcast(arguments[0], I32)
+            to_even = builder.add(builder.and_(builder.lshr(word, I32(16)), I32(1)), I32(0x7FFF))
+            rounded = builder.trunc(builder.lshr(builder.add(word, to_even), I32(16)), I16)
+            is_nan = builder.fcmp_unordered("uno", arguments[0], arguments[0])
+            bits, infinity = builder.select(is_nan, I16(0x7FFF), rounded), 0x7F80
+        else:
+            return arguments[0]
+        overflowed = builder.icmp_unsigned("==", builder.and_(bits, I16(0x7FFF)), I16(infinity))
+        return builder.select(overflowed, I16(0x7FFF), bits)
+
+    return like.dtype(types.float32, like), generate
+
+
+@intrinsic
+def larger(_: Any, a: Any, b: Any) -> Any:
+    """max(a, b) in a form that LLVM turns into a vector reduction. It skips NaN."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        kind = ir.FunctionType(F32, [F32, F32])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.maxnum.f32")
+        return builder.call(function, arguments, fastmath=("nsz",))
+
+    return types.float32(types.float32, types.float32), generate
+
+
+@intrinsic
+def exp(_: Any, x: Any) -> Any:
+    """eˣ to about one part in 10⁷, without a library call, so that loops vectorise.
+
+    The argument is clamped to [-87, 88], which keeps the result finite and normal. NaN stays NaN.
+    """
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        fma, x = builder.fma, arguments[0]
+        x = builder.select(builder.fcmp_ordered("<", x, F32(-87.0)), F32(-87.0), x)
+        x = builder.select(builder.fcmp_ordered(">", x, F32(88.0)), F32(88.0), x)
+        # Adding 1.5 * 2²³ rounds to an integer n, left in the low bits: eˣ = 2ⁿ * e^rest.
+        shifted = fma(x, F32(1 / np.log(2)), F32(12582912.0 + 127))
+        n = fma(shifted, F32(1.0), F32(-12582912.0 - 127))
+        rest = fma(n, F32(2.12194440e-4), fma(n, F32(-0.693359375), x))  # ln 2 in two parts
+        series = F32(1 / 5040)
+        for factorial in (720, 120, 24, 6, 2, 1, 1):
+            series = fma(series, rest, F32(1 / factorial))
+        power = builder.bitcast(builder.shl(builder.bitcast(shifted, I32), I32(23)), F32)
+        return builder.fmul(series, power)
+
+    return types.float32(types.float32), generate
+
+
+@routine
+def share(total: int, thread: int, num_threads: int) -> tuple[int, int]:
+    """This thread's even part of range(total)."""
+    return total * thread // num_threads, total * (thread + 1) // num_threads

@@ -1,0 +1,41 @@
+"""The processor that Numba compiles for, and the register tile that suits it."""
+
+from typing import NamedTuple
+
+from numba.core.registry import cpu_target
+
+
+class Target(NamedTuple):
+    name: str
+    lanes: int  # fp32 values in a vector register
+    registers: int
+
+    @property
+    def tile_rows(self) -> int:
+        return 6
+
+    @property
+    def panel_width(self) -> int:
+        """Columns of a tile: its accumulators fill three quarters of the registers."""
+        return self.lanes * self.registers // 8
+
+
+def _detect() -> Target | None:
+    # Numba's view, not the host's, so NUMBA_CPU_NAME and NUMBA_CPU_FEATURES can narrow it.
+    triple, _, features = cpu_target.target_context.codegen().magic_tuple()
+    present = set(features.split(","))
+    if triple.startswith(("aarch64", "arm64")):
+        return Target("NEON", lanes=4, registers=32)
+    if {"+avx512f", "+avx512bw"} <= present:
+        return Target("AVX-512", lanes=16, registers=32)
+    if {"+avx2", "+fma", "+f16c"} <= present:
+        return Target("AVX2", lanes=8, registers=16)
+    return None
+
+
+_detected = _detect()
+if _detected is None:
+    raise ImportError("the tuned kernels need a processor with AVX2, AVX-512 or NEON")
+TARGET: Target = _detected
+TILE_ROWS = TARGET.tile_rows
+PANEL_WIDTH = TARGET.panel_width

@@ -1,0 +1,105 @@
+"""The inner loops of every matrix product, held in registers.
+
+A matrix is a pair (pointer, row stride). `c` and `a` are fp32; `b` may be 16-bit and is widened
+as it is loaded. Each output is summed in an order that does not depend on the tile it falls in,
+so a row's result is the same, bit for bit, whatever shares its batch.
+"""
+
+from typing import Any
+
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from vllm_lora_kernels.cpu.target import PANEL_WIDTH, TARGET, TILE_ROWS
+from vllm_lora_kernels.cpu.vectors import BFLOAT16, I64, Emitter
+
+_STREAM = types.UniTuple(types.int64, 2)
+
+
+def _outer_product(widths: list[int], heights: list[int], packed: bool) -> Any:
+    """Build `c[rows, columns] (+)= a[rows, depth] @ b[depth, columns]` from these tile sizes.
+
+    `ahead` is (address, bytes): memory needed next, fetched while this product computes.
+    """
+
+    @intrinsic
+    def product(_: Any, c: Any, a: Any, b: Any, shape: Any, add: Any, ahead: Any) -> Any:
+        element = b[0].dtype
+
+        def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+            emit = Emitter(builder)
+            (c, c_stride), (a, a_stride), (b, b_stride), (rows, columns, depth), stream = (
+                cgutils.unpack_tuple(builder, arguments[index]) for index in (0, 1, 2, 3, 5)
+            )
+            cursor = emit.accumulator(stream[0])
+            for column, width in emit.spans(columns, widths):
+                for row, height in emit.spans(rows, heights):
+                    outputs = [
+                        emit.at(c, (row, c_stride), (i, c_stride), column) for i in range(height)
+                    ]
+                    inputs = [emit.at(a, (row, a_stride), (i, a_stride)) for i in range(height)]
+                    sums = [emit.accumulator(emit.zeros(width)) for _ in outputs]
+                    with builder.if_then(arguments[4]):
+                        for output, total in zip(outputs, sums, strict=True):
+                            builder.store(emit.load(output, width), total)
+                    with emit.loop(0, depth) as k:
+                        source = emit.at(b, (k, b_stride), column)
+                        if packed and element == BFLOAT16:
+                            weights = emit.load_pairs(source, width)
+                        else:
+                            weights = emit.load(source, width, element)
+                        emit.prefetch(emit.value(cursor))
+                        builder.store(builder.add(emit.value(cursor), stream[1]), cursor)
+                        for start, total in zip(inputs, sums, strict=True):
+                            emit.multiply_add(
+                                total, emit.broadcast(emit.at(start, k), width), weights
+                            )
+                    for output, total in zip(outputs, sums, strict=True):
+                        emit.store(output, emit.value(total))
+
+        sizes = types.UniTuple(types.int64, 3)
+        return types.void(c, a, b, sizes, types.boolean, _STREAM), generate
+
+    return product
+
+
+# For one whole panel of a packed weight.
+multiply_panel = _outer_product([PANEL_WIDTH], list(range(TILE_ROWS, 0, -1)), packed=True)
+# For any number of columns of a row-major `b`.
+multiply = _outer_product(
+    sorted({PANEL_WIDTH, 16, 4, 1}, reverse=True), [TILE_ROWS, 4, 3, 2, 1], packed=False
+)
+
+
+@intrinsic
+def multiply_transposed(_: Any, c: Any, a: Any, b: Any, shape: Any) -> Any:
+    """c[rows, columns] = a[rows, depth] @ b[columns, depth]ᵀ, for few columns (a LoRA rank)."""
+    element = b[0].dtype
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        emit = Emitter(builder)
+        (c, c_stride), (a, a_stride), (b, b_stride), (rows, columns, depth) = (
+            cgutils.unpack_tuple(builder, argument) for argument in arguments
+        )
+        vector_depth = builder.sub(depth, builder.urem(depth, I64(TARGET.lanes)))
+        for row, height in emit.spans(rows, [TARGET.registers // 8, 1]):
+            for column, count in emit.spans(columns, [4, 1]):
+                lefts = [emit.at(a, (row, a_stride), (i, a_stride)) for i in range(height)]
+                rights = [emit.at(b, (column, b_stride), (j, b_stride)) for j in range(count)]
+                cells = [(i, j) for i in range(height) for j in range(count)]
+                totals = [emit.zeros(TARGET.lanes)] * len(cells)
+                for start, stop, width in (0, vector_depth, TARGET.lanes), (vector_depth, depth, 1):
+                    sums = [emit.accumulator(total) for total in totals]
+                    with emit.loop(start, stop, width) as k:
+                        left = [emit.load(emit.at(pointer, k), width) for pointer in lefts]
+                        right = [
+                            emit.load(emit.at(pointer, k), width, element) for pointer in rights
+                        ]
+                        for (i, j), total in zip(cells, sums, strict=True):
+                            emit.multiply_add(total, left[i], right[j])
+                    totals = [emit.total(emit.value(total)) for total in sums]
+                for (i, j), total in zip(cells, totals, strict=True):
+                    emit.store(emit.at(c, (row, c_stride), (i, c_stride), column, j), total)
+
+    return types.void(c, a, b, types.UniTuple(types.int64, 3)), generate

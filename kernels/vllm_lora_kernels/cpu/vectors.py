@@ -1,0 +1,124 @@
+"""Emit LLVM vector code: loads that widen to fp32, multiply-adds and loops."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+
+F32, F16 = ir.FloatType(), ir.HalfType()
+I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
+BFLOAT16, FLOAT16 = types.uint16, types.int16
+
+
+class Emitter:
+    """A thin layer over an `IRBuilder`. LLVM splits a wide vector into as many registers as
+    the processor needs, so the same code serves AVX2, AVX-512 and NEON."""
+
+    def __init__(self, builder: ir.IRBuilder) -> None:
+        self.builder = builder
+
+    def at(self, pointer: Any, *offsets: Any) -> Any:
+        """pointer + the offsets; a pair stands for a product."""
+        for offset in offsets:
+            if isinstance(offset, tuple):
+                offset = self.builder.mul(*map(_index, offset))
+            pointer = self.builder.gep(pointer, [_index(offset)])
+        return pointer
+
+    def load(self, pointer: Any, width: int, element: Any = types.float32) -> Any:
+        if element == types.float32:
+            return self._load_raw(pointer, F32, width)
+        if element == FLOAT16:
+            return self.builder.fpext(self._load_raw(pointer, F16, width), _floats(width))
+        words = self.builder.zext(self._load_raw(pointer, I16, width), ir.VectorType(I32, width))
+        return self.builder.bitcast(self.builder.shl(words, _all(words, 16)), _floats(width))
+
+    def load_pairs(self, pointer: Any, width: int) -> Any:
+        """bf16 stored with columns j and j + width / 2 in one 32-bit word.
+
+        A shift or a mask then widens a whole register: half the work of `load`.
+        """
+        words = self._load_raw(pointer, I32, width // 2)
+        low = self.builder.shl(words, _all(words, 16))
+        high = self.builder.and_(words, _all(words, -0x10000))
+        return self.builder.bitcast(self._shuffle(low, high, range(width)), _floats(width))
+
+    def store(self, pointer: Any, vector: Any) -> None:
+        self.builder.store(vector, self.builder.bitcast(pointer, vector.type.as_pointer()), align=4)
+
+    def broadcast(self, pointer: Any, width: int) -> Any:
+        single = self._load_raw(pointer, F32, 1)
+        return self._shuffle(single, single, [0] * width)
+
+    def zeros(self, width: int) -> Any:
+        return ir.Constant(_floats(width), None)
+
+    def accumulator(self, initial: Any) -> Any:
+        """A variable that LLVM will keep in registers."""
+        slot = cgutils.alloca_once(self.builder, initial.type)
+        self.builder.store(initial, slot)
+        return slot
+
+    def multiply_add(self, accumulator: Any, a: Any, b: Any) -> None:
+        signature = ir.FunctionType(a.type, [a.type] * 3)
+        total = self._call(f"llvm.fma.v{a.type.count}f32", signature, a, b, self.value(accumulator))
+        self.builder.store(total, accumulator)
+
+    def value(self, accumulator: Any) -> Any:
+        return self.builder.load(accumulator)
+
+    def total(self, vector: Any) -> Any:
+        """The sum of the lanes, in a fixed order, as a vector of one."""
+        while (half := vector.type.count // 2) > 0:
+            low = self._shuffle(vector, vector, range(half))
+            vector = self.builder.fadd(low, self._shuffle(vector, vector, range(half, 2 * half)))
+        return vector
+
+    def prefetch(self, address: Any) -> None:
+        """Start bringing a line into the second-level cache. Any address is safe."""
+        pointer = self.builder.inttoptr(address, I8.as_pointer())
+        signature = ir.FunctionType(ir.VoidType(), [pointer.type, I32, I32, I32])
+        self._call("llvm.prefetch.p0", signature, pointer, I32(0), I32(2), I32(1))
+
+    @contextmanager
+    def loop(self, start: Any, stop: Any, step: int = 1) -> Iterator[Any]:
+        bounds = map(_index, (start, stop, step))
+        with cgutils.for_range_slice(self.builder, *bounds) as (index, _):
+            yield index
+
+    def spans(self, count: Any, sizes: list[int]) -> Iterator[tuple[Any, int]]:
+        """Cover `count` with one loop per size, largest first; yields (offset, size) in each."""
+        start = I64(0)
+        for size in sizes:
+            left_over = self.builder.urem(self.builder.sub(count, start), I64(size))
+            stop = self.builder.sub(count, left_over)
+            with self.loop(start, stop, size) as offset:
+                yield offset, size
+            start = stop
+
+    def _load_raw(self, pointer: Any, element: Any, width: int) -> Any:
+        vector_pointer = self.builder.bitcast(pointer, ir.VectorType(element, width).as_pointer())
+        return self.builder.load(vector_pointer, align=2)
+
+    def _shuffle(self, a: Any, b: Any, lanes: Any) -> Any:
+        mask = ir.Constant(ir.VectorType(I32, len(lanes)), list(lanes))
+        return self.builder.shuffle_vector(a, b, mask)
+
+    def _call(self, name: str, signature: Any, *arguments: Any) -> Any:
+        function = cgutils.get_or_insert_function(self.builder.module, signature, name)
+        return self.builder.call(function, arguments)
+
+
+def _index(value: Any) -> Any:
+    return I64(value) if isinstance(value, int) else value
+
+
+def _floats(width: int) -> Any:
+    return ir.VectorType(F32, width)
+
+
+def _all(like: Any, value: int) -> Any:
+    return ir.Constant(like.type, [value] * like.type.count)

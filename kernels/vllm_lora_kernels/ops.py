@@ -1,0 +1,122 @@
+"""The operations a model is made of, and the data they take.
+
+Shapes use T for the rows (tokens) of a step, S for its sequences, H and G for query and
+key/value heads, and D for the head size. Every implementation accumulates in fp32.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor, dtype
+
+
+@dataclass(frozen=True, eq=False)
+class LoraWeights:
+    """One adapter in one flat buffer, each module at its own rank.
+
+    Module `m` starts at `offsets[m]` with A as [rank, in], followed by B transposed, as
+    [rank, out]. A module that the adapter leaves alone has rank 0.
+    """
+
+    data: Tensor
+    offsets: NDArray[np.int64]
+    ranks: NDArray[np.int64]
+    scales: NDArray[np.float32]
+
+    def factors(self, module: int, in_features: int, out_features: int) -> tuple[Tensor, Tensor]:
+        """Views of A and of B transposed."""
+        rank, start = int(self.ranks[module]), int(self.offsets[module])
+        middle = start + rank * in_features
+        return (
+            self.data[start:middle].view(rank, in_features),
+            self.data[middle : middle + rank * out_features].view(rank, out_features),
+        )
+
+
+class Segment(NamedTuple):
+    """Rows `start:stop` use one adapter at one strength. Base rows are in no segment."""
+
+    start: int
+    stop: int
+    weights: LoraWeights
+    scale: float
+
+
+class Slices(NamedTuple):
+    """The modules fused in one product: `first_module + i` owns columns `bounds[i]:bounds[i+1]`."""
+
+    first_module: int
+    bounds: NDArray[np.int64]
+
+
+class PagedLayout(NamedTuple):
+    """Where a step's rows sit in their sequences and in the cache."""
+
+    query_starts: NDArray[np.int64]  # [S + 1]: sequence s owns rows starts[s]:starts[s + 1]
+    positions: NDArray[np.int64]  # [T]: consecutive within a sequence
+    slots: NDArray[np.int64]  # [T]: block * block_size + offset
+    block_tables: NDArray[np.int64]  # [S, most blocks]
+
+
+class KVCache(NamedTuple):
+    """One layer's cache. Blocks are the first axis; the other axes are the implementation's."""
+
+    keys: Tensor
+    values: Tensor
+
+
+class Ops(Protocol):
+    """Packed weights and plans are opaque: hand them back to the `Ops` that made them.
+
+    `qkv` is a fused projection, [T, (H + 2 G) * D], in the order queries, keys, values.
+    All activations are contiguous.
+    """
+
+    def pack(self, weight: Tensor) -> Any:
+        """Copy an [out, in] matrix into the layout that `linear` and `embed` read."""
+
+    def embed(self, token_ids: Tensor, weight: Any) -> Tensor:
+        """Rows of a packed matrix, so that a tied head needs no second copy."""
+
+    def linear(self, x: Tensor, weight: Any, bias: Tensor | None) -> Tensor:
+        """x Wᵀ + bias."""
+
+    def plan_lora(self, segments: Sequence[Segment]) -> Any:
+        """Work shared by every `add_lora` of a step."""
+
+    def add_lora(self, y: Tensor, x: Tensor, slices: Slices, plan: Any) -> None:
+        """In place, per segment and slice: y += segment scale * module scale * x Aᵀ Bᵀ."""
+
+    def rms_norm(self, x: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> Tensor:
+        """Add `update` to the residual stream `x` in place; return x / rms(x) * weight."""
+
+    def silu_and_mul(self, x: Tensor) -> Tensor:
+        """silu(left half of x) * right half of x."""
+
+    def allocate_kv(
+        self, num_blocks: int, block_size: int, num_heads: int, head_size: int, kv_dtype: dtype
+    ) -> KVCache:
+        """An uninitialised cache. No result may depend on a slot that was never written."""
+
+    def plan_attention(self, layout: PagedLayout) -> Any:
+        """Work shared by every `write_kv` and `attention` of a step."""
+
+    def rotate(self, qkv: Tensor, cos_sin: Tensor, num_heads: int, head_size: int) -> None:
+        """Rotary embedding, in place, of the first `num_heads` heads (queries and keys).
+
+        `cos_sin` is [T, R]: R / 2 cosines, then R / 2 sines. Element i of a head pairs with
+        element i + R / 2.
+        """
+
+    def write_kv(self, qkv: Tensor, cache: KVCache, plan: Any) -> None:
+        """Store each row's keys and values in its slot.
+
+        A value past the cache type's range is stored as NaN, which always reaches the logits.
+        An infinite key could instead vanish in the softmax and leave a wrong answer.
+        """
+
+    def attention(self, qkv: Tensor, cache: KVCache, plan: Any, scale: float) -> Tensor:
+        """Causal softmax(scale * q kᵀ) v over the cache, which holds this step too: [T, H * D]."""

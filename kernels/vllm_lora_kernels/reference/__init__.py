@@ -1,0 +1,91 @@
+"""Every operation in plain torch: the specification, and the fallback on any device."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from vllm_lora_kernels.ops import KVCache, PagedLayout, Segment, Slices
+
+
+class ReferenceOps:
+    """Weights keep their type in memory and are widened at each use; activations are fp32."""
+
+    def __init__(self, device: torch.device | str = "cpu") -> None:
+        self._device = torch.device(device)
+
+    def pack(self, weight: Tensor) -> Tensor:
+        return weight.to(self._device, copy=True)
+
+    def embed(self, token_ids: Tensor, weight: Tensor) -> Tensor:
+        return weight[token_ids].float()
+
+    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        return functional.linear(x, weight.float(), bias)
+
+    def plan_lora(self, segments: Sequence[Segment]) -> Sequence[Segment]:
+        return segments
+
+    def add_lora(self, y: Tensor, x: Tensor, slices: Slices, plan: Sequence[Segment]) -> None:
+        for index in range(len(slices.bounds) - 1):
+            module = slices.first_module + index
+            left, right = slices.bounds[index : index + 2].tolist()
+            for start, stop, weights, scale in plan:
+                if weights.ranks[module]:
+                    a, b = weights.factors(module, x.shape[1], right - left)
+                    delta = x[start:stop] @ a.to(x).T @ b.to(x)
+                    y[start:stop, left:right] += delta * (scale * float(weights.scales[module]))
+
+    def rms_norm(self, x: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> Tensor:
+        if update is not None:
+            x += update
+        return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps) * weight
+
+    def silu_and_mul(self, x: Tensor) -> Tensor:
+        gate, up = x.chunk(2, dim=-1)
+        return functional.silu(gate) * up
+
+    def allocate_kv(
+        self,
+        num_blocks: int,
+        block_size: int,
+        num_heads: int,
+        head_size: int,
+        kv_dtype: torch.dtype,
+    ) -> KVCache:
+        shape = (2, num_blocks, block_size, num_heads, head_size)
+        return KVCache(*torch.empty(shape, dtype=kv_dtype, device=self._device))
+
+    def plan_attention(self, layout: PagedLayout) -> PagedLayout:
+        return layout
+
+    def rotate(self, qkv: Tensor, cos_sin: Tensor, num_heads: int, head_size: int) -> None:
+        heads = qkv.view(len(qkv), -1, head_size)[:, :num_heads, : cos_sin.shape[1]]
+        cos, sin = cos_sin[:, None].chunk(2, dim=-1)
+        first, second = heads.chunk(2, dim=-1)
+        heads.copy_(torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1))
+
+    def write_kv(self, qkv: Tensor, cache: KVCache, plan: PagedLayout) -> None:
+        num_heads, head_size = cache.keys.shape[2:]
+        new = qkv.view(len(qkv), -1, head_size)[:, -2 * num_heads :].to(cache.keys.dtype)
+        new = new.masked_fill(new.isinf(), torch.nan)
+        slots = torch.from_numpy(plan.slots)
+        cache.keys.flatten(0, 1)[slots] = new[:, :num_heads]
+        cache.values.flatten(0, 1)[slots] = new[:, num_heads:]
+
+    def attention(self, qkv: Tensor, cache: KVCache, plan: PagedLayout, scale: float) -> Tensor:
+        block_size, num_kv_heads, head_size = cache.keys.shape[1:]
+        queries = qkv.view(len(qkv), -1, head_size)[:, : -2 * num_kv_heads]
+        queries = queries.unflatten(1, (num_kv_heads, -1))  # [T, G, H / G, D]
+        out = torch.empty_like(queries, memory_format=torch.contiguous_format)
+        for sequence, table in enumerate(torch.from_numpy(plan.block_tables)):
+            rows = slice(*plan.query_starts[sequence : sequence + 2])
+            positions = torch.from_numpy(plan.positions[rows])
+            context = torch.arange(int(positions[-1]) + 1)
+            where = table[context // block_size], context % block_size
+            scores = torch.einsum("tghd,cgd->ghtc", queries[rows], cache.keys[where].float())
+            future = (context > positions[:, None]).to(qkv.device)
+            weights = (scores * scale).masked_fill(future, -torch.inf).softmax(-1)
+            out[rows] = torch.einsum("ghtc,cgd->tghd", weights, cache.values[where].float())
+        return out.flatten(1)
