@@ -1,0 +1,51 @@
+"""Serve from host memory on the processor's cores."""
+
+import os
+from typing import TYPE_CHECKING
+
+from vllm_lora import checks
+from vllm_lora.config import EngineConfig
+from vllm_lora.platforms import Worker
+
+if TYPE_CHECKING:
+    from vllm_lora.lora.store import AdapterStore
+    from vllm_lora.models.info import ModelInfo
+
+# The part of free memory that adapters may fill by default.
+_ADAPTER_SHARE = 0.25
+
+
+class CpuPlatform:
+    def check_config(self, config: EngineConfig) -> None:
+        _kv_bytes(config)
+
+    def why_unavailable(self) -> str | None:
+        return None
+
+    def build_resolver(self, config: EngineConfig, model: "ModelInfo") -> "AdapterStore":
+        from vllm_lora.lora.store import AdapterStore
+        from vllm_lora.runtime.memory import available_host_bytes
+
+        assert config.lora is not None
+        max_bytes = config.lora.max_cpu_bytes or int(available_host_bytes() * _ADAPTER_SHARE)
+        return AdapterStore(model, config.lora, max_bytes)
+
+    def build_worker(
+        self, config: EngineConfig, model: "ModelInfo", resolver: "AdapterStore | None"
+    ) -> Worker:
+        from vllm_lora_cpu.worker import CpuWorker
+
+        return CpuWorker(config, model, resolver, _kv_bytes(config))
+
+
+def _kv_bytes(config: EngineConfig) -> int | None:
+    """The KV memory that the user asked for, if any."""
+    name = "VLLM_CPU_KVCACHE_SPACE"
+    setting = os.environ.get(name, "").strip()
+    if config.cache.memory_bytes or not setting:
+        return config.cache.memory_bytes
+    try:
+        gibibytes = checks.number(name, float(setting), 0)
+    except ValueError:
+        checks.reject(name, setting, "a number of GiB, such as 4 or 0.5")
+    return int(gibibytes * 2**30) if gibibytes else None

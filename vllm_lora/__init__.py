@@ -1,0 +1,40 @@
+"""Serve one language model with any number of LoRA adapters, mixed in one batch."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from vllm_lora.inputs import PromptType, TextPrompt, TokensPrompt
+from vllm_lora.outputs import CompletionOutput, RequestOutput
+from vllm_lora.sampling_params import SamplingParams
+from vllm_lora.version import __version__
+
+if TYPE_CHECKING:
+    from vllm_lora.engine.arg_utils import EngineArgs
+    from vllm_lora.engine.llm_engine import LLMEngine
+    from vllm_lora.entrypoints.llm import LLM
+
+__all__ = [
+    "LLM",
+    "CompletionOutput",
+    "EngineArgs",
+    "LLMEngine",
+    "PromptType",
+    "RequestOutput",
+    "SamplingParams",
+    "TextPrompt",
+    "TokensPrompt",
+    "__version__",
+]
+
+# Imported on first use: torch and transformers take seconds, and `--help` needs neither.
+_LAZY_MODULES = {
+    "EngineArgs": "vllm_lora.engine.arg_utils",
+    "LLMEngine": "vllm_lora.engine.llm_engine",
+    "LLM": "vllm_lora.entrypoints.llm",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY_MODULES:
+        raise AttributeError(f"module 'vllm_lora' has no attribute {name!r}")
+    return getattr(importlib.import_module(_LAZY_MODULES[name]), name)

@@ -1,0 +1,1 @@
+"""What runs in each step. Plain Python over integers: no tensors, no devices."""

@@ -1,0 +1,83 @@
+"""Which adapters the worker holds: bounded in count and bytes, least recently used out first."""
+
+import math
+from collections import OrderedDict
+from collections.abc import Container
+from enum import Enum, auto
+from typing import Protocol
+
+from vllm_lora.request import Adapter
+from vllm_lora.step import Capacity
+
+
+class AdapterHost(Protocol):
+    def prepare(self, adapter: Adapter) -> bool:
+        """Start bringing an adapter in, and return at once: True if it can be used already.
+
+        Otherwise a later `StepResult` reports it as ready or failed.
+        """
+
+    def evict(self, digest: str) -> None:
+        """Drop an adapter, loaded or loading. Called between steps; an unknown one is ignored."""
+
+
+class AdapterState(Enum):
+    READY = auto()
+    LOADING = auto()
+    NO_ROOM = auto()
+
+
+class Residency:
+    def __init__(self, capacity: Capacity, host: AdapterHost) -> None:
+        self._max_count = capacity.max_adapters or math.inf
+        self._max_bytes = capacity.adapter_bytes or math.inf
+        self._host = host
+        self._sizes: OrderedDict[str, int] = OrderedDict()  # Least recently used first.
+        self._num_bytes = 0
+        self._loading: set[str] = set()
+
+    def is_ready(self, digest: str) -> bool:
+        return digest in self._sizes and digest not in self._loading
+
+    def request(self, adapter: Adapter, in_use: Container[str | None]) -> AdapterState:
+        """Bring an adapter in if room can be made without evicting one that is `in_use`."""
+        if adapter.digest not in self._sizes:
+            victims = self._victims(adapter.num_bytes, in_use)
+            if victims is None:
+                return AdapterState.NO_ROOM
+            for digest in victims:
+                self.evict(digest)
+            self._sizes[adapter.digest] = adapter.num_bytes
+            self._num_bytes += adapter.num_bytes
+            if not self._host.prepare(adapter):
+                self._loading.add(adapter.digest)
+        self.touch(adapter.digest)
+        return AdapterState.READY if self.is_ready(adapter.digest) else AdapterState.LOADING
+
+    def touch(self, digest: str) -> None:
+        self._sizes.move_to_end(digest)
+
+    def mark_ready(self, digest: str) -> None:
+        self._loading.discard(digest)
+
+    def evict(self, digest: str) -> None:
+        self._host.evict(digest)
+        self._num_bytes -= self._sizes.pop(digest)
+        self._loading.discard(digest)
+
+    def clear(self) -> None:
+        for digest in list(self._sizes):
+            self.evict(digest)
+
+    def _victims(self, num_bytes: int, in_use: Container[str | None]) -> list[str] | None:
+        victims: list[str] = []
+        excess_count = len(self._sizes) + 1 - self._max_count
+        excess_bytes = self._num_bytes + num_bytes - self._max_bytes
+        idle = (d for d in self._sizes if d not in in_use and d not in self._loading)
+        while len(victims) < excess_count or excess_bytes > 0:
+            digest = next(idle, None)
+            if digest is None:
+                return None
+            victims.append(digest)
+            excess_bytes -= self._sizes[digest]
+        return victims

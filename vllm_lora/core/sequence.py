@@ -1,0 +1,35 @@
+"""One stream of tokens: one of a request's `n` samples."""
+
+from dataclasses import dataclass, field
+
+from vllm_lora.request import Request
+
+
+@dataclass(eq=False, slots=True)
+class Sequence:
+    # Ids count up in order of arrival.
+    sequence_id: int
+    request: Request
+    index: int
+    token_ids: list[int]  # The prompt, then the output. The engine appends to it.
+    # Prompt positions still to score; the engine shortens it as scores arrive.
+    unscored: range = range(0)
+
+    # The rest belongs to the scheduler.
+    num_computed: int = 0  # Tokens in the cache once the scheduled step has run.
+    num_cached_tokens: int | None = None  # Found in the prefix cache at first admission.
+    block_table: list[int] = field(default_factory=list)
+    block_keys: list[bytes] = field(default_factory=list)
+    followers: list["Sequence"] = field(default_factory=list)  # To fork once the prompt is done.
+
+    @property
+    def num_generated(self) -> int:
+        return len(self.token_ids) - len(self.request.prompt_token_ids)
+
+    @property
+    def digest(self) -> str | None:
+        return self.request.adapter.digest if self.request.adapter else None
+
+    def order(self) -> tuple[int, int]:
+        """Lower is served sooner and preempted later."""
+        return self.request.priority, self.sequence_id

@@ -1,0 +1,1 @@
+"""A request's life: validate, tokenise, step, detokenise."""

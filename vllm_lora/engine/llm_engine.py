@@ -1,0 +1,204 @@
+"""The step loop: requests in, outputs out."""
+
+import itertools
+import logging
+import time
+import weakref
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from vllm_lora.config import EngineConfig
+from vllm_lora.core.scheduler import Scheduler
+from vllm_lora.engine.admission import Admission
+from vllm_lora.engine.arg_utils import EngineArgs
+from vllm_lora.engine.completion import Completion
+from vllm_lora.engine.defaults import default_sampling
+from vllm_lora.engine.interrupts import deferred_interrupt
+from vllm_lora.engine.request_state import RequestState
+from vllm_lora.exceptions import VLLMValidationError
+from vllm_lora.inputs import PromptType
+from vllm_lora.lora.request import LoRARequest
+from vllm_lora.models.info import describe_model
+from vllm_lora.outputs import RequestOutput
+from vllm_lora.platforms.registry import select_platform
+from vllm_lora.request import Request
+from vllm_lora.sampling_params import SamplingParams
+from vllm_lora.step import StepResult
+
+logger = logging.getLogger(__name__)
+
+
+class LLMEngine:
+    """Add requests, then call `step` until none is unfinished. Use it from one thread at a time."""
+
+    def __init__(self, config: EngineConfig) -> None:
+        platform = select_platform(config)
+        model = describe_model(config.model)
+        self.default_sampling = default_sampling(config.sampling, model.generation_config)
+        resolver = platform.build_resolver(config, model) if config.lora else None
+        self._worker = platform.build_worker(config, model, resolver)
+        weakref.finalize(self, self._worker.close)
+        self._capacity = self._worker.load()
+        self._prefix_caching = config.cache.prefix_caching
+        self._scheduler = Scheduler(self._capacity, self._worker, self._prefix_caching)
+        self.admission = Admission(config, model, self._capacity, resolver)
+        self._requests: dict[str, RequestState] = {}
+        self._completions: dict[int, Completion] = {}  # The unfinished ones, by sequence id.
+        self._sequence_ids = itertools.count()
+        self._outbox: list[RequestOutput] = []  # Outlives an interrupted `step`.
+
+    @classmethod
+    def from_engine_args(cls, engine_args: EngineArgs) -> "LLMEngine":
+        return cls(engine_args.create_engine_config())
+
+    def add_request(
+        self,
+        request_id: str,
+        prompt: PromptType,
+        params: SamplingParams,
+        arrival_time: float | None = None,
+        lora_request: LoRARequest | None = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+        trace_headers: Mapping[str, str] | None = None,
+        priority: int = 0,
+    ) -> str:
+        """Check a request and its adapter, and queue it. Bad input raises `ValueError`."""
+        if not isinstance(request_id, str):
+            raise TypeError(f"request_id must be a string, got {type(request_id).__name__}.")
+        self.submit(
+            self.admission.check(
+                request_id,
+                prompt,
+                params,
+                arrival_time,
+                lora_request,
+                tokenization_kwargs,
+                priority,
+            )
+        )
+        return request_id
+
+    def submit(self, request: Request) -> None:
+        """Queue a request that `admission` has checked."""
+        if request.request_id in self._requests:
+            raise VLLMValidationError(
+                f"Request id {request.request_id!r} is in use by an unfinished request.",
+                parameter="request_id",
+            )
+        state = RequestState(request, self._sequence_ids)
+        with deferred_interrupt():
+            self._requests[request.request_id] = state
+            self._completions.update((c.sequence.sequence_id, c) for c in state.completions)
+            self._scheduler.add(state.live_sequences())
+
+    def abort_request(
+        self, request_ids: str | Iterable[str] = (), *, request_id: str | Iterable[str] = ()
+    ) -> None:
+        """Drop requests, with no further output. Unknown ids are ignored."""
+        given = request_ids or request_id
+        aborted = {given} if isinstance(given, str) else set(given)
+        with deferred_interrupt():
+            for known_id in aborted & self._requests.keys():
+                self._retire(self._requests.pop(known_id))
+            self._outbox = [out for out in self._outbox if out.request_id not in aborted]
+
+    def step(self) -> list[RequestOutput]:
+        """Run one batch and return the outputs of the requests that advanced.
+
+        After an exception or Ctrl-C, the next call carries on and no output is lost.
+        """
+        if self._requests:
+            with deferred_interrupt():
+                try:
+                    self._run_step()
+                except BaseException:
+                    self._start_over()
+                    raise
+        outputs, self._outbox = self._outbox, []
+        return outputs
+
+    def has_unfinished_requests(self) -> bool:
+        return bool(self._requests or self._outbox)
+
+    def get_num_unfinished_requests(self) -> int:
+        return len(self._requests) + sum(output.finished for output in self._outbox)
+
+    def get_tokenizer(self, lora_request: LoRARequest | None = None) -> Any:
+        return self.admission.prompts.require_tokenizer("get_tokenizer()")
+
+    def reset_prefix_cache(self) -> bool:
+        self._scheduler.kv.pool.forget_keys()
+        return True
+
+    def _run_step(self) -> None:
+        step, now = self._scheduler.schedule(), time.time()
+        for scheduled in step.sequences:
+            metrics = self._state_of(self._completions[scheduled.sequence_id]).metrics
+            metrics.first_scheduled_time = metrics.first_scheduled_time or now
+        result, now = self._worker.execute(step), time.time()
+        # In step order, which is the order of arrival.
+        touched = {self._record(s.sequence_id, result, now): None for s in step.sequences}
+        touched |= dict.fromkeys(self._settle_adapters(result))
+        for state in filter(None, touched):
+            self._report(state, now)
+
+    def _record(self, sequence_id: int, result: StepResult, now: float) -> RequestState | None:
+        completion, news = self._completions.get(sequence_id), result.sequences.get(sequence_id)
+        if completion is None or news is None:  # Ended by a sibling's error, or mid-prompt.
+            return None
+        state = self._state_of(completion)
+        if news.error:
+            self._fail(state, news.error)
+            self.reset_prefix_cache()  # It may hold this request's overflowed values.
+            return state
+        try:
+            state.record(completion, news, now)
+        except BaseException as error:
+            # Half-recorded text cannot be trusted, but only this request is affected.
+            self._fail(state, f"Its output could not be recorded: {error!r}")
+            if not isinstance(error, Exception):
+                raise
+        if completion.finish_reason and self._completions.pop(sequence_id, None):
+            self._scheduler.remove(completion.sequence)
+        return state
+
+    def _settle_adapters(self, result: StepResult) -> list[RequestState]:
+        """Returns the requests that failed with their adapter."""
+        for digest in result.ready_adapters:
+            self._scheduler.adapters.mark_ready(digest)
+        failed = []
+        for digest, cause in result.failed_adapters.items():
+            for state in self._requests.values():
+                if state.request.adapter and state.request.adapter.digest == digest:
+                    self._fail(state, cause)
+                    failed.append(state)
+            self._scheduler.adapters.evict(digest)
+        return failed
+
+    def _report(self, state: RequestState, now: float) -> None:
+        if output := state.take_output(now):
+            self._outbox.append(output)
+            if output.finished:
+                del self._requests[output.request_id]
+
+    def _fail(self, state: RequestState, cause: str) -> None:
+        logger.error("Request %r failed. %s", state.request.request_id, cause)
+        state.fail(cause)
+        self._retire(state)
+
+    def _retire(self, state: RequestState) -> None:
+        for completion in state.completions:
+            self._completions.pop(completion.sequence.sequence_id, None)
+            self._scheduler.remove(completion.sequence)
+
+    def _start_over(self) -> None:
+        """A step that broke off leaves the cache unknown. The tokens are enough to go on."""
+        self._scheduler.adapters.clear()
+        self._scheduler = Scheduler(self._capacity, self._worker, self._prefix_caching)
+        for state in list(self._requests.values()):
+            self._report(state, time.time())
+            if live := state.live_sequences():
+                self._scheduler.add(live)
+
+    def _state_of(self, completion: Completion) -> RequestState:
+        return self._requests[completion.sequence.request.request_id]

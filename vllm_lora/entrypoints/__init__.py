@@ -1,0 +1,1 @@
+"""Front doors: `LLM` and the command line."""

@@ -1,0 +1,104 @@
+"""The `vllm-lora` command."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+from vllm_lora.engine.arg_utils import EngineArgs
+from vllm_lora.engine.flags import add_flags
+from vllm_lora.exceptions import GenerationError
+from vllm_lora.lora.request import LoRARequest
+from vllm_lora.platforms.registry import survey
+from vllm_lora.sampling_params import SamplingParams
+from vllm_lora.utils import FlexibleArgumentParser
+from vllm_lora.version import __version__
+
+_BASE_LABEL = "base"
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = _parser().parse_args(argv)
+    try:
+        args.run(args)
+    except (ValueError, GenerationError) as error:
+        print(f"vllm-lora: error: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    return 0
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = FlexibleArgumentParser(
+        prog="vllm-lora", description="One base model, many LoRA adapters, one batch."
+    )
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(required=True, dest="command")
+
+    summary = "Answer a prompt with the base model and with each adapter, in one batch."
+    # No abbreviations: a later flag could make one that works today ambiguous.
+    generate = commands.add_parser(
+        "generate", help=summary, description=summary, allow_abbrev=False
+    )
+    generate.set_defaults(run=_generate)
+    generate.add_argument("model", metavar="MODEL", help="A folder or a Hugging Face Hub id.")
+    generate.add_argument(
+        "--lora",
+        action="extend",
+        nargs="+",
+        default=[],
+        type=_name_and_path,
+        metavar="NAME=PATH",
+        help="An adapter's label and folder. Repeat for more.",
+    )
+    generate.add_argument(
+        "--prompt", action="append", required=True, metavar="TEXT", help="Repeat for more."
+    )
+    generate.add_argument("--chat", action="store_true", help="Apply the model's chat template.")
+    generate.add_argument("--max-tokens", type=int, default=64, metavar="N", help="Default: 64.")
+    generate.add_argument("--temperature", type=float, default=0, help="Default: 0, greedy.")
+    add_flags(generate.add_argument_group("engine"), EngineArgs, skip=("model",))
+
+    summary = "Show which platforms are available here, and why the rest are not."
+    commands.add_parser("platforms", help=summary, description=summary).set_defaults(run=_platforms)
+    return parser
+
+
+def _name_and_path(text: str) -> tuple[str, str]:
+    name, _, path = text.partition("=")
+    if not name or not path:
+        raise argparse.ArgumentTypeError(f"expected NAME=PATH, got {text!r}")
+    return name, path
+
+
+def _generate(args: argparse.Namespace) -> None:
+    from vllm_lora.entrypoints.llm import LLM
+
+    labels = [_BASE_LABEL, *(name for name, _ in args.lora)]
+    if len(set(labels)) < len(labels):
+        raise ValueError(f"--lora names must differ from each other and from {_BASE_LABEL!r}.")
+    adapters = [None, *(LoRARequest(name, i, path) for i, (name, path) in enumerate(args.lora, 1))]
+    params = SamplingParams(temperature=args.temperature, max_tokens=args.max_tokens)
+    args.enable_lora = args.enable_lora or bool(args.lora)
+    llm = LLM.from_engine_args(EngineArgs.from_cli_args(args))
+
+    prompts = [prompt for prompt in args.prompt for _ in adapters]
+    per_prompt = adapters * len(args.prompt)
+    if args.chat:
+        conversations = [[{"role": "user", "content": prompt}] for prompt in prompts]
+        outputs = llm.chat(conversations, params, use_tqdm=False, lora_request=per_prompt)
+    else:
+        outputs = llm.generate(prompts, params, use_tqdm=False, lora_request=per_prompt)
+    for index, (prompt, output) in enumerate(zip(prompts, outputs, strict=True)):
+        if len(args.prompt) > 1 and output.lora_request is None:
+            print(f"\n> {prompt}" if index else f"> {prompt}")
+        print(f"[{labels[index % len(labels)]}] {output.outputs[0].text}")
+
+
+def _platforms(args: argparse.Namespace) -> None:
+    platforms = list(survey())
+    default = next((name for name, problem in platforms if problem is None), None)
+    width = max(len(name) for name, _ in platforms)
+    for name, problem in platforms:
+        status = f"unavailable: {problem}" if problem else "available"
+        print(f"{name:<{width}}  {status}{' (chosen by device=auto)' if name == default else ''}")

@@ -1,0 +1,250 @@
+"""Offline inference: give a list of prompts, get a list of outputs."""
+
+import dataclasses
+import itertools
+import numbers
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from tqdm.auto import tqdm
+
+from vllm_lora import checks
+from vllm_lora.engine.arg_utils import EngineArgs
+from vllm_lora.engine.interrupts import deferred_interrupt
+from vllm_lora.engine.llm_engine import LLMEngine
+from vllm_lora.entrypoints import chat
+from vllm_lora.exceptions import GenerationError, VLLMValidationError
+from vllm_lora.inputs import PromptType
+from vllm_lora.lora.request import LoRARequest
+from vllm_lora.outputs import RequestOutput
+from vllm_lora.request import Request
+from vllm_lora.sampling_params import RequestOutputKind, SamplingParams
+
+Prompts = PromptType | Sequence[PromptType]
+Params = SamplingParams | Sequence[SamplingParams] | None
+Adapters = LoRARequest | Sequence[LoRARequest | None] | None
+Priorities = int | Sequence[int] | None
+ProgressBar = bool | Callable[..., Any]
+
+
+class LLM:
+    """One base model and any number of adapters. Keywords are the fields of `EngineArgs`."""
+
+    def __init__(self, model: str, *, chat_template: str | None = None, **engine_args: Any) -> None:
+        self._chat_template = chat.load_template(chat_template)
+        self.llm_engine = LLMEngine.from_engine_args(EngineArgs(model, **engine_args))
+        self._request_ids = map(str, itertools.count())
+        self._lock = threading.RLock()  # Calls from several threads take turns.
+        self._enqueued: list[str] = []
+        self._finished: dict[str, RequestOutput] = {}
+
+    @classmethod
+    def from_engine_args(cls, engine_args: EngineArgs) -> "LLM":
+        return cls(
+            **{f.name: getattr(engine_args, f.name) for f in dataclasses.fields(engine_args)}
+        )
+
+    def generate(
+        self,
+        prompts: Prompts | None = None,
+        sampling_params: Params = None,
+        prompt_token_ids: Sequence[int] | Sequence[Sequence[int]] | None = None,
+        use_tqdm: ProgressBar = True,
+        lora_request: Adapters = None,
+        *,
+        priority: Priorities = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[RequestOutput]:
+        """Complete each prompt, and return the outputs in the same order.
+
+        `sampling_params`, `lora_request` and `priority` are one value for all, or a list with one
+        for each prompt. Bad input raises `ValueError` before anything is queued.
+        """
+        if (prompts is None) == (prompt_token_ids is None):
+            checks.reject("prompts", prompts, "given, or else prompt_token_ids, but not both")
+        given = prompt_token_ids if prompts is None else prompts
+        with self._lock:
+            requests = self._check(
+                given, sampling_params, lora_request, priority, tokenization_kwargs
+            )
+            return self._collect(self._submit(requests), use_tqdm)
+
+    def chat(
+        self,
+        messages: Sequence[Mapping[str, Any]] | Sequence[Sequence[Mapping[str, Any]]],
+        sampling_params: Params = None,
+        use_tqdm: ProgressBar = True,
+        lora_request: Adapters = None,
+        chat_template: str | None = None,
+        chat_template_content_format: str = "auto",
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        tools: list[dict[str, Any]] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        *,
+        priority: Priorities = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[RequestOutput]:
+        """Answer one conversation, or each of a list of them."""
+        tokenizer = self.llm_engine.admission.prompts.require_tokenizer("chat")
+        conversations = checks.items("messages", messages)
+        if not conversations or isinstance(conversations[0], Mapping):
+            conversations = [conversations]
+        options = {
+            "chat_template": chat.load_template(chat_template) or self._chat_template,
+            "add_generation_prompt": add_generation_prompt,
+            "continue_final_message": continue_final_message,
+            "tools": tools,
+            **(chat_template_kwargs or {}),
+        }
+        return self.generate(
+            [
+                chat.render(tokenizer, c, chat_template_content_format, options)
+                for c in conversations
+            ],
+            sampling_params,
+            use_tqdm=use_tqdm,
+            lora_request=lora_request,
+            priority=priority,
+            # The template has written any special tokens that belong there.
+            tokenization_kwargs={"add_special_tokens": False, **(tokenization_kwargs or {})},
+        )
+
+    def enqueue(
+        self,
+        prompts: Prompts,
+        sampling_params: Params = None,
+        lora_request: Adapters = None,
+        priority: Priorities = None,
+        use_tqdm: ProgressBar = True,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[str]:
+        """Queue prompts for `wait_for_completion`, and return their request ids."""
+        with self._lock:
+            requests = self._check(
+                prompts, sampling_params, lora_request, priority, tokenization_kwargs
+            )
+            request_ids = self._submit(requests)
+            self._enqueued += request_ids
+            return request_ids
+
+    def wait_for_completion(self, *, use_tqdm: ProgressBar = True) -> list[RequestOutput]:
+        """The outputs of everything enqueued, in order."""
+        with self._lock:
+            request_ids, self._enqueued = self._enqueued, []
+            return self._collect(request_ids, use_tqdm)
+
+    def get_tokenizer(self, lora_request: LoRARequest | None = None) -> Any:
+        return self.llm_engine.get_tokenizer(lora_request)
+
+    def get_default_sampling_params(self) -> SamplingParams:
+        return SamplingParams(**self.llm_engine.default_sampling)
+
+    def reset_prefix_cache(self) -> bool:
+        with self._lock:
+            return self.llm_engine.reset_prefix_cache()
+
+    def _check(
+        self,
+        prompts: Any,
+        params: Params,
+        adapters: Adapters,
+        priorities: Priorities,
+        tokenization_kwargs: Mapping[str, Any] | None,
+    ) -> list[Request]:
+        prompts = (
+            [prompts] if isinstance(prompts, str | Mapping) else checks.items("prompts", prompts)
+        )
+        if prompts and isinstance(prompts[0], numbers.Integral):
+            prompts = [prompts]
+        rows = zip(
+            prompts,
+            _one_each("sampling_params", params, len(prompts)),
+            _one_each("lora_request", adapters, len(prompts)),
+            _one_each("priority", priorities, len(prompts)),
+            strict=True,
+        )
+        requests = []
+        for index, (prompt, own_params, adapter, priority) in enumerate(rows):
+            try:
+                request = self.llm_engine.admission.check(
+                    next(self._request_ids),
+                    prompt,
+                    self.get_default_sampling_params() if own_params is None else own_params,
+                    None,
+                    adapter,
+                    tokenization_kwargs,
+                    priority or 0,
+                )
+            except VLLMValidationError as error:
+                if len(prompts) > 1:
+                    error.args = (f"Prompt {index}: {error}",)
+                raise
+            request.rules.params.output_kind = RequestOutputKind.FINAL_ONLY
+            requests.append(request)
+        return requests
+
+    def _submit(self, requests: list[Request]) -> list[str]:
+        """Queue all of the requests, or none."""
+        request_ids: list[str] = []
+        try:
+            for request in requests:
+                with deferred_interrupt():
+                    self.llm_engine.submit(request)
+                    request_ids.append(request.request_id)
+        except BaseException:
+            self.llm_engine.abort_request(request_ids)
+            raise
+        return request_ids
+
+    def _collect(self, request_ids: list[str], use_tqdm: ProgressBar) -> list[RequestOutput]:
+        """Step until these requests end. If that is cut short, they leave nothing behind."""
+        try:
+            self._step_until_finished(set(request_ids) - self._finished.keys(), use_tqdm)
+            outputs = [self._finished[i] for i in request_ids if i in self._finished]
+        finally:
+            self.llm_engine.abort_request(request_ids)
+            for request_id in request_ids:
+                self._finished.pop(request_id, None)
+        failures = [
+            (index, sample.stop_reason)
+            for index, output in enumerate(outputs)
+            for sample in output.outputs
+            if sample.finish_reason == "error"
+        ]
+        if failures:
+            index, cause = failures[0]
+            raise GenerationError(
+                f"{len(dict(failures))} of {len(outputs)} prompts failed; all results are in this "
+                f"error's `outputs`. Prompt {index}: {cause}",
+                outputs,
+            )
+        return outputs
+
+    def _step_until_finished(self, unfinished: set[str], use_tqdm: ProgressBar) -> None:
+        make_bar = use_tqdm if callable(use_tqdm) else tqdm
+        bar = make_bar(total=len(unfinished), desc="Processed prompts") if use_tqdm else None
+        try:
+            while unfinished and self.llm_engine.has_unfinished_requests():
+                for output in self.llm_engine.step():
+                    if output.finished:
+                        self._finished[output.request_id] = output
+                        if bar is not None and output.request_id in unfinished:
+                            bar.update(1)
+                        unfinished.discard(output.request_id)
+        finally:
+            if bar is not None:
+                bar.close()
+
+
+def _one_each(name: str, value: Any, count: int) -> Sequence[Any]:
+    if not isinstance(value, list | tuple):
+        return [value] * count
+    if len(value) != count:
+        raise VLLMValidationError(
+            f"{name} has length {len(value)}, but there are {count} prompts. Give one value for "
+            "all, or a list with one for each prompt.",
+            parameter=name,
+        )
+    return value

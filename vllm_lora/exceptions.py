@@ -1,0 +1,28 @@
+"""The errors that callers may want to tell apart."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from vllm_lora.outputs import RequestOutput
+
+
+class VLLMValidationError(ValueError):
+    """Bad input. `parameter` names the argument at fault, where there is one."""
+
+    def __init__(self, message: str, *, parameter: str | None = None) -> None:
+        super().__init__(message)
+        self.parameter = parameter
+
+
+class LoRAAdapterNotFoundError(VLLMValidationError):
+    """An adapter's folder, or a file that it must hold, does not exist."""
+
+
+class GenerationError(RuntimeError):
+    """Some requests of a call failed while running. `outputs` holds every result of the call;
+    the failed ones have `finish_reason == "error"`, with the cause in `stop_reason`."""
+
+    def __init__(self, message: str, outputs: Sequence["RequestOutput"] = ()) -> None:
+        super().__init__(message)
+        self.outputs = list(outputs)

@@ -1,0 +1,56 @@
+"""How a request names its adapter."""
+
+import os
+from dataclasses import KW_ONLY, InitVar, dataclass
+from typing import Any
+
+from vllm_lora import checks
+
+
+@dataclass(eq=False)
+class LoRARequest:
+    """The name and id are labels: the files at `lora_path` decide which adapter runs."""
+
+    lora_name: str
+    lora_int_id: int
+    lora_path: str = ""
+    base_model_name: str | None = None
+    load_inplace: bool = False  # Read the files again even if they look unchanged.
+    _: KW_ONLY
+    lora_local_path: InitVar[str | None] = None  # Older vLLM's name for `lora_path`.
+    long_lora_max_len: InitVar[int | None] = None
+    tensorizer_config_dict: InitVar[dict[str, Any] | None] = None
+    is_3d_lora_weight: InitVar[bool] = False
+
+    def __post_init__(
+        self,
+        lora_local_path: str | None,
+        long_lora_max_len: int | None,
+        tensorizer_config_dict: dict[str, Any] | None,
+        is_3d_lora_weight: bool,
+    ) -> None:
+        for name, value in (
+            ("long_lora_max_len", long_lora_max_len),
+            ("tensorizer_config_dict", tensorizer_config_dict),
+            ("is_3d_lora_weight", is_3d_lora_weight),
+        ):
+            if value:
+                checks.refuse(name)
+        self.lora_int_id = checks.integer("lora_int_id", self.lora_int_id)
+        path = self.lora_path or lora_local_path
+        if not path or not isinstance(path, str | os.PathLike):
+            checks.reject("lora_path", path, "the path of the adapter's folder")
+        self.lora_path = os.fspath(path)
+
+    adapter_id = property(lambda self: self.lora_int_id)
+    name = property(lambda self: self.lora_name)
+    path = property(lambda self: self.lora_path)
+    local_path = path
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, LoRARequest):
+            return NotImplemented
+        return (self.lora_name, self.lora_int_id) == (other.lora_name, other.lora_int_id)
+
+    def __hash__(self) -> int:
+        return hash((self.lora_name, self.lora_int_id))

@@ -1,0 +1,1 @@
+"""Architectures, the layers they are built from, and their files."""

@@ -1,0 +1,21 @@
+"""A step as the model sees it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from vllm_lora_kernels.ops import KVCache, Ops
+
+
+@dataclass(frozen=True, slots=True)
+class Batch:
+    """The tokens of all sequences end to end, with rows of one adapter side by side."""
+
+    token_ids: Tensor  # [T]
+    positions: Tensor  # [T]
+    ops: Ops
+    kv_caches: Sequence[KVCache]  # One for each layer.
+    attention_plan: Any
+    lora_plan: Any

@@ -1,0 +1,95 @@
+"""Rotary position embedding and its scalings: linear, dynamic, Llama 3 and YaRN."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from vllm_lora import checks
+
+
+class Rotary:
+    def __init__(self, config: Any, size: int) -> None:
+        rope = _settings(config)
+        # The order of operations is transformers', so that large angles round alike.
+        frequencies = 1.0 / rope["rope_theta"] ** (torch.arange(0, size, 2).float() / size)
+        self._gain = 1.0
+        if rope["rope_type"] == "linear":
+            frequencies = frequencies / rope["factor"]
+        elif rope["rope_type"] == "llama3":
+            frequencies = _slow_down(frequencies, rope, _llama3_share(frequencies, rope))
+        elif rope["rope_type"] == "yarn":
+            frequencies = _slow_down(frequencies, rope, _yarn_share(size, rope))
+            self._gain = _yarn_gain(rope)
+        self._frequencies = frequencies
+
+    def cos_sin(self, positions: Tensor) -> Tensor:
+        """[T, size]: the cosines, then the sines."""
+        angles = positions[:, None].float() * self._frequencies.to(positions.device)
+        return torch.cat([angles.cos(), angles.sin()], dim=-1) * self._gain
+
+
+def context_length(config: Any) -> int:
+    """Dynamic scaling extends nothing here. Past the trained length its frequencies depend on
+    how much of the sequence has been seen, so results would depend on chunking."""
+    rope, trained = _settings(config), config.max_position_embeddings
+    if rope["rope_type"] == "linear":
+        return int(trained * rope["factor"])
+    if rope["rope_type"] == "yarn":
+        return max(trained, int(rope["original_max_position_embeddings"] * rope["factor"]))
+    return trained
+
+
+def _settings(config: Any) -> dict[str, Any]:
+    # transformers 5 has rope_parameters; 4 has rope_scaling and rope_theta.
+    given = getattr(config, "rope_parameters", None) or getattr(config, "rope_scaling", None) or {}
+    rope = {
+        "rope_theta": getattr(config, "rope_theta", None),
+        "rope_type": given.get("type", "default"),
+        "original_max_position_embeddings": config.max_position_embeddings,
+    } | {key: value for key, value in given.items() if value is not None}
+    checks.choice(
+        "rope_type", rope["rope_type"], ("default", "linear", "dynamic", "llama3", "yarn")
+    )
+    if rope.get("partial_rotary_factor", 1) != 1:
+        checks.refuse("partial_rotary_factor", "This architecture rotates whole heads.")
+    rope.setdefault(
+        "factor", config.max_position_embeddings / rope["original_max_position_embeddings"]
+    )
+    return rope
+
+
+def _slow_down(frequencies: Tensor, rope: dict[str, Any], share: Tensor) -> Tensor:
+    """Blend each frequency with its stretched form; `share` is the stretched form's part."""
+    return share * frequencies / rope["factor"] + (1 - share) * frequencies
+
+
+def _llama3_share(frequencies: Tensor, rope: dict[str, Any]) -> Tensor:
+    turns = rope["original_max_position_embeddings"] * frequencies / (2 * math.pi)
+    low, high = rope["low_freq_factor"], rope["high_freq_factor"]
+    return ((high - turns) / (high - low)).clamp(0, 1)
+
+
+def _yarn_share(size: int, rope: dict[str, Any]) -> Tensor:
+    def pair_that_turns(times: float) -> float:
+        period = rope["original_max_position_embeddings"] / (2 * math.pi * times)
+        return size / 2 * math.log(period, rope["rope_theta"])
+
+    first = pair_that_turns(rope.get("beta_fast") or 32)
+    last = pair_that_turns(rope.get("beta_slow") or 1)
+    if rope.get("truncate", True):
+        first, last = math.floor(first), math.ceil(last)
+    first, last = max(first, 0), min(last, size - 1)
+    return ((torch.arange(size // 2) - first) / (last - first or 0.001)).clamp(0, 1)
+
+
+def _yarn_gain(rope: dict[str, Any]) -> float:
+    def gain(strength: float) -> float:
+        return 1 + 0.1 * strength * math.log(max(rope["factor"], 1))
+
+    if "attention_factor" in rope:
+        return rope["attention_factor"]
+    if rope.get("mscale") and rope.get("mscale_all_dim"):
+        return gain(rope["mscale"]) / gain(rope["mscale_all_dim"])
+    return gain(1)

@@ -1,0 +1,54 @@
+"""What a platform provides. docs/platforms.md walks through writing one."""
+
+from typing import TYPE_CHECKING, Any, Protocol
+
+from vllm_lora.config import EngineConfig
+from vllm_lora.request import Adapter
+from vllm_lora.step import Capacity, Step, StepResult
+
+if TYPE_CHECKING:
+    from vllm_lora.lora.request import LoRARequest
+    from vllm_lora.models.info import ModelInfo
+
+
+class AdapterResolver(Protocol):
+    def resolve(self, lora_request: "LoRARequest") -> Adapter:
+        """Find and check an adapter, or raise `ValueError`. Never called inside a step."""
+
+
+class Worker(Protocol):
+    """Runs steps on a device. The engine calls it from one thread at a time."""
+
+    def load(self) -> Capacity:
+        """Load the model and set memory aside. Called once, first."""
+
+    def prepare(self, adapter: Adapter) -> bool:
+        """Start bringing an adapter in, and return at once: True if it can be used already.
+
+        Otherwise a later `StepResult` reports it as ready or failed.
+        """
+
+    def evict(self, digest: str) -> None:
+        """Drop an adapter, loaded or loading. Called between steps; an unknown one is ignored."""
+
+    def execute(self, step: Step) -> StepResult:
+        """Run a step. One with no sequences should wait briefly for a loading adapter."""
+
+    def close(self) -> None:
+        """End any threads and processes."""
+
+
+class Platform(Protocol):
+    """The engine calls these in order, the first two before anything is downloaded."""
+
+    def check_config(self, config: EngineConfig) -> None:
+        """Raise `ValueError` for settings that cannot work here. Import no SDK."""
+
+    def why_unavailable(self) -> str | None:
+        """What is missing, the SDK first and then the hardware, or None if all is there."""
+
+    def build_resolver(self, config: EngineConfig, model: "ModelInfo") -> AdapterResolver:
+        """Called only with `enable_lora`."""
+
+    def build_worker(self, config: EngineConfig, model: "ModelInfo", resolver: Any) -> Worker:
+        """`resolver` is what `build_resolver` returned, or None."""

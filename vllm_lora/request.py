@@ -1,0 +1,47 @@
+"""A request after validation: what the front doors hand to the engine."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from vllm_lora.sampling_params import SamplingParams
+
+if TYPE_CHECKING:
+    from vllm_lora.lora.request import LoRARequest
+
+
+@dataclass(frozen=True)
+class Adapter:
+    """A checked adapter, known by its content. It holds no weights."""
+
+    digest: str
+    num_bytes: int
+    folder: str  # Where this content was last seen.
+
+
+@dataclass(frozen=True)
+class SamplingRules:
+    """Everything a sampler needs to know of a request, with words turned into token ids."""
+
+    params: SamplingParams
+    num_prompt_tokens: int
+    ending_token_ids: tuple[int, ...]  # Masked until `min_tokens` is reached.
+    bad_words: tuple[tuple[int, ...], ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Request:
+    request_id: str
+    prompt: str | None
+    prompt_token_ids: list[int]
+    rules: SamplingRules
+    seed: int  # Sample i draws from seed + i.
+    max_tokens: int  # Within the context.
+    eos_token_id: int | None
+    stop_token_ids: frozenset[int]
+    tokenizer: Any
+    lora_request: "LoRARequest | None"
+    adapter: Adapter | None
+    lora_scale: float
+    cache_salt: str | None
+    priority: int
+    arrival_time: float

@@ -1,0 +1,1 @@
+"""What torch platforms share: batch building, weight loading and sampling."""

@@ -1,0 +1,34 @@
+"""How much host memory this process can still take."""
+
+from pathlib import Path
+
+import psutil
+
+# For each cgroup version: its folder, the limit, the use, and the reclaimable part of the use.
+_CGROUP_V2 = "", "memory.max", "memory.current", "inactive_file"
+_CGROUP_V1 = "memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"
+
+
+def available_host_bytes(root: Path = Path("/")) -> int:
+    """What the machine has free, or less if a container or any group above it is limited."""
+    room = [psutil.virtual_memory().available]
+    for line in _read(root / "proc/self/cgroup").splitlines():
+        _, controllers, group = line.split(":", 2)
+        if controllers and "memory" not in controllers.split(","):
+            continue
+        mount, limit_file, use_file, reclaimable_key = _CGROUP_V1 if controllers else _CGROUP_V2
+        own = Path(group.lstrip("/"))
+        for level in (own, *own.parents):
+            folder = root / "sys/fs/cgroup" / mount / level
+            limit, use = _read(folder / limit_file).strip(), _read(folder / use_file).strip()
+            if limit.isdecimal():
+                stats = dict(row.split()[:2] for row in _read(folder / "memory.stat").splitlines())
+                room.append(int(limit) - int(use or 0) + int(stats.get(reclaimable_key, 0)))
+    return max(min(room), 0)
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text()
+    except OSError:
+        return ""

@@ -1,0 +1,5 @@
+"""Where older vLLM releases keep `Logprob`."""
+
+from vllm_lora.logprobs import Logprob
+
+__all__ = ["Logprob"]

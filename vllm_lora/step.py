@@ -1,0 +1,81 @@
+"""What passes between the scheduler and a worker. All of it is plain data."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from vllm_lora.request import SamplingRules
+
+
+@dataclass(frozen=True, kw_only=True)
+class Capacity:
+    """What a loaded worker can hold and do."""
+
+    block_size: int
+    num_blocks: int
+    max_num_seqs: int
+    max_num_batched_tokens: int
+    max_adapters: int | None = None
+    adapter_bytes: int | None = None
+    # If not, a prompt runs whole, and `max_num_batched_tokens` must cover the context.
+    chunks_prefill: bool = True
+    # If not, a step is all prefill, or one token of every running sequence.
+    mixes_prefill_and_decode: bool = True
+    # If not, there is no prefix cache and no forking.
+    shares_blocks: bool = True
+
+
+@dataclass(slots=True)
+class SequenceStep:
+    """Compute `token_ids[start:stop]` of one sequence.
+
+    The lists are the scheduler's own: read them during `execute` only, and do not change them.
+    """
+
+    sequence_id: int
+    token_ids: list[int]
+    start: int
+    stop: int
+    block_table: list[int]
+    adapter: str | None  # A digest that the worker has reported ready.
+    lora_scale: float
+    rules: SamplingRules
+    seed: int
+    # Positions in this step whose next prompt token needs its log-probability.
+    scored_positions: range
+
+    @property
+    def samples(self) -> bool:
+        return self.stop == len(self.token_ids)
+
+
+@dataclass
+class Step:
+    """A sequence may read blocks that another writes in the same step, so each layer must
+    store all its keys and values before it attends."""
+
+    sequences: list[SequenceStep] = field(default_factory=list)
+    # (source, target) blocks. Read every source before writing any target, then run the model.
+    copies: list[tuple[int, int]] = field(default_factory=list)
+
+
+class TokenScore(NamedTuple):
+    token_id: int
+    logprob: float
+    rank: int
+
+
+@dataclass(slots=True)
+class SequenceResult:
+    """Each list of scores has the position's own token first, then the likeliest ones."""
+
+    token_ids: list[int] = field(default_factory=list)
+    scores: list[list[TokenScore]] = field(default_factory=list)
+    prompt_scores: list[list[TokenScore]] = field(default_factory=list)
+    error: str | None = None  # Ends this request only.
+
+
+@dataclass
+class StepResult:
+    sequences: dict[int, SequenceResult] = field(default_factory=dict)  # By sequence id.
+    ready_adapters: list[str] = field(default_factory=list)
+    failed_adapters: dict[str, str] = field(default_factory=dict)  # Digest to cause.

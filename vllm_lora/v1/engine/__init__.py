@@ -1,0 +1,1 @@
+"""Import paths of newer vLLM releases."""
