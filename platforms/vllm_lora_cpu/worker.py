@@ -24,7 +24,8 @@ logger = logging.getLogger(__name__)
 
 _BLOCK_SIZE = 16
 _MAX_NUM_SEQS = 256
-_MAX_NUM_BATCHED_TOKENS = 1024
+# Larger steps are no faster here: they only take more memory and delay running requests.
+_MAX_NUM_BATCHED_TOKENS = 512
 # By default the KV cache takes this part of the memory left after the weights, up to a cap.
 _KV_SHARE, _KV_CAP_BYTES = 0.25, 4 * 2**30
 _IDLE_WAIT_SECONDS = 0.05

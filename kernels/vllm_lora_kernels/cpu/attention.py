@@ -8,7 +8,7 @@ import numpy as np
 from numba import prange
 
 from vllm_lora_kernels.cpu.jit import kernel, routine
-from vllm_lora_kernels.cpu.primitives import address_of, exp, larger, narrow, pointer, take_next
+from vllm_lora_kernels.cpu.primitives import address_of, exp, largest, narrow, pointer, prefetch, take_next
 from vllm_lora_kernels.cpu.tiles import multiply
 from vllm_lora_kernels.ops import PagedLayout
 
@@ -105,6 +105,8 @@ def _run_tasks(
                 target[index] = source[index] * scale
         for block in range(num_blocks):
             start = (block_tables[sequence, block] * num_kv_heads + head) * page
+            following = block_tables[sequence, min(block + 1, num_blocks - 1)] * num_kv_heads + head
+            prefetch(address_of(pointer(keys, following * page)), page * keys.itemsize)
             multiply(
                 (pointer(scores, block * block_size), stride),
                 (pointer(queries, 0), head_size),
@@ -142,9 +144,7 @@ def _exponentiate(scores: np.ndarray, visible: int, context: int) -> np.float32:
     padded = -(-visible // _SCORE_ALIGN) * _SCORE_ALIGN
     for index in range(visible, padded):
         scores[index] = scores[0]
-    highest = scores[0]
-    for index in range(padded):
-        highest = larger(highest, scores[index])
+    highest = largest(scores, padded)
     for index in range(padded):
         scores[index] = exp(scores[index] - highest)
     for index in range(visible, max(padded, context)):

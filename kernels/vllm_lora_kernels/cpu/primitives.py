@@ -3,9 +3,7 @@
 from typing import Any
 
 import numpy as np
-from llvmlite import ir
 from numba import types
-from numba.core import cgutils
 from numba.extending import intrinsic
 
 from vllm_lora_kernels.cpu.jit import routine
@@ -86,15 +84,20 @@ def narrow(_: Any, value: Any, like: Any) -> Any:
 
 
 @intrinsic
-def larger(_: Any, a: Any, b: Any) -> Any:
-    """max(a, b) in a form that LLVM turns into a vector reduction. It skips NaN."""
+def largest(_: Any, values: Any, count: Any) -> Any:
+    """The maximum of a positive multiple of 16 floats. LLVM would not vectorise the plain loop."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        kind = ir.FunctionType(F32, [F32, F32])
-        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.maxnum.f32")
-        return builder.call(function, arguments, fastmath=("nsz",))
+        def larger(a: Any, b: Any) -> Any:
+            return builder.select(builder.fcmp_ordered(">", a, b), a, b)
 
-    return types.float32(types.float32, types.float32), generate
+        emit, (values, count) = Emitter(builder), arguments
+        best = emit.accumulator(emit.load(values, 16))
+        with emit.loop(16, count, 16) as index:
+            builder.store(larger(emit.load(emit.at(values, index), 16), emit.value(best)), best)
+        return builder.extract_element(emit.fold(emit.value(best), larger), I32(0))
+
+    return types.float32(values, types.int64), generate
 
 
 @intrinsic

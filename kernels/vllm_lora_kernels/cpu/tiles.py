@@ -98,7 +98,7 @@ def multiply_transposed(_: Any, c: Any, a: Any, b: Any, shape: Any) -> Any:
                         ]
                         for (i, j), total in zip(cells, sums, strict=True):
                             emit.multiply_add(total, left[i], right[j])
-                    totals = [emit.total(emit.value(total)) for total in sums]
+                    totals = [emit.fold(emit.value(total), builder.fadd) for total in sums]
                 for (i, j), total in zip(cells, totals, strict=True):
                     emit.store(emit.at(c, (row, c_stride), (i, c_stride), column, j), total)
 

@@ -1,6 +1,6 @@
 """Emit LLVM vector code: loads that widen to fp32, multiply-adds and loops."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -70,11 +70,11 @@ class Emitter:
     def value(self, accumulator: Any) -> Any:
         return self.builder.load(accumulator)
 
-    def total(self, vector: Any) -> Any:
-        """The sum of the lanes, in a fixed order, as a vector of one."""
+    def fold(self, vector: Any, combine: Callable[[Any, Any], Any]) -> Any:
+        """Combine the lanes, in a fixed order, into a vector of one."""
         while (half := vector.type.count // 2) > 0:
             low = self._shuffle(vector, vector, range(half))
-            vector = self.builder.fadd(low, self._shuffle(vector, vector, range(half, 2 * half)))
+            vector = combine(low, self._shuffle(vector, vector, range(half, 2 * half)))
         return vector
 
     def prefetch(self, address: Any) -> None:

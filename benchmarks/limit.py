@@ -1,0 +1,58 @@
+"""The most that this machine's arithmetic and memory allow."""
+
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+from benchmarks.workloads import OUTPUT_TOKENS, PROMPT_TOKENS, RANK, projection_shapes
+from vllm_lora_kernels.cpu import CpuOps
+
+
+class Machine(NamedTuple):
+    flops: float  # fp32 matrix products, per second
+    bandwidth: float  # bytes read per second
+
+
+def measure_machine() -> Machine:
+    """Each rate is the better of torch's and our own, since a limit must bound both."""
+    ops = CpuOps(torch.get_num_threads())
+    x, weight = torch.randn(1536, 512), torch.randn(2048, 512)
+    packed = ops.pack(weight)
+    product = _best_seconds(lambda: x @ weight.T, lambda: ops.linear(x, packed, None))
+    large = torch.ones(2**18, 512)
+    packed_large = ops.pack(large)
+    read = _best_seconds(large.sum, lambda: ops.linear(x[:1], packed_large, None))
+    return Machine(2 * len(x) * weight.numel() / product, large.nbytes / read)
+
+
+def limit_tokens_per_second(machine: Machine, config: Any, adapters: list[int | None]) -> float:
+    """Prefill is bound by arithmetic; each decode step by the slower of arithmetic and memory."""
+    shapes, layers = projection_shapes(config).values(), config.num_hidden_layers
+    body = layers * sum(rows * columns for rows, columns in shapes)
+    head = config.vocab_size * config.hidden_size
+    adapter = layers * RANK * sum(map(sum, shapes))
+    requests, adapted = len(adapters), [index for index in adapters if index is not None]
+    # Multiply-adds for one token of every request, and for each token that it attends to.
+    per_token = requests * body + len(adapted) * adapter
+    per_context = requests * layers * 2 * config.num_attention_heads * config.head_dim
+    kv_values = requests * layers * 2 * config.num_key_value_heads * config.head_dim
+
+    prefill = PROMPT_TOKENS * (per_token + per_context * PROMPT_TOKENS / 2) + requests * head
+    seconds = 2 * prefill / machine.flops
+    for context in range(PROMPT_TOKENS + 1, PROMPT_TOKENS + OUTPUT_TOKENS):
+        flops = 2 * (per_token + requests * head + per_context * context)
+        num_bytes = 2 * (body + head + len(set(adapted)) * adapter + kv_values * context)
+        seconds += max(flops / machine.flops, num_bytes / machine.bandwidth)
+    return requests * OUTPUT_TOKENS / seconds
+
+
+def _best_seconds(*candidates: Callable[[], object]) -> float:
+    timings = []
+    for run in candidates:
+        for _ in range(20):
+            start = time.perf_counter()
+            run()
+            timings.append(time.perf_counter() - start)
+    return min(timings)

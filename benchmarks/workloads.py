@@ -1,0 +1,72 @@
+"""The work that is timed, and the random adapters it uses."""
+
+import json
+import random
+from pathlib import Path
+from typing import Any, NamedTuple
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PROMPT_TOKENS, OUTPUT_TOKENS, RANK = 128, 64, 16
+NUM_ADAPTERS = 32
+
+# For each request, the index of its adapter.
+WORKLOADS: dict[str, list[int | None]] = {
+    "base": [None] * 32,
+    "identical": [0] * 32,
+    "distinct": list(range(NUM_ADAPTERS)),
+    "single": [0],
+}
+
+
+class Job(NamedTuple):
+    prompts: list[list[int]]
+    adapters: list[int | None]
+
+
+def fresh_job(workload: str, vocab_size: int, rng: random.Random) -> Job:
+    adapters = WORKLOADS[workload]
+    return Job([rng.choices(range(100, vocab_size), k=PROMPT_TOKENS) for _ in adapters], adapters)
+
+
+def projection_shapes(config: Any) -> dict[str, tuple[int, int]]:
+    """(in, out) of each projection in a layer."""
+    hidden, inner = config.hidden_size, config.intermediate_size
+    q_size = config.num_attention_heads * config.head_dim
+    kv_size = config.num_key_value_heads * config.head_dim
+    return {
+        "self_attn.q_proj": (hidden, q_size),
+        "self_attn.k_proj": (hidden, kv_size),
+        "self_attn.v_proj": (hidden, kv_size),
+        "self_attn.o_proj": (q_size, hidden),
+        "mlp.gate_proj": (hidden, inner),
+        "mlp.up_proj": (hidden, inner),
+        "mlp.down_proj": (inner, hidden),
+    }
+
+
+def write_adapters(config: Any, root: Path) -> list[str]:
+    import torch
+    from safetensors.torch import save_file
+
+    shapes, generator = projection_shapes(config), torch.Generator().manual_seed(0)
+    settings = {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "r": RANK,
+        "lora_alpha": RANK,
+        "target_modules": list(shapes),
+    }
+    folders = [root / f"adapter{index}" for index in range(NUM_ADAPTERS)]
+    for folder in folders:
+        folder.mkdir()
+        (folder / "adapter_config.json").write_text(json.dumps(settings))
+        tensors = {
+            f"base_model.model.model.layers.{layer}.{name}.lora_{factor}.weight": (
+                torch.randn(shape, generator=generator).mul(0.03).bfloat16()
+            )
+            for layer in range(config.num_hidden_layers)
+            for name, (in_features, out_features) in shapes.items()
+            for factor, shape in (("A", (RANK, in_features)), ("B", (out_features, RANK)))
+        }
+        save_file(tensors, folder / "adapter_model.safetensors")
+    return [str(folder) for folder in folders]
