@@ -63,7 +63,9 @@ def main() -> int:
     return int(worst_error > TOLERANCE)
 
 
-def _median_speeds(workload: str, contenders: dict[str, Remote], jobs: list[Job]) -> dict[str, float]:
+def _median_speeds(
+    workload: str, contenders: dict[str, Remote], jobs: list[Job]
+) -> dict[str, float]:
     """Output tokens per second, prefill included. The first job is a warm-up."""
     speeds: dict[str, list[float]] = {name: [] for name in contenders}
     for job in jobs:

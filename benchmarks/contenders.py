@@ -37,8 +37,12 @@ class Ours:
 
         outputs = self._llm.generate(
             job.prompts,
-            SamplingParams(temperature=0, max_tokens=OUTPUT_TOKENS, ignore_eos=True, logprobs=logprobs),
-            lora_request=[None if index is None else self._adapters[index] for index in job.adapters],
+            SamplingParams(
+                temperature=0, max_tokens=OUTPUT_TOKENS, ignore_eos=True, logprobs=logprobs
+            ),
+            lora_request=[
+                None if index is None else self._adapters[index] for index in job.adapters
+            ],
             use_tqdm=False,
         )
         return [output.outputs[0] for output in outputs]
@@ -57,7 +61,9 @@ class Peft:
 
         self._base = base()
         self._merged = PeftModel.from_pretrained(base(), folders[0]).merge_and_unload()
-        self._mixed = PeftModel.from_pretrained(base(), folders[0], "0", autocast_adapter_dtype=False)
+        self._mixed = PeftModel.from_pretrained(
+            base(), folders[0], "0", autocast_adapter_dtype=False
+        )
         for index, folder in enumerate(folders[1:], 1):
             self._mixed.load_adapter(folder, str(index), autocast_adapter_dtype=False)
         self._mixed.eval()

@@ -8,7 +8,15 @@ import numpy as np
 from numba import prange
 
 from vllm_lora_kernels.cpu.jit import kernel, routine
-from vllm_lora_kernels.cpu.primitives import address_of, exp, largest, narrow, pointer, prefetch, take_next
+from vllm_lora_kernels.cpu.primitives import (
+    address_of,
+    exp,
+    largest,
+    narrow,
+    pointer,
+    prefetch,
+    take_next,
+)
 from vllm_lora_kernels.cpu.tiles import multiply
 from vllm_lora_kernels.ops import PagedLayout
 

@@ -1,0 +1,45 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+TORCH := $(shell grep '^torch==' constraints.txt)
+DEMO_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
+
+.PHONY: demo test lint bench
+
+demo: .venv/.runtime
+	$(BIN)/vllm-lora generate $(DEMO_MODEL) --chat --max-tokens 48 \
+	  --lora sql=examples/adapters/sql \
+	  --lora json=examples/adapters/json \
+	  --lora route=examples/adapters/route \
+	  --prompt "Show the orders that Maria Lopez placed in Berlin over 200 dollars" \
+	  --prompt "I was charged 49 dollars twice for order 1042."
+
+test: .venv/.dev
+	$(BIN)/pytest -q $(ARGS)
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: .venv/.dev
+	$(BIN)/python -m benchmarks $(ARGS)
+
+# On Linux the default torch brings gigabytes of CUDA, so with no GPU ask for the CPU build:
+# first from pip's own sources, then from PyTorch's.
+.venv/.runtime: pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11+ is needed: set PYTHON=")'
+	$(PYTHON) -m venv .venv
+	@if [ "$$(uname)" = Linux ] && ! nvidia-smi -L >/dev/null 2>&1; then \
+	  echo "Installing the CPU build of torch"; \
+	  $(INSTALL) --no-deps '$(TORCH)+cpu' 2>/dev/null \
+	  || $(INSTALL) --no-deps --retries 1 --index-url https://download.pytorch.org/whl/cpu '$(TORCH)' \
+	  || echo "No separate CPU build was found; using pip's default build of torch"; \
+	fi
+	$(INSTALL) --editable .
+	touch $@
+
+.venv/.dev: .venv/.runtime
+	$(INSTALL) --editable '.[dev]'
+	touch $@

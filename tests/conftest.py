@@ -1,0 +1,67 @@
+import pytest
+import torch
+
+from tests.support import Oracle, save_adapter, save_model
+from vllm_lora import LLM
+
+
+@pytest.fixture(scope="session")
+def model(tmp_path_factory):
+    return save_model(tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture(scope="session")
+def adapters(model, tmp_path_factory):
+    """Ranks 3, 16 and 40, with different targets and file types."""
+    root = tmp_path_factory.mktemp("adapters")
+    return [
+        save_adapter(model, root / "rank3", 0, r=3),
+        save_adapter(
+            model,
+            root / "rank16",
+            1,
+            torch.bfloat16,
+            r=16,
+            lora_alpha=32,
+            target_modules=["q_proj", "v_proj"],
+        ),
+        save_adapter(
+            model,
+            root / "rank40",
+            2,
+            torch.float16,
+            r=40,
+            lora_alpha=40,
+            target_modules=["k_proj", "up_proj", "down_proj"],
+        ),
+    ]
+
+
+@pytest.fixture(scope="session")
+def oracle(model):
+    return Oracle(model)
+
+
+@pytest.fixture(scope="session")
+def make_llm(model):
+    return lambda **settings: LLM(model, **{"enable_lora": True, "device": "cpu"} | settings)
+
+
+@pytest.fixture
+def llm(make_llm):
+    return make_llm()
+
+
+@pytest.fixture
+def steps(monkeypatch):
+    """For each step that a CPU worker runs, the (adapter, number of tokens) of its sequences."""
+    from vllm_lora_cpu.worker import CpuWorker
+
+    seen, execute = [], CpuWorker.execute
+
+    def record(worker, step):
+        seen.append([(s.adapter, s.stop - s.start) for s in step.sequences])
+        return execute(worker, step)
+
+    monkeypatch.setattr(CpuWorker, "execute", record)
+    return seen

@@ -1,0 +1,174 @@
+"""Llama's variants and checkpoint forms, against transformers."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from tests.support import (
+    Oracle,
+    edit_json,
+    greedy,
+    random_prompts,
+    save_adapter,
+    save_model,
+    tokens_of,
+)
+from vllm_lora import LLM
+
+ORIGINAL = {"original_max_position_embeddings": 64}
+VARIANTS = {
+    "tied": {"tie_word_embeddings": True},
+    "multi-head": {"num_key_value_heads": 6},
+    "multi-query": {"num_key_value_heads": 1, "head_dim": 32},
+    "biases": {"attention_bias": True, "mlp_bias": True},
+    "sharded": {"max_shard_size": "60KB"},
+    "theta": {"rope_theta": 50.0},
+    "linear": {"rope_scaling": {"rope_type": "linear", "factor": 4.0}},
+    "dynamic": {"rope_scaling": {"rope_type": "dynamic", "factor": 4.0}},
+    "llama3": {
+        "rope_scaling": {
+            "rope_type": "llama3",
+            "factor": 8.0,
+            "low_freq_factor": 1.0,
+            "high_freq_factor": 4.0,
+        }
+        | ORIGINAL
+    },
+    "yarn": {"rope_scaling": {"rope_type": "yarn", "factor": 4.0} | ORIGINAL},
+    "yarn tuned": {
+        "rope_scaling": ORIGINAL
+        | {
+            "rope_type": "yarn",
+            "factor": 4.0,
+            "beta_fast": 4.0,
+            "truncate": False,
+            "mscale": 2.0,
+            "mscale_all_dim": 0.5,
+        }
+    },
+}
+PROMPTS = random_prompts([150, 7])
+
+
+@pytest.fixture
+def copy(model, tmp_path):
+    return shutil.copytree(model, tmp_path / "my modèle")
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_variant(tmp_path, variant):
+    model = save_model(tmp_path / "model", **VARIANTS[variant])
+    chosen = [save_adapter(model, tmp_path / "adapter"), None]
+    Oracle(model).check(
+        LLM(model, enable_lora=True).generate(PROMPTS, greedy(), lora_request=chosen), chosen
+    )
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        {"rope_scaling": {"type": "linear", "factor": 2.0}},
+        {"hf_overrides": {"rope_parameters": {"rope_type": "linear", "factor": 2.0}}},
+    ],
+    ids=["older", "newer"],
+)
+def test_a_rope_override_keeps_the_checkpoints_theta(tmp_path, arguments):
+    plain = save_model(tmp_path / "plain", rope_theta=50.0)
+    scaled = save_model(
+        tmp_path / "scaled", rope_theta=50.0, rope_scaling={"rope_type": "linear", "factor": 2.0}
+    )
+    outputs = LLM(plain, max_model_len=512, **arguments).generate(random_prompts([300]), greedy())
+    Oracle(scaled).check(outputs, [None])
+
+
+def test_a_tied_config_with_a_head_of_its_own(copy, oracle):
+    edit_json(copy / "config.json", tie_word_embeddings=True)
+    oracle.check(LLM(copy).generate(PROMPTS, greedy()), [None, None])
+
+
+def test_a_config_saved_on_windows_and_a_home_path(copy, oracle, monkeypatch):
+    for path in copy / "config.json", copy / "generation_config.json":
+        path.write_text(path.read_text(), "utf-8-sig", newline="\r\n")
+    monkeypatch.setenv("HOME", str(copy.parent))
+    oracle.check(LLM(f"~/{copy.name}/").generate(PROMPTS, greedy()), [None, None])
+
+
+def test_dummy_weights_need_only_a_config(model, tmp_path):
+    shutil.copy(f"{model}/config.json", tmp_path)
+    first, again, other = (
+        tokens_of(
+            LLM(tmp_path, load_format="dummy", skip_tokenizer_init=True, seed=seed).generate(
+                PROMPTS, greedy()
+            )
+        )
+        for seed in (0, 0, 1)
+    )
+    assert first == again != other
+
+
+def rewrite_weights(folder, change):
+    path = folder / "model.safetensors"
+    save_file(change({name: tensor.clone() for name, tensor in load_file(path).items()}), path)
+
+
+BROKEN = {
+    "no config.json": lambda m: (m / "config.json").unlink(),
+    "not valid JSON": lambda m: (m / "config.json").write_text("{"),
+    "Supported: LlamaForCausalLM": lambda m: edit_json(m / "config.json", model_type="t5"),
+    "LlamaForSequenceClassification": lambda m: edit_json(
+        m / "config.json", architectures=["LlamaForSequenceClassification"]
+    ),
+    "quantised": lambda m: edit_json(m / "config.json", quantization_config={"bits": 4}),
+    "hidden_act": lambda m: edit_json(m / "config.json", hidden_act="gelu"),
+    "rope_type": lambda m: edit_json(m / "config.json", rope_scaling={"rope_type": "proportional"}),
+    "config.json implies": lambda m: edit_json(m / "config.json", intermediate_size=64),
+    "Only safetensors": lambda m: (m / "model.safetensors").rename(m / "pytorch_model.bin"),
+    "truncated": lambda m: os.truncate(m / "model.safetensors", 50_000),
+    "git lfs pull": lambda m: (m / "model.safetensors").write_text("version https://git-lfs\n"),
+    "no tensor lm_head": lambda m: rewrite_weights(
+        m, lambda w: {k: v for k, v in w.items() if "lm_head" not in k}
+    ),
+    "skip_tokenizer_init": lambda m: [path.unlink() for path in m.glob("tokenizer*")],
+}
+
+
+@pytest.mark.parametrize("message", BROKEN)
+def test_a_broken_checkpoint_names_its_fault(copy, message):
+    BROKEN[message](copy)
+    with pytest.raises(ValueError, match=message):
+        LLM(copy)
+
+
+def test_settings_that_the_checkpoint_cannot_meet(copy, adapters):
+    with pytest.raises(ValueError, match="at most the model's 256"):
+        LLM(copy, max_model_len=257)
+    rewrite_weights(copy, lambda weights: weights | {"lm_head.weight": torch.full((333, 72), 1e6)})
+    with pytest.raises(ValueError, match="overflows"):
+        LLM(copy, dtype="half")
+    with pytest.raises(ValueError, match="It holds an adapter"):
+        LLM(adapters[0].path)
+
+
+def test_offline_mode_reads_a_sharded_model_from_the_hub_cache(tmp_path):
+    repository, commit = tmp_path / "models--org--tiny", "a" * 40
+    folder = save_model(repository / "snapshots" / commit, max_shard_size="60KB")
+    (repository / "refs").mkdir()
+    (repository / "refs/v1").write_text(commit)
+    program = f"""
+from vllm_lora import LLM, SamplingParams
+llm = LLM("org/tiny", revision="v1", download_dir={str(tmp_path)!r})
+print(llm.generate("the fox", SamplingParams(temperature=0))[0].outputs[0].token_ids)
+LLM("org/other")
+"""
+    offline = os.environ | {"HF_HUB_OFFLINE": "1"}
+    run = subprocess.run(
+        [sys.executable, "-c", program], env=offline, capture_output=True, text=True
+    )
+    assert [json.loads(run.stdout)] == tokens_of(LLM(folder).generate("the fox", greedy(16)))
+    assert "not in the local cache, and HF_HUB_OFFLINE is set" in run.stderr

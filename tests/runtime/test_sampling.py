@@ -1,0 +1,162 @@
+"""Sampling, with transformers' logits processors as the reference."""
+
+import random
+from collections import Counter
+
+import pytest
+import torch
+import transformers
+
+from tests.support import EOS, VOCAB_SIZE, greedy, random_prompts, tokens_of
+from vllm_lora import SamplingParams
+from vllm_lora.exceptions import GenerationError
+from vllm_lora.runtime.logit_rules import truncated_probabilities
+
+[PROMPT] = random_prompts([12])
+
+
+def warped(logits, params):
+    warpers = [
+        transformers.TemperatureLogitsWarper(params.temperature),
+        transformers.MinPLogitsWarper(params.min_p),
+        transformers.TopKLogitsWarper(params.top_k if params.top_k > 0 else len(logits)),
+        transformers.TopPLogitsWarper(params.top_p),
+    ]
+    return transformers.LogitsProcessorList(warpers)(None, logits[None].double())[0].softmax(-1)
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_truncation_matches_transformers(seed):
+    rng, logits = random.Random(seed), torch.randn(3000, generator=torch.manual_seed(seed)) * 2
+    params = SamplingParams(
+        temperature=rng.choice([0.3, 1.0, 2.5]),
+        top_k=rng.choice([0, -1, 1, 40, 10**6]),
+        top_p=rng.choice([1.0, 0.95, 0.5, 1e-6]),
+        min_p=rng.choice([0.0, 0.0, 0.02, 1.0]),
+    )
+    weights = truncated_probabilities(logits, params).double()
+    torch.testing.assert_close(
+        weights / weights.sum(), warped(logits, params), rtol=1e-4, atol=1e-9
+    )
+
+
+@pytest.mark.parametrize("fields", [{}, {"temperature": 1.5, "top_k": 30, "top_p": 0.9}], ids=str)
+def test_draws_follow_the_distribution(llm, oracle, adapters, fields):
+    params = SamplingParams(n=4000, max_tokens=1, seed=0, detokenize=False, **fields)
+    counts = Counter(t for [t] in tokens_of(llm.generate(PROMPT, params, lora_request=adapters[0])))
+    expected = warped(oracle.logits(PROMPT, adapters[0])[-1], params) * params.n
+    observed = torch.tensor([counts[token] for token in range(VOCAB_SIZE)])
+    assert observed[expected == 0].sum() == 0
+    common = expected >= 5
+    chi_square, cells = ((observed - expected) ** 2 / expected)[common].sum(), common.sum()
+    assert chi_square < cells + 4 * (2 * cells) ** 0.5
+
+
+def test_each_position_draws_afresh(llm):
+    params = SamplingParams(temperature=1e6, max_tokens=200, seed=0, ignore_eos=True)
+    assert len(set(tokens_of(llm.generate(PROMPT, params))[0])) > 120
+
+
+@pytest.mark.parametrize("kernels", ["auto", "reference"])
+def test_a_seeded_draw_does_not_depend_on_the_batch(make_llm, adapters, kernels):
+    def params(seed, n=1):
+        return SamplingParams(n=n, seed=seed, max_tokens=25, top_p=0.95, ignore_eos=True)
+
+    alone = [
+        tokens_of(make_llm(kernels=kernels).generate(PROMPT, params(s), lora_request=adapters[1]))[
+            0
+        ]
+        for s in (7, 8, 9)
+    ]
+    crowded = make_llm(kernels=kernels, seed=5, num_gpu_blocks_override=6, max_num_batched_tokens=9)
+    outputs = crowded.generate(
+        [*random_prompts([30, 8], seed=3), PROMPT],
+        [params(None), params(1), params(7, n=3)],
+        lora_request=[adapters[0], None, adapters[1]],
+    )
+    assert crowded.llm_engine._scheduler.num_preemptions > 0
+    assert tokens_of(outputs[2:]) == alone
+    assert len(set(map(tuple, alone))) == 3
+
+
+def test_the_engine_seed_governs_unseeded_requests(make_llm):
+    first, again, other = (tokens_of(make_llm(seed=s).generate([PROMPT] * 2)) for s in (1, 1, 2))
+    assert first == again != other
+    assert first[0] != first[1]
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs"),
+    [
+        ({"repetition_penalty": 1.8}, {"repetition_penalty": 1.8}),
+        ({"logit_bias": {5: 4.0, "9": 4.5}}, {"sequence_bias": [[[5], 4.0], [[9], 4.5]]}),
+        (
+            {"logit_bias": {EOS: 50}, "min_tokens": 7},
+            {"sequence_bias": [[[EOS], 50.0]], "min_new_tokens": 7},
+        ),
+        ({"allowed_token_ids": [7, 8, 200]}, {"prefix_allowed_tokens_fn": lambda *_: [7, 8, 200]}),
+    ],
+    ids=["repetition", "bias", "min_tokens", "allowed"],
+)
+def test_logit_rules_match_transformers(llm, oracle, ours, theirs):
+    params = [greedy(60, ignore_eos=False, logprobs=None, **fields) for fields in (ours, {})]
+    ruled, plain = tokens_of(llm.generate([PROMPT] * 2, params))
+    expected = oracle.model().generate(
+        torch.tensor([PROMPT]), do_sample=False, max_new_tokens=60, **theirs
+    )
+    assert ruled == expected[0, len(PROMPT) :].tolist() != plain
+
+
+@pytest.mark.parametrize(("presence", "frequency"), [(1.5, 0), (0, 0.7), (-2, 0.4)])
+def test_presence_and_frequency_count_generated_tokens_only(llm, oracle, presence, frequency):
+    params = greedy(80, presence_penalty=presence, frequency_penalty=frequency)
+    penalised, plain = tokens_of(llm.generate([PROMPT] * 2, [params, greedy(80)]))
+    logits = oracle.logits(PROMPT + penalised[:-1])[len(PROMPT) - 1 :]
+    chosen = torch.nn.functional.one_hot(torch.tensor(penalised), VOCAB_SIZE)
+    counts = chosen.cumsum(0) - chosen
+    expected = (logits - frequency * counts - presence * (counts > 0)).argmax(-1).tolist()
+    assert penalised == expected != plain
+
+
+def test_bad_words_are_never_completed(llm):
+    letters = llm.get_tokenizer().convert_tokens_to_ids(["x", "z"])
+    params = SamplingParams(allowed_token_ids=letters, temperature=50, max_tokens=80, seed=0)
+    assert "xzx" in llm.generate(PROMPT, params)[0].outputs[0].text
+    params.bad_words = ["xzx"]
+    text = llm.generate(PROMPT, params)[0].outputs[0].text
+    assert "xzx" not in text
+    assert "xzz" in text
+
+
+def test_rules_that_leave_no_token_are_an_error(llm):
+    params = SamplingParams(allowed_token_ids=[5], logit_bias={5: -float("inf")}, n=2)
+    with pytest.raises(GenerationError, match="no token to choose"):
+        llm.generate(PROMPT, params)
+    assert not llm.llm_engine.has_unfinished_requests()
+
+
+@pytest.mark.parametrize(
+    "mode", ["raw_logprobs", "raw_logits", "processed_logprobs", "processed_logits"]
+)
+def test_logprobs(make_llm, oracle, mode):
+    params = SamplingParams(temperature=0.5, top_k=5, logit_bias={9: 60}, logprobs=3, max_tokens=1)
+    llm = make_llm(logprobs_mode=mode)
+    sample = llm.generate(PROMPT, params)[0].outputs[0]
+    expected = oracle.logits(PROMPT)[-1]
+    if mode.startswith("processed"):
+        expected[9] += 60
+        expected = transformers.TopKLogitsWarper(5)(None, expected[None] / 0.5)[0]
+    if mode.endswith("logprobs"):
+        expected = expected.log_softmax(-1)
+    order, [entry] = expected.argsort(descending=True).tolist(), sample.logprobs
+    assert list(entry) == list(dict.fromkeys([9, *order[:3]]))
+    for token, found in entry.items():
+        assert found.logprob == pytest.approx(expected[token].item(), abs=1e-3)
+        assert found.rank == order.index(token) + 1
+        assert found.decoded_token == llm.get_tokenizer().decode([token])
+    assert sample.cumulative_logprob == entry[9].logprob
+
+
+def test_logprobs_for_the_whole_vocabulary(make_llm):
+    [output] = make_llm(max_logprobs=-1).generate(PROMPT, greedy(1, logprobs=-1))
+    assert len(output.outputs[0].logprobs[0]) == VOCAB_SIZE

@@ -1,0 +1,153 @@
+"""Tiny random models and adapters, written by transformers and PEFT, and PEFT as the oracle."""
+
+import json
+import random
+import shutil
+from pathlib import Path
+
+import torch
+from peft import LoraConfig, PeftModel, get_peft_model
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
+from transformers import (
+    AutoModelForCausalLM,
+    LlamaConfig,
+    LlamaForCausalLM,
+    PreTrainedTokenizerFast,
+)
+
+from vllm_lora import SamplingParams
+from vllm_lora.lora.request import LoRARequest
+
+ROOT = Path(__file__).parent.parent
+VOCAB_SIZE = 333
+BOS, EOS = 0, 1
+CORPUS = ["the quick brown fox jumps over the lazy dog", "naïve café, 日本語のテキスト 🙂 and more"]
+CHAT_TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}[{{ m.role }}] {{ m.content }}\n{% endfor %}"
+    "{% if add_generation_prompt %}[assistant]{% endif %}"
+)
+
+
+def byte_level_tokenizer():
+    backend = Tokenizer(models.BPE())
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=300,
+        special_tokens=["<s>", "</s>"],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    backend.train_from_iterator(CORPUS, trainer)
+    backend.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", BOS)])
+    return PreTrainedTokenizerFast(
+        tokenizer_object=backend, bos_token="<s>", eos_token="</s>", chat_template=CHAT_TEMPLATE
+    )
+
+
+def save_model(folder, dtype=torch.float32, max_shard_size="1GB", **overrides):
+    """Sizes fill no vector register evenly, and the vocabulary is larger than the tokenizer's."""
+    settings = {
+        "vocab_size": VOCAB_SIZE,
+        "hidden_size": 72,
+        "intermediate_size": 100,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 6,
+        "num_key_value_heads": 2,
+        "max_position_embeddings": 256,
+        "initializer_range": 0.15,
+        "bos_token_id": BOS,
+        "eos_token_id": EOS,
+    }
+    torch.manual_seed(0)
+    model = LlamaForCausalLM(LlamaConfig(**settings | overrides))
+    for parameter in model.parameters():
+        if parameter.ndim == 1:  # Norms start at one and biases at zero, which would hide faults.
+            parameter.data += torch.randn_like(parameter) * 0.2
+    model.to(dtype).save_pretrained(folder, max_shard_size=max_shard_size)
+    byte_level_tokenizer().save_pretrained(folder)
+    return str(folder)
+
+
+def save_adapter(model, folder, seed=0, dtype=torch.float32, **settings):
+    settings = {"r": 4, "lora_alpha": 8, "target_modules": "all-linear"} | settings
+    torch.manual_seed(seed)
+    base = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+    peft_model = get_peft_model(base, LoraConfig(task_type="CAUSAL_LM", **settings))
+    for name, parameter in peft_model.named_parameters():
+        if "lora_B" in name:
+            parameter.data.normal_(std=0.1)
+    peft_model.to(dtype).save_pretrained(folder)
+    return LoRARequest(Path(folder).name, seed + 1, folder)
+
+
+def copy_adapter(adapter, folder):
+    shutil.copytree(adapter.path, folder, dirs_exist_ok=True)
+    return LoRARequest(adapter.name, adapter.adapter_id, folder)
+
+
+def edit_json(path, **changes):
+    Path(path).write_text(json.dumps(json.loads(Path(path).read_text()) | changes))
+
+
+def random_prompts(lengths, seed=0):
+    rng = random.Random(seed)
+    return [rng.choices(range(2, VOCAB_SIZE), k=length) for length in lengths]
+
+
+def greedy(max_tokens=12, **fields):
+    defaults = {"temperature": 0, "logprobs": 0, "ignore_eos": True}
+    return SamplingParams(max_tokens=max_tokens, **defaults | fields)
+
+
+def drain(engine):
+    """Every output that the engine still has to give."""
+    outputs = []
+    while engine.has_unfinished_requests():
+        outputs += engine.step()
+    return outputs
+
+
+def tokens_of(outputs):
+    return [sample.token_ids for output in outputs for sample in output.outputs]
+
+
+class Oracle:
+    """PEFT in float32, with a fresh base model for each adapter."""
+
+    def __init__(self, model):
+        self._folder, self._models = model, {}
+
+    def model(self, adapter=None):
+        path = adapter and adapter.path
+        if path not in self._models:
+            base = AutoModelForCausalLM.from_pretrained(self._folder, dtype=torch.float32)
+            self._models[path] = (PeftModel.from_pretrained(base, path) if path else base).eval()
+        return self._models[path]
+
+    @torch.no_grad()
+    def logits(self, token_ids, adapter=None):
+        return self.model(adapter)(torch.tensor([token_ids])).logits[0]
+
+    def output_logprobs(self, output, sample, adapter):
+        logits = self.logits(output.prompt_token_ids + sample.token_ids[:-1], adapter)
+        return logits[-len(sample.token_ids) :].log_softmax(-1)
+
+    def check(self, outputs, adapters, tolerance=1e-3, is_greedy=True):
+        """Every log-probability is within `tolerance`. At 1e-3, greedy tokens must be PEFT's; at a
+        wider tolerance, another token may win only a tie that close."""
+        for output, adapter in zip(outputs, adapters, strict=True):
+            for sample in output.outputs:
+                tokens, expected = sample.token_ids, self.output_logprobs(output, sample, adapter)
+                ours = torch.tensor(
+                    [at[t].logprob for t, at in zip(tokens, sample.logprobs, strict=True)]
+                )
+                theirs = expected[range(len(tokens)), tokens]
+                torch.testing.assert_close(ours, theirs, rtol=0, atol=tolerance)
+                if is_greedy and tolerance <= 1e-3:
+                    assert tokens == expected.argmax(-1).tolist()
+                elif is_greedy:
+                    torch.testing.assert_close(ours, expected.amax(-1), rtol=0, atol=tolerance)
+                if adapter is not None:
+                    without = self.output_logprobs(output, sample, None)
+                    assert (expected - without).abs().max() > 0.2, "the adapter has no effect"
