@@ -12,7 +12,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from vllm_lora_kernels.cpu.target import PANEL_WIDTH, TARGET, TILE_ROWS
-from vllm_lora_kernels.cpu.vectors import BFLOAT16, I64, Emitter
+from vllm_lora_kernels.cpu.vectors import BFLOAT16, I64, Emitter, out_of_line
 
 _STREAM = types.UniTuple(types.int64, 2)
 
@@ -27,7 +27,7 @@ def _outer_product(widths: list[int], heights: list[int], packed: bool) -> Any:
     def product(_: Any, c: Any, a: Any, b: Any, shape: Any, add: Any, ahead: Any) -> Any:
         element = b[0].dtype
 
-        def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        def generate(builder: Any, arguments: Any) -> None:
             emit = Emitter(builder)
             (c, c_stride), (a, a_stride), (b, b_stride), (rows, columns, depth), stream = (
                 cgutils.unpack_tuple(builder, arguments[index]) for index in (0, 1, 2, 3, 5)
@@ -59,7 +59,9 @@ def _outer_product(widths: list[int], heights: list[int], packed: bool) -> Any:
                         emit.store(output, emit.value(total))
 
         sizes = types.UniTuple(types.int64, 3)
-        return types.void(c, a, b, sizes, types.boolean, _STREAM), generate
+        return types.void(c, a, b, sizes, types.boolean, _STREAM), out_of_line(
+            f"multiply_{packed}_{element}", generate
+        )
 
     return product
 
@@ -77,7 +79,7 @@ def multiply_transposed(_: Any, c: Any, a: Any, b: Any, shape: Any) -> Any:
     """c[rows, columns] = a[rows, depth] @ b[columns, depth]ᵀ, for few columns (a LoRA rank)."""
     element = b[0].dtype
 
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+    def generate(builder: Any, arguments: Any) -> None:
         emit = Emitter(builder)
         (c, c_stride), (a, a_stride), (b, b_stride), (rows, columns, depth) = (
             cgutils.unpack_tuple(builder, argument) for argument in arguments
@@ -102,4 +104,6 @@ def multiply_transposed(_: Any, c: Any, a: Any, b: Any, shape: Any) -> Any:
                 for (i, j), total in zip(cells, totals, strict=True):
                     emit.store(emit.at(c, (row, c_stride), (i, c_stride), column, j), total)
 
-    return types.void(c, a, b, types.UniTuple(types.int64, 3)), generate
+    return types.void(c, a, b, types.UniTuple(types.int64, 3)), out_of_line(
+        f"multiply_transposed_{element}", generate
+    )

@@ -112,6 +112,27 @@ class Emitter:
         return self.builder.call(function, arguments)
 
 
+def out_of_line(name: str, generate: Callable[[Any, Any], None]) -> Callable[..., None]:
+    """An intrinsic's code, emitted once as a function that LLVM will neither copy nor unroll.
+
+    The tiles are unrolled by hand already, and this halves the time to compile them.
+    """
+
+    def call(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        kind = ir.FunctionType(ir.VoidType(), [argument.type for argument in arguments])
+        function = cgutils.get_or_insert_function(builder.module, kind, name)
+        if function.is_declaration:
+            function.linkage = "internal"
+            for attribute in ("noinline", "optsize"):
+                function.attributes.add(attribute)
+            inner = ir.IRBuilder(function.append_basic_block())
+            generate(inner, function.args)
+            inner.ret_void()
+        builder.call(function, arguments)
+
+    return call
+
+
 def _index(value: Any) -> Any:
     return I64(value) if isinstance(value, int) else value
 
