@@ -35,7 +35,7 @@ SERVED = {
         "alpha_pattern": {r"layers\.0\..*": 3.5, "v_proj": 30},
     },
     "rslora patterns": {"use_rslora": True, "rank_pattern": {"down_proj": 12}},
-    "regex": {"target_modules": r".*\.1\.(mlp\..*|self_attn\.v_proj)"},
+    "regex": {"target_modules": r".*\.1\.(mlp\..*_proj|self_attn\.v_proj)"},
     "one layer": {"target_modules": ["o_proj", "gate_proj"], "layers_to_transform": 0},
     "excluded": {"exclude_modules": ["k_proj"]},
     "defaults": {"target_modules": None, "init_lora_weights": "gaussian", "lora_dropout": 0.5},

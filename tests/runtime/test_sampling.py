@@ -10,7 +10,7 @@ import transformers
 from tests.support import EOS, VOCAB_SIZE, greedy, random_prompts, tokens_of
 from vllm_lora import SamplingParams
 from vllm_lora.exceptions import GenerationError
-from vllm_lora.runtime.logit_rules import truncated_probabilities
+from vllm_lora.runtime.logit_rules import truncate
 
 [PROMPT] = random_prompts([12])
 
@@ -34,7 +34,7 @@ def test_truncation_matches_transformers(seed):
         top_p=rng.choice([1.0, 0.95, 0.5, 1e-6]),
         min_p=rng.choice([0.0, 0.0, 0.02, 1.0]),
     )
-    weights = truncated_probabilities(logits, params).double()
+    weights = truncate(logits, params).double().exp()
     torch.testing.assert_close(
         weights / weights.sum(), warped(logits, params), rtol=1e-4, atol=1e-9
     )

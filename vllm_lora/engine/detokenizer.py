@@ -51,11 +51,11 @@ class Detokenizer:
         return self._decode(self._pending)
 
     def _move_window(self, token_ids: list[int]) -> None:
-        """Keep the shortest ending of `token_ids` that is whole characters."""
+        """Keep the shortest ending of `token_ids` whose last character is whole."""
         self._context, self._context_text, self._pending, self._num_given = [], "", [], 0
         for size in range(1, min(len(token_ids), _MAX_CONTEXT_TOKENS) + 1):
             text = self._decode(token_ids[-size:])
-            if text and _INCOMPLETE not in text:
+            if text and not text.endswith(_INCOMPLETE):
                 self._context, self._context_text = token_ids[-size:], text
                 return
 

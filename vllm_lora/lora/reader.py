@@ -130,7 +130,8 @@ class AdapterReader:
                 if (factor & infinity).max() == infinity:
                     raise ValueError(f"tensor {key!r} holds NaN or infinity as {dtype}")
                 if is_b:
-                    factor, is_trained = factor.T, is_trained or bool(factor.any())
+                    factor = factor.T
+                    is_trained = is_trained or bool((factor << 1).any())  # Without the sign bit.
                 bits[start : start + factor.size].reshape(factor.shape)[...] = factor
                 start += factor.size
         if not is_trained:

@@ -51,7 +51,7 @@ def describe_model(config: ModelConfig) -> ModelInfo:
         max_model_len=config.max_model_len or longest,
     )
     info.build()  # Refuses settings that the architecture lacks, before any large download.
-    return dataclasses.replace(info, tokenizer=_load_tokenizer(config))
+    return dataclasses.replace(info, tokenizer=_load_tokenizer(config, hf_config))
 
 
 def _read_config(files: ModelFiles, overrides: Any) -> Any:
@@ -68,6 +68,7 @@ def _read_config(files: ModelFiles, overrides: Any) -> Any:
         raise files.error("quantised checkpoints are not supported. Use the 16-bit model")
     try:
         hf_config = AutoConfig.for_model(model_type, **settings)
+        hf_config.name_or_path = files.name
     except Exception as error:  # transformers raises many kinds for a bad value.
         raise files.error(f"config.json is not valid: {error}") from error
     return (overrides(hf_config) or hf_config) if callable(overrides) else hf_config
@@ -86,7 +87,7 @@ def _with_older_rope_keys(settings: Mapping[str, Any]) -> dict[str, Any]:
     return settings
 
 
-def _load_tokenizer(config: ModelConfig) -> Any:
+def _load_tokenizer(config: ModelConfig, hf_config: Any) -> Any:
     if config.tokenizer is None:
         return None
     folder = Path(config.tokenizer).expanduser()
@@ -98,6 +99,7 @@ def _load_tokenizer(config: ModelConfig) -> Any:
             token=config.hf_token,
             trust_remote_code=config.trust_remote_code,
             use_fast=not config.slow_tokenizer,
+            config=hf_config if config.tokenizer == config.model else None,
         )
         # Given no tokenizer files, transformers 5 can return one with special tokens only.
         if len(tokenizer) <= len(tokenizer.all_special_ids):

@@ -1,5 +1,7 @@
 """A request's edits to one row of logits, before a token is chosen."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -46,25 +48,25 @@ def apply_edits(logits: Tensor, rules: SamplingRules, token_ids: list[int]) -> N
         logits[seen] -= counts * params.frequency_penalty + params.presence_penalty
 
 
-def truncated_probabilities(logits: Tensor, params: SamplingParams) -> Tensor:
+def truncate(logits: Tensor, params: SamplingParams) -> Tensor:
     """Temperature, then min-p, top-k and top-p, each on what the last one left. Tokens tied
-    with the last one kept are kept too. The result is not normalised: its largest entry is 1."""
-    weights = ((logits - logits.amax()) / params.temperature).exp_()
+    with the last one kept are kept too. The result is shifted so that its largest entry is 0."""
+    scaled = (logits - logits.amax()).div_(params.temperature)
     if params.min_p:
-        weights.masked_fill_(weights < params.min_p, 0)
+        scaled.masked_fill_(scaled < math.log(params.min_p), -torch.inf)
     likeliest = None
-    if 0 < params.top_k < len(weights):
-        likeliest = weights.topk(params.top_k).values
-        weights.masked_fill_(weights < likeliest[-1], 0)
+    if 0 < params.top_k < len(scaled):
+        likeliest = scaled.topk(params.top_k).values
+        scaled.masked_fill_(scaled < likeliest[-1], -torch.inf)
     if params.top_p < 1:
-        mass = params.top_p * weights.sum(dtype=torch.float64)
+        mass = params.top_p * scaled.exp().sum(dtype=torch.float64)
         if likeliest is None:
-            likeliest = weights.topk(min(_LIKELY_NUCLEUS, len(weights))).values
-        if likeliest.sum(dtype=torch.float64) < mass:
-            likeliest = weights.sort(descending=True).values
-        num_before_last = (likeliest.cumsum(0, dtype=torch.float64)[:-1] < mass).sum()
-        weights.masked_fill_(weights < likeliest[num_before_last], 0)
-    return weights
+            likeliest = scaled.topk(min(_LIKELY_NUCLEUS, len(scaled))).values
+        if likeliest.exp().sum(dtype=torch.float64) < mass:
+            likeliest = scaled.sort(descending=True).values
+        num_before_last = (likeliest.exp().cumsum(0, dtype=torch.float64)[:-1] < mass).sum()
+        scaled.masked_fill_(scaled < likeliest[num_before_last], -torch.inf)
+    return scaled
 
 
 def _ends_with(token_ids: list[int], ending: tuple[int, ...]) -> bool:

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vllm_lora.runtime.logit_rules import apply_edits, has_edits, truncated_probabilities
+from vllm_lora.runtime.logit_rules import apply_edits, has_edits, truncate
 from vllm_lora.step import SequenceResult, SequenceStep, TokenScore
 
 _NOT_FINITE = (
@@ -59,10 +59,11 @@ class Sampler:
                 result.error = _NO_TOKEN_LEFT
                 return
         if params.temperature:
-            weights = truncated_probabilities(logits, params)
-            token = _draw(weights, sequence.seed, sequence.stop - sequence.rules.num_prompt_tokens)
+            scaled = truncate(logits, params)
+            position = sequence.stop - sequence.rules.num_prompt_tokens
+            token = _draw(scaled.exp(), sequence.seed, position)
             if self._reports_processed:
-                logits = (logits / params.temperature).masked_fill(weights == 0, -torch.inf)
+                logits = scaled + logits.amax() / params.temperature
         else:
             token = int(logits.argmax())
         result.token_ids.append(token)
