@@ -62,16 +62,16 @@ class Peft:
         self._base = base()
         self._merged = PeftModel.from_pretrained(base(), folders[0]).merge_and_unload()
         self._mixed = PeftModel.from_pretrained(
-            base(), folders[0], "0", autocast_adapter_dtype=False
+            base(), folders[0], _name(0), autocast_adapter_dtype=False
         )
         for index, folder in enumerate(folders[1:], 1):
-            self._mixed.load_adapter(folder, str(index), autocast_adapter_dtype=False)
+            self._mixed.load_adapter(folder, _name(index), autocast_adapter_dtype=False)
         self._mixed.eval()
 
     def generate(self, job: Job) -> list[list[int]]:
         import torch
 
-        model, options = self._mixed, {"adapter_names": [str(index) for index in job.adapters]}
+        model, options = self._mixed, {"adapter_names": [_name(index) for index in job.adapters]}
         if set(job.adapters) in ({None}, {0}):
             model, options = (self._base if job.adapters[0] is None else self._merged), {}
         prompts = torch.tensor(job.prompts)
@@ -91,12 +91,17 @@ class Peft:
         import torch
 
         if adapter is not None:
-            self._mixed.set_adapter(str(adapter))
+            self._mixed.set_adapter(_name(adapter))
         model = self._base if adapter is None else self._mixed
         with torch.no_grad():
             logits = model(torch.tensor([prompt + output[:-1]]), logits_to_keep=len(output)).logits
         logprobs = logits[0].log_softmax(-1)
         return logprobs[range(len(output)), output].tolist(), logprobs.amax(-1).tolist()
+
+
+def _name(adapter: int | None) -> str:
+    # Not a bare number, which PEFT would confuse with a layer's.
+    return f"adapter{adapter}"
 
 
 class Remote:
