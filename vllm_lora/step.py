@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from vllm_lora.request import SamplingRules
+from vllm_lora.request import Adapter, SamplingRules
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -16,6 +16,8 @@ class Capacity:
     max_num_batched_tokens: int
     max_adapters: int | None = None
     adapter_bytes: int | None = None
+    # If not, an adapter is evicted as soon as no request wants it.
+    keeps_idle_adapters: bool = True
     # If not, a prompt runs whole, and `max_num_batched_tokens` must cover the context.
     chunks_prefill: bool = True
     # If not, a step is all prefill, or one token of every running sequence.
@@ -78,4 +80,4 @@ class SequenceResult:
 class StepResult:
     sequences: dict[int, SequenceResult] = field(default_factory=dict)  # By sequence id.
     ready_adapters: list[str] = field(default_factory=list)
-    failed_adapters: dict[str, str] = field(default_factory=dict)  # Digest to cause.
+    failed_adapters: dict[Adapter, str] = field(default_factory=dict)  # With the cause.

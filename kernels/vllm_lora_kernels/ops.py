@@ -114,8 +114,9 @@ class Ops(Protocol):
     def write_kv(self, qkv: Tensor, cache: KVCache, plan: Any) -> None:
         """Store each row's keys and values in its slot.
 
-        A value past the cache type's range is stored as NaN, which always reaches the logits.
-        An infinite key could instead vanish in the softmax and leave a wrong answer.
+        A head with a number past the cache type's range is stored as NaN keys and zero values.
+        That reaches the logits of every row that attends to it, and of no other. An infinite key
+        could vanish in the softmax, and a NaN value would survive the mask of earlier rows.
         """
 
     def attention(self, qkv: Tensor, cache: KVCache, plan: Any, scale: float) -> Tensor:

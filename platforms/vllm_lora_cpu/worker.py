@@ -42,7 +42,7 @@ class CpuWorker:
         self._config, self._info, self._store, self._kv_bytes = config, info, store, kv_bytes
         # Kernels read the store's own buffers, so a resident adapter is just a pinned one.
         self._resident: dict[str, LoraWeights] = {}
-        self._loading: dict[str, Future[LoraWeights]] = {}
+        self._loading: dict[Adapter, Future[LoraWeights]] = {}
         self._loader = ThreadPoolExecutor(1, thread_name_prefix="adapter-loader")
 
     def load(self) -> Capacity:
@@ -69,13 +69,14 @@ class CpuWorker:
             or _MAX_NUM_BATCHED_TOKENS,
             max_adapters=config.lora.max_loras if config.lora else None,
             adapter_bytes=self._store.max_bytes if self._store else None,
+            keeps_idle_adapters=False,  # The store keeps them, and knows better what to drop.
         )
 
     def prepare(self, adapter: Adapter) -> bool:
         assert self._store is not None
         weights = self._store.pin(adapter.digest)
         if weights is None:
-            self._loading[adapter.digest] = self._loader.submit(self._store.reload, adapter)
+            self._loading[adapter] = self._loader.submit(self._store.reload, adapter)
             return False
         self._resident[adapter.digest] = weights
         return True
@@ -83,8 +84,8 @@ class CpuWorker:
     def evict(self, digest: str) -> None:
         assert self._store is not None
         self._resident.pop(digest, None)
-        if pending := self._loading.pop(digest, None):
-            pending.cancel()
+        for adapter in [adapter for adapter in self._loading if adapter.digest == digest]:
+            self._loading.pop(adapter).cancel()
         self._store.unpin(digest)
 
     def execute(self, step: Step) -> StepResult:
@@ -93,12 +94,12 @@ class CpuWorker:
             result.sequences = self._runner.run(step, self._resident)
         else:
             wait(self._loading.values(), _IDLE_WAIT_SECONDS, FIRST_COMPLETED)
-        for digest in [digest for digest, load in self._loading.items() if load.done()]:
+        for adapter in [adapter for adapter, load in self._loading.items() if load.done()]:
             try:
-                self._resident[digest] = self._loading.pop(digest).result()
-                result.ready_adapters.append(digest)
+                self._resident[adapter.digest] = self._loading.pop(adapter).result()
+                result.ready_adapters.append(adapter.digest)
             except Exception as error:  # Whatever went wrong, it concerns this adapter only.
-                result.failed_adapters[digest] = str(error) or type(error).__name__
+                result.failed_adapters[adapter] = str(error) or type(error).__name__
         return result
 
     def close(self) -> None:

@@ -141,3 +141,5 @@ def test_lora_request_spellings(tmp_path):
     assert len({old, new, LoRARequest("a", 1, "x")}) == 2
     with pytest.raises(ValueError, match="lora_path"):
         LoRARequest("a", 1)
+    with pytest.raises(ValueError, match="load_inplace"):
+        LoRARequest("a", 1, "x", None, 4096)

@@ -120,6 +120,22 @@ def test_stepping_goes_on_after_ctrl_c(engine, oracle, adapters, monkeypatch, ca
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
 
 
+def test_no_number_of_presses_breaks_into_the_bookkeeping(engine, oracle, monkeypatch):
+    output = Completion.output
+
+    def interrupted(*arguments):
+        for _ in range(3):
+            signal.raise_signal(signal.SIGINT)
+        return output(*arguments)
+
+    monkeypatch.setattr(Completion, "output", interrupted)
+    engine.add_request("a", "hello", greedy(1))
+    with pytest.raises(KeyboardInterrupt):
+        engine.step()
+    oracle.check(engine.step(), [None])
+    assert not engine.has_unfinished_requests()
+
+
 def test_a_fault_in_one_requests_output_spares_the_others(engine, oracle, monkeypatch):
     append = Completion.append
 

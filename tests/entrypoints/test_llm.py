@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from tests.support import BOS, VOCAB_SIZE, edit_json, greedy, random_prompts, tokens_of
+from tests.support import BOS, VOCAB_SIZE, drain, edit_json, greedy, random_prompts, tokens_of
 from vllm_lora import LLM, LLMEngine, SamplingParams, TextPrompt, TokensPrompt
 from vllm_lora.lora.request import LoRARequest
 
@@ -59,6 +59,7 @@ BAD_CALLS = {
     "sampling_params has length 3": {"sampling_params": [greedy()] * 3},
     "max_logprobs": {"sampling_params": [greedy(), greedy(logprobs=21)]},
     "logit_bias": {"sampling_params": [greedy(), greedy(logit_bias={VOCAB_SIZE: 1})]},
+    "tokenization_kwargs must be": {"tokenization_kwargs": 5},
     "padding": {"tokenization_kwargs": {"padding": True}},
 }
 
@@ -93,7 +94,6 @@ def test_ctrl_c_leaves_nothing_behind(make_llm, oracle, adapters, monkeypatch, m
     with pytest.raises(KeyboardInterrupt):
         llm.generate(prompts, [greedy(1), greedy(), greedy()], lora_request=adapters)
     assert not llm.llm_engine.has_unfinished_requests()
-    assert not llm._finished
     llm.llm_engine._scheduler.kv.pool.audit({})
     oracle.check(llm.generate(prompts[1:], greedy(), lora_request=adapters[1:]), adapters[1:])
 
@@ -143,6 +143,11 @@ def test_generation_config_applies_only_when_no_parameters_are_given(model, tmp_
     assert LLM(tmp_path, generation_config="vllm").get_default_sampling_params() == SamplingParams()
 
 
+def test_a_bad_generation_override_shows_at_once(make_llm):
+    with pytest.raises(ValueError, match="temperature"):
+        make_llm(override_generation_config={"temperature": -1})
+
+
 def test_progress_bar(llm, capsys):
     llm.generate(["a", "b"], use_tqdm=False)
     assert capsys.readouterr() == ("", "")
@@ -156,6 +161,12 @@ def test_enqueued_work_survives_another_call(llm, oracle, adapters):
     outputs = llm.wait_for_completion()
     assert [output.request_id for output in outputs] == request_ids
     oracle.check(outputs, adapters[:2])
+
+
+def test_a_request_added_by_hand_keeps_its_outputs(llm):
+    llm.llm_engine.add_request("mine", "a", greedy(3))
+    assert len(llm.generate("b", greedy())) == 1
+    assert [len(tokens) for tokens in tokens_of(drain(llm.llm_engine))] == [1, 2, 3]
 
 
 def test_calls_from_several_threads(llm, oracle, adapters):

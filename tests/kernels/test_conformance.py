@@ -157,11 +157,12 @@ def test_attention_over_scattered_blocks(ops, dtype, heads, kv_heads, head_size,
 
 
 @pytest.mark.parametrize("column", [16, 32], ids=["key", "value"])
-@pytest.mark.parametrize("value", [1e5, -1e5])
-def test_cache_overflow_becomes_nan_for_its_own_sequence_only(ops, column, value):
+@pytest.mark.parametrize("value", [1e5, -1e5, torch.nan])
+def test_cache_overflow_becomes_nan_only_for_rows_that_attend_to_it(ops, column, value):
     sequences = [torch.rand(20, 48), torch.rand(20, 48)]
     sequences[0][3, column] = value
     cache, tables = ops.allocate_kv(4, 16, 1, 16, torch.float16), np.arange(4).reshape(2, 2)
     out = attend(ops, cache, tables, 16, sequences, [(0, 20)] * 2, 1.0)
     assert out[3:20].isnan().any(dim=1).all()
+    assert out[:3].isfinite().all()
     assert out[20:].isfinite().all()

@@ -150,6 +150,9 @@ BROKEN = {
     "no linear module": tensors(lambda t: t | {KEY.replace(".0.", ".9."): t[KEY].clone()}),
     "'stray' is not supported": tensors(lambda t: t | {"stray": torch.ones(1)}),
     "another vocabulary": another_tokenizer(lambda t: t.add_tokens(["<sql>"])),
+    "has another vocabulary": lambda f: (f / "tokenizer_config.json").write_text(
+        '{"added_tokens_decoder": {"310": {"content": "<sql>"}}}'
+    ),
     "another end token": another_tokenizer(lambda t: setattr(t, "eos_token", "<s>")),
     "another chat template": lambda f: (f / "chat_template.jinja").write_text("{{ messages }}"),
 }

@@ -56,7 +56,7 @@ def test_a_request_keeps_the_version_it_began_with(make_llm, oracle, adapters, t
 
 def test_an_adapter_lost_while_waiting_fails_only_its_request(make_llm, oracle, adapters, tmp_path):
     engine = make_llm(max_cpu_loras=1).llm_engine
-    chosen = [adapters[0], copy_adapter(adapters[1], tmp_path / "lost"), adapters[2]]
+    chosen = [adapters[0], copy_adapter(adapters[1], tmp_path / "lost"), adapters[1]]
     for index, adapter in enumerate(chosen):
         engine.add_request(str(index), PROMPT, greedy(), lora_request=adapter)
     shutil.rmtree(tmp_path / "lost")
@@ -71,8 +71,16 @@ def test_unchanged_files_are_read_once_unless_asked(llm, adapters, reads):
     llm.generate([PROMPT] * 4, greedy(1), lora_request=adapters[0])
     assert len(reads) == 1
     forced = LoRARequest("a", 1, adapters[0].path, load_inplace=True)
-    llm.generate(PROMPT, greedy(1), lora_request=forced)
+    llm.generate([PROMPT] * 4, greedy(1), lora_request=forced)
     assert len(reads) == 2
+
+
+def test_idle_adapters_leave_memory_before_a_wanted_one(make_llm, adapters, reads):
+    time.sleep(0.05)
+    llm = make_llm(max_cpu_loras=2)
+    for index in (0, 1, 0, 2, 0, 1):
+        llm.generate(PROMPT, greedy(1), lora_request=adapters[index])
+    assert [folder.name for folder in reads] == ["rank3", "rank16", "rank40", "rank16"]
 
 
 def test_host_memory_stays_within_its_bound(make_llm, oracle, adapters, reads):

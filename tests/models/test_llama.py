@@ -125,6 +125,7 @@ BROKEN = {
         m / "config.json", architectures=["LlamaForSequenceClassification"]
     ),
     "quantised": lambda m: edit_json(m / "config.json", quantization_config={"bits": 4}),
+    "eos_token_id": lambda m: edit_json(m / "generation_config.json", eos_token_id="1"),
     "hidden_act": lambda m: edit_json(m / "config.json", hidden_act="gelu"),
     "rope_type": lambda m: edit_json(m / "config.json", rope_scaling={"rope_type": "proportional"}),
     "config.json implies": lambda m: edit_json(m / "config.json", intermediate_size=64),

@@ -62,7 +62,7 @@ class Residency:
 
     def evict(self, digest: str) -> None:
         self._host.evict(digest)
-        self._num_bytes -= self._sizes.pop(digest)
+        self._num_bytes -= self._sizes.pop(digest, 0)
         self._loading.discard(digest)
 
     def clear(self) -> None:

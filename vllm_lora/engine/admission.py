@@ -63,6 +63,8 @@ class Admission:
         """Raises `ValueError`. The result shares nothing that the caller can change."""
         arrival_time = time.time() if arrival_time is None else arrival_time
         params = self._check_params(params)
+        if not isinstance(tokenization_kwargs, Mapping | None):
+            checks.reject("tokenization_kwargs", tokenization_kwargs, "a dict")
         options = {"truncate_prompt_tokens": params.truncate_prompt_tokens}
         text, token_ids, salt = self.prompts.encode(
             prompt, {**options, **(tokenization_kwargs or {})}
@@ -150,4 +152,5 @@ def _eos_token_ids(model: ModelInfo) -> list[int]:
     listed = model.generation_config.get("eos_token_id", model.hf_config.eos_token_id)
     found = [getattr(model.tokenizer, "eos_token_id", None)]
     found += listed if isinstance(listed, list) else [listed]
-    return [t for t in dict.fromkeys(found) if isinstance(t, int) and 0 <= t < model.vocab_size]
+    checked = [checks.integer("eos_token_id", token) for token in found if token is not None]
+    return [token for token in dict.fromkeys(checked) if 0 <= token < model.vocab_size]

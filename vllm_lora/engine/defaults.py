@@ -7,6 +7,7 @@ from typing import Any
 from vllm_lora import checks
 from vllm_lora.config import SamplingConfig
 from vllm_lora.models.files import read_json_object
+from vllm_lora.sampling_params import SamplingParams
 
 _FIELDS = (
     "temperature",
@@ -37,4 +38,7 @@ def default_sampling(config: SamplingConfig, from_model: Mapping[str, Any]) -> d
         for source in (settings, config.override_generation_config)
         for key, value in source.items()
     }
+    # A fault in the model's own values waits until they are used; the user's shows at once.
+    overrides = config.override_generation_config
+    SamplingParams.from_optional(**{name: overrides[name] for name in _FIELDS if name in overrides})
     return {name: renamed[name] for name in _FIELDS if renamed.get(name) is not None}

@@ -4,6 +4,7 @@ import itertools
 import logging
 import time
 import weakref
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -13,7 +14,7 @@ from vllm_lora.engine.admission import Admission
 from vllm_lora.engine.arg_utils import EngineArgs
 from vllm_lora.engine.completion import Completion
 from vllm_lora.engine.defaults import default_sampling
-from vllm_lora.engine.interrupts import deferred_interrupt
+from vllm_lora.engine.interrupts import Deferral, deferred_interrupt
 from vllm_lora.engine.request_state import RequestState
 from vllm_lora.exceptions import VLLMValidationError
 from vllm_lora.inputs import PromptType
@@ -44,6 +45,7 @@ class LLMEngine:
         self.admission = Admission(config, model, self._capacity, resolver)
         self._requests: dict[str, RequestState] = {}
         self._completions: dict[int, Completion] = {}  # The unfinished ones, by sequence id.
+        self._adapter_users: Counter[str] = Counter()  # Unfinished requests, by digest.
         self._sequence_ids = itertools.count()
         self._outbox: list[RequestOutput] = []  # Outlives an interrupted `step`.
 
@@ -90,6 +92,8 @@ class LLMEngine:
             self._requests[request.request_id] = state
             self._completions.update((c.sequence.sequence_id, c) for c in state.completions)
             self._scheduler.add(state.live_sequences())
+            if request.adapter:
+                self._adapter_users[request.adapter.digest] += 1
 
     def abort_request(
         self, request_ids: str | Iterable[str] = (), *, request_id: str | Iterable[str] = ()
@@ -99,23 +103,28 @@ class LLMEngine:
         aborted = {given} if isinstance(given, str) else set(given)
         with deferred_interrupt():
             for known_id in aborted & self._requests.keys():
-                self._retire(self._requests.pop(known_id))
+                self._retire(self._requests[known_id])
+                self._forget(self._requests[known_id].request)
             self._outbox = [out for out in self._outbox if out.request_id not in aborted]
 
     def step(self) -> list[RequestOutput]:
         """Run one batch and return the outputs of the requests that advanced.
 
-        After an exception or Ctrl-C, the next call carries on and no output is lost.
+        After an exception or Ctrl-C, the next call carries on.
         """
         if self._requests:
-            with deferred_interrupt():
+            with deferred_interrupt() as deferral:
                 try:
-                    self._run_step()
+                    self._run_step(deferral)
                 except BaseException:
                     self._start_over()
                     raise
         outputs, self._outbox = self._outbox, []
         return outputs
+
+    def put_back(self, outputs: list[RequestOutput]) -> None:
+        """Have the next `step` return these outputs again, for the caller who wants them."""
+        self._outbox[:0] = outputs
 
     def has_unfinished_requests(self) -> bool:
         return bool(self._requests or self._outbox)
@@ -130,13 +139,16 @@ class LLMEngine:
         self._scheduler.kv.pool.forget_keys()
         return True
 
-    def _run_step(self) -> None:
+    def _run_step(self, deferral: Deferral) -> None:
         step, now = self._scheduler.schedule(), time.time()
         for scheduled in step.sequences:
             metrics = self._state_of(self._completions[scheduled.sequence_id]).metrics
             metrics.first_scheduled_time = metrics.first_scheduled_time or now
-        result, now = self._worker.execute(step), time.time()
-        # In step order, which is the order of arrival.
+        try:
+            deferral.is_breakable = True
+            result, now = self._worker.execute(step), time.time()
+        finally:
+            deferral.is_breakable = False
         touched = {self._record(s.sequence_id, result, now): None for s in step.sequences}
         touched |= dict.fromkeys(self._settle_adapters(result))
         for state in filter(None, touched):
@@ -149,15 +161,11 @@ class LLMEngine:
         state = self._state_of(completion)
         if news.error:
             self._fail(state, news.error)
-            self.reset_prefix_cache()  # It may hold this request's overflowed values.
             return state
         try:
             state.record(completion, news, now)
-        except BaseException as error:
-            # Half-recorded text cannot be trusted, but only this request is affected.
+        except Exception as error:  # A tokenizer's fault, say: it concerns this request only.
             self._fail(state, f"Its output could not be recorded: {error!r}")
-            if not isinstance(error, Exception):
-                raise
         if completion.finish_reason and self._completions.pop(sequence_id, None):
             self._scheduler.remove(completion.sequence)
         return state
@@ -167,19 +175,30 @@ class LLMEngine:
         for digest in result.ready_adapters:
             self._scheduler.adapters.mark_ready(digest)
         failed = []
-        for digest, cause in result.failed_adapters.items():
+        for adapter, cause in result.failed_adapters.items():
+            # Requests for the same content in another folder get a load of their own.
             for state in self._requests.values():
-                if state.request.adapter and state.request.adapter.digest == digest:
+                if state.request.adapter == adapter:
                     self._fail(state, cause)
                     failed.append(state)
-            self._scheduler.adapters.evict(digest)
+            self._scheduler.adapters.evict(adapter.digest)
         return failed
 
     def _report(self, state: RequestState, now: float) -> None:
         if output := state.take_output(now):
             self._outbox.append(output)
             if output.finished:
-                del self._requests[output.request_id]
+                self._forget(state.request)
+
+    def _forget(self, request: Request) -> None:
+        del self._requests[request.request_id]
+        if request.adapter:
+            digest = request.adapter.digest
+            self._adapter_users[digest] -= 1
+            if not self._adapter_users[digest]:
+                del self._adapter_users[digest]
+                if not self._capacity.keeps_idle_adapters:
+                    self._scheduler.adapters.evict(digest)
 
     def _fail(self, state: RequestState, cause: str) -> None:
         logger.error("Request %r failed. %s", state.request.request_id, cause)

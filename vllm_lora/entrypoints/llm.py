@@ -4,7 +4,8 @@ import dataclasses
 import itertools
 import numbers
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from tqdm.auto import tqdm
@@ -37,7 +38,6 @@ class LLM:
         self._request_ids = map(str, itertools.count())
         self._lock = threading.RLock()  # Calls from several threads take turns.
         self._enqueued: list[str] = []
-        self._finished: dict[str, RequestOutput] = {}
 
     @classmethod
     def from_engine_args(cls, engine_args: EngineArgs) -> "LLM":
@@ -64,11 +64,12 @@ class LLM:
         if (prompts is None) == (prompt_token_ids is None):
             checks.reject("prompts", prompts, "given, or else prompt_token_ids, but not both")
         given = prompt_token_ids if prompts is None else prompts
-        with self._lock:
-            requests = self._check(
-                given, sampling_params, lora_request, priority, tokenization_kwargs
+        with self._lock, self._aborting_on_failure() as request_ids:
+            self._submit(
+                self._check(given, sampling_params, lora_request, priority, tokenization_kwargs),
+                request_ids,
             )
-            return self._collect(self._submit(requests), use_tqdm)
+            return self._collect(request_ids, use_tqdm)
 
     def chat(
         self,
@@ -121,18 +122,18 @@ class LLM:
         tokenization_kwargs: Mapping[str, Any] | None = None,
     ) -> list[str]:
         """Queue prompts for `wait_for_completion`, and return their request ids."""
-        with self._lock:
-            requests = self._check(
-                prompts, sampling_params, lora_request, priority, tokenization_kwargs
+        with self._lock, self._aborting_on_failure() as request_ids:
+            self._submit(
+                self._check(prompts, sampling_params, lora_request, priority, tokenization_kwargs),
+                request_ids,
             )
-            request_ids = self._submit(requests)
             self._enqueued += request_ids
             return request_ids
 
     def wait_for_completion(self, *, use_tqdm: ProgressBar = True) -> list[RequestOutput]:
         """The outputs of everything enqueued, in order."""
-        with self._lock:
-            request_ids, self._enqueued = self._enqueued, []
+        with self._lock, self._aborting_on_failure() as request_ids:
+            request_ids[:], self._enqueued = self._enqueued, []
             return self._collect(request_ids, use_tqdm)
 
     def get_tokenizer(self, lora_request: LoRARequest | None = None) -> Any:
@@ -165,8 +166,12 @@ class LLM:
             _one_each("priority", priorities, len(prompts)),
             strict=True,
         )
-        requests = []
+        requests, reread = [], set()
         for index, (prompt, own_params, adapter, priority) in enumerate(rows):
+            if isinstance(adapter, LoRARequest) and adapter.load_inplace:
+                # One forced read serves the whole call.
+                adapter = dataclasses.replace(adapter, load_inplace=adapter.path not in reread)
+                reread.add(adapter.path)
             try:
                 request = self.llm_engine.admission.check(
                     next(self._request_ids),
@@ -185,28 +190,25 @@ class LLM:
             requests.append(request)
         return requests
 
-    def _submit(self, requests: list[Request]) -> list[str]:
-        """Queue all of the requests, or none."""
+    @contextmanager
+    def _aborting_on_failure(self) -> Iterator[list[str]]:
+        """A list for a call's request ids. If the call is cut short, they leave nothing behind."""
         request_ids: list[str] = []
         try:
-            for request in requests:
-                with deferred_interrupt():
-                    self.llm_engine.submit(request)
-                    request_ids.append(request.request_id)
+            yield request_ids
         except BaseException:
             self.llm_engine.abort_request(request_ids)
             raise
-        return request_ids
+
+    def _submit(self, requests: list[Request], request_ids: list[str]) -> None:
+        with deferred_interrupt():
+            for request in requests:
+                self.llm_engine.submit(request)
+                request_ids.append(request.request_id)
 
     def _collect(self, request_ids: list[str], use_tqdm: ProgressBar) -> list[RequestOutput]:
-        """Step until these requests end. If that is cut short, they leave nothing behind."""
-        try:
-            self._step_until_finished(set(request_ids) - self._finished.keys(), use_tqdm)
-            outputs = [self._finished[i] for i in request_ids if i in self._finished]
-        finally:
-            self.llm_engine.abort_request(request_ids)
-            for request_id in request_ids:
-                self._finished.pop(request_id, None)
+        finished = self._step_until_finished(set(request_ids), use_tqdm)
+        outputs = [finished[request_id] for request_id in request_ids if request_id in finished]
         failures = [
             (index, sample.stop_reason)
             for index, output in enumerate(outputs)
@@ -222,20 +224,27 @@ class LLM:
             )
         return outputs
 
-    def _step_until_finished(self, unfinished: set[str], use_tqdm: ProgressBar) -> None:
+    def _step_until_finished(
+        self, own: set[str], use_tqdm: ProgressBar
+    ) -> dict[str, RequestOutput]:
         make_bar = use_tqdm if callable(use_tqdm) else tqdm
-        bar = make_bar(total=len(unfinished), desc="Processed prompts") if use_tqdm else None
+        bar = make_bar(total=len(own), desc="Processed prompts") if use_tqdm else None
+        finished: dict[str, RequestOutput] = {}
+        others: list[RequestOutput] = []  # Enqueued, or added to the engine by hand.
         try:
-            while unfinished and self.llm_engine.has_unfinished_requests():
+            while len(finished) < len(own) and self.llm_engine.has_unfinished_requests():
                 for output in self.llm_engine.step():
-                    if output.finished:
-                        self._finished[output.request_id] = output
-                        if bar is not None and output.request_id in unfinished:
-                            bar.update(1)
-                        unfinished.discard(output.request_id)
+                    if output.request_id not in own:
+                        others.append(output)
+                        continue
+                    finished[output.request_id] = output
+                    if bar is not None:
+                        bar.update(1)
         finally:
+            self.llm_engine.put_back(others)
             if bar is not None:
                 bar.close()
+        return finished
 
 
 def _one_each(name: str, value: Any, count: int) -> Sequence[Any]:

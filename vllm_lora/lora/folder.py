@@ -79,14 +79,14 @@ def check_tokenizer(folder: Path, base: Any) -> None:
     change what prompts mean, so it must not be ignored."""
     if base is None:
         return
-    if any((folder / name).is_file() for name in _VOCABULARY_FILES):
-        try:
+    try:
+        if any((folder / name).is_file() for name in _VOCABULARY_FILES):
             own = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-        except Exception as error:  # transformers raises many kinds for bad files.
-            raise ValueError(f"its tokenizer files cannot be read ({error})") from error
-        vocabulary, end_token, template = own.get_vocab(), own.eos_token, own.chat_template
-    else:
-        vocabulary, end_token, template = _from_loose_files(folder, base)
+            vocabulary, end_token, template = own.get_vocab(), own.eos_token, own.chat_template
+        else:
+            vocabulary, end_token, template = _from_loose_files(folder, base)
+    except Exception as error:  # Malformed files raise many kinds.
+        raise ValueError(f"its tokenizer files cannot be read ({error})") from error
     differences = {
         "vocabulary": vocabulary != base.get_vocab(),
         "end token": end_token not in (None, base.eos_token),
@@ -112,6 +112,8 @@ def _from_loose_files(folder: Path, base: Any) -> tuple[dict[str, int], Any, Any
     template = config.get("chat_template")
     if (folder / _TEMPLATE_FILE).is_file():
         template = (folder / _TEMPLATE_FILE).read_text(encoding="utf-8-sig")
+    for token_id, token in (config.get("added_tokens_decoder") or {}).items():
+        added[token["content"]] = int(token_id)
     return base.get_vocab() | added, end_token, template
 
 

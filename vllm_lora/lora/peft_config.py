@@ -126,7 +126,8 @@ def _refuse_other_features(settings: Mapping[str, Any]) -> None:
             feature = f"{_FEATURE_NAMES[key]} ({key})" if key in _FEATURE_NAMES else repr(key)
             raise ValueError(
                 f"adapter_config.json sets {feature}, which is not supported. Merge this adapter "
-                "into its base model with PEFT, and serve the result as the model"
+                "into its base model with PEFT, and serve the result as the model. If the key is "
+                "only a note, delete it"
             )
 
 

@@ -37,6 +37,8 @@ class LoRARequest:
             if value:
                 checks.refuse(name)
         self.lora_int_id = checks.integer("lora_int_id", self.lora_int_id)
+        if not isinstance(self.load_inplace, bool):  # Older vLLM has another field in its place.
+            checks.reject("load_inplace", self.load_inplace, "True or False")
         path = self.lora_path or lora_local_path
         if not path or not isinstance(path, str | os.PathLike):
             checks.reject("lora_path", path, "the path of the adapter's folder")

@@ -60,18 +60,14 @@ class AdapterStore:
                 self._weights.move_to_end(digest)
 
     def reload(self, adapter: Adapter) -> LoraWeights:
-        """Read a checked adapter again; `ValueError` if no folder still has that content."""
-        with self._lock:
-            folders = {folder for digest, folder in self._wanted if digest == adapter.digest}
-        cause = "its files have changed."
-        for folder in [adapter.folder, *(folders - {adapter.folder})]:
-            try:
-                digest, weights = self._reader.read(Path(folder))
-            except (ValueError, OSError) as error:
-                cause = _sentence(error)
-                continue
+        """Read a checked adapter again; `ValueError` if its folder no longer has that content."""
+        try:
+            digest, weights = self._reader.read(Path(adapter.folder))
             if digest == adapter.digest:
                 return self._keep(digest, weights)
+            cause = "its files have changed."
+        except (ValueError, OSError) as error:
+            cause = _sentence(error)
         raise ValueError(
             f"The adapter in {adapter.folder!r} left memory while the request waited, and cannot "
             f"be read back: {cause} Send the request again."

@@ -70,7 +70,7 @@ def _read_config(files: ModelFiles, overrides: Any) -> Any:
         hf_config = AutoConfig.for_model(model_type, **settings)
         hf_config.name_or_path = files.name
     except Exception as error:  # transformers raises many kinds for a bad value.
-        raise files.error(f"config.json is not valid: {error}") from error
+        raise files.error("config.json is not valid: " + " ".join(str(error).split())) from error
     return (overrides(hf_config) or hf_config) if callable(overrides) else hf_config
 
 

@@ -85,7 +85,8 @@ class CpuOps:
         rowwise.rotate(qkv.numpy(), cos_sin.numpy(), num_heads, head_size)
 
     def write_kv(self, qkv: Tensor, cache: KVCache, plan: AttentionPlan) -> None:
-        attention.write_kv(qkv.numpy(), as_array(cache.keys), as_array(cache.values), plan.slots)
+        keys, values = as_array(cache.keys), as_array(cache.values)
+        attention.write_kv(qkv.numpy(), keys, values, plan.slots, torch.finfo(cache.keys.dtype).max)
 
     def attention(self, qkv: Tensor, cache: KVCache, plan: AttentionPlan, scale: float) -> Tensor:
         rows, keys, values = qkv.numpy(), as_array(cache.keys), as_array(cache.values)

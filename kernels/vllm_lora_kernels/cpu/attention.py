@@ -43,17 +43,22 @@ def plan(layout: PagedLayout) -> AttentionPlan:
 
 
 @kernel
-def write_kv(qkv: np.ndarray, keys: np.ndarray, values: np.ndarray, slots: np.ndarray) -> None:
+def write_kv(
+    qkv: np.ndarray, keys: np.ndarray, values: np.ndarray, slots: np.ndarray, limit: float
+) -> None:
     _, num_heads, block_size, head_size = values.shape
-    keys_start = qkv.shape[1] - 2 * num_heads * head_size
+    width = num_heads * head_size
     for row in prange(len(qkv)):
         block, offset = divmod(slots[row], block_size)
         for head in range(num_heads):
-            key = pointer(qkv, np.int64(row) * qkv.shape[1] + keys_start + head * head_size)
+            start = (np.int64(row) + 1) * qkv.shape[1] - 2 * width + head * head_size
+            key, value, fits = pointer(qkv, start), pointer(qkv, start + width), True
             for d in range(head_size):
-                keys[block, head, d, offset] = narrow(key[d], keys)
+                fits &= (abs(key[d]) <= np.float32(limit)) & (abs(value[d]) <= np.float32(limit))
             for d in range(head_size):
-                values[block, head, offset, d] = narrow(key[num_heads * head_size + d], values)
+                keys[block, head, d, offset] = narrow(key[d] if fits else np.float32(np.nan), keys)
+            for d in range(head_size):
+                values[block, head, offset, d] = narrow(value[d] if fits else np.float32(0), values)
 
 
 @kernel

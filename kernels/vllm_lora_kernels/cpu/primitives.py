@@ -64,21 +64,16 @@ def take_next(_: Any, counter: Any) -> Any:
 
 @intrinsic
 def narrow(_: Any, value: Any, like: Any) -> Any:
-    """Round fp32 to the element type of `like`, to nearest. Overflow gives NaN, not infinity."""
+    """Round fp32 to the element type of `like`, to nearest."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         if like.dtype == FLOAT16:
-            bits, infinity = builder.bitcast(builder.fptrunc(arguments[0], F16), I16), 0x7C00
-        elif like.dtype == BFLOAT16:
+            return builder.bitcast(builder.fptrunc(arguments[0], F16), I16)
+        if like.dtype == BFLOAT16:
             word = builder.bitcast(arguments[0], I32)
             to_even = builder.add(builder.and_(builder.lshr(word, I32(16)), I32(1)), I32(0x7FFF))
-            rounded = builder.trunc(builder.lshr(builder.add(word, to_even), I32(16)), I16)
-            is_nan = builder.fcmp_unordered("uno", arguments[0], arguments[0])
-            bits, infinity = builder.select(is_nan, I16(0x7FFF), rounded), 0x7F80
-        else:
-            return arguments[0]
-        overflowed = builder.icmp_unsigned("==", builder.and_(bits, I16(0x7FFF)), I16(infinity))
-        return builder.select(overflowed, I16(0x7FFF), bits)
+            return builder.trunc(builder.lshr(builder.add(word, to_even), I32(16)), I16)
+        return arguments[0]
 
     return like.dtype(types.float32, like), generate
 

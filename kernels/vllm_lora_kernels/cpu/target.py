@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from numba import config
 from numba.core.registry import cpu_target
 
 
@@ -36,6 +37,8 @@ def _detect() -> Target | None:
 _detected = _detect()
 if _detected is None:
     raise ImportError("the tuned kernels need a processor with AVX2, AVX-512 or NEON")
+if config.DISABLE_JIT:
+    raise ImportError("NUMBA_DISABLE_JIT is set")
 TARGET: Target = _detected
 TILE_ROWS = TARGET.tile_rows
 PANEL_WIDTH = TARGET.panel_width

@@ -68,11 +68,11 @@ class ReferenceOps:
 
     def write_kv(self, qkv: Tensor, cache: KVCache, plan: PagedLayout) -> None:
         num_heads, head_size = cache.keys.shape[2:]
-        new = qkv.view(len(qkv), -1, head_size)[:, -2 * num_heads :].to(cache.keys.dtype)
-        new = new.masked_fill(new.isinf(), torch.nan)
+        new = qkv.view(len(qkv), -1, head_size)[:, -2 * num_heads :].unflatten(1, (2, num_heads))
+        fits = new.abs().amax(dim=(1, 3))[..., None] <= torch.finfo(cache.keys.dtype).max
         slots = torch.from_numpy(plan.slots)
-        cache.keys.flatten(0, 1)[slots] = new[:, :num_heads]
-        cache.values.flatten(0, 1)[slots] = new[:, num_heads:]
+        cache.keys.flatten(0, 1)[slots] = new[:, 0].where(fits, torch.nan).to(cache.keys.dtype)
+        cache.values.flatten(0, 1)[slots] = new[:, 1].where(fits, 0).to(cache.values.dtype)
 
     def attention(self, qkv: Tensor, cache: KVCache, plan: PagedLayout, scale: float) -> Tensor:
         block_size, num_kv_heads, head_size = cache.keys.shape[1:]
