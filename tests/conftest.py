@@ -1,8 +1,13 @@
+import signal
+
 import pytest
 import torch
 
 from tests.support import Oracle, save_adapter, save_model
 from vllm_lora import LLM
+
+# A shell's background job starts with SIGINT ignored, and the Ctrl-C tests need it.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session")

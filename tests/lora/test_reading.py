@@ -72,7 +72,10 @@ def test_targets_and_ranks_resolve_as_in_peft():
         if isinstance(settings["target_modules"], list) and rng.random() < 0.7:
             settings["layers_to_transform"] = rng.choice([0, [1], [0, 10], []])
             settings["layers_pattern"] = rng.choice([None, "layers", ["h", "layers"], "h"])
-        ours, theirs = PeftConfig(settings | {"peft_type": "LORA"}, ()), LoraConfig(**settings)
+        ours = PeftConfig(settings | {"peft_type": "LORA"}, ())
+        theirs = LoraConfig(**settings | {"layers_pattern": None})
+        # Older PEFT's constructor refuses a pattern beside layers_to_transform=0 or [].
+        theirs.layers_pattern = settings.get("layers_pattern")
         for module in modules:
             assert ours.targets(module) == bool(check_target_module_exists(theirs, module))
             key = get_pattern_key(theirs.rank_pattern, module)
@@ -98,6 +101,8 @@ def test_targets_and_ranks_resolve_as_in_peft():
     ids=str,
 )
 def test_other_features_are_refused_by_name(llm, model, tmp_path, settings, message):
+    if not settings.keys() <= LoraConfig.__dataclass_fields__.keys():
+        pytest.skip("this PEFT lacks the feature")
     with pytest.raises(ValueError, match=f"adapter 'a' from .*: .*{message}.* not supported"):
         llm.generate("hello", lora_request=save_adapter(model, tmp_path / "a", **settings))
 

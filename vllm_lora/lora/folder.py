@@ -86,7 +86,10 @@ def check_tokenizer(folder: Path, base: Any) -> None:
         else:
             vocabulary, end_token, template = _from_loose_files(folder, base)
     except Exception as error:  # Malformed files raise many kinds.
-        raise ValueError(f"its tokenizer files cannot be read ({error})") from error
+        raise ValueError(
+            f"its tokenizer files cannot be read ({error}). Upgrade transformers if a newer "
+            "release saved them, or remove them if they are the base model's"
+        ) from error
     differences = {
         "vocabulary": vocabulary != base.get_vocab(),
         "end token": end_token not in (None, base.eos_token),

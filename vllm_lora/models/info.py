@@ -107,7 +107,8 @@ def _load_tokenizer(config: ModelConfig, hf_config: Any) -> Any:
     except Exception as error:  # transformers raises many kinds for missing or bad files.
         raise VLLMValidationError(
             f"Cannot load a tokenizer from {config.tokenizer!r}: {error}. Name one with "
-            "tokenizer=, or pass skip_tokenizer_init=True and give prompts as token ids.",
+            "tokenizer=, upgrade transformers if a newer release saved it, or pass "
+            "skip_tokenizer_init=True and give prompts as token ids.",
             parameter="tokenizer",
         ) from error
     return tokenizer
