@@ -6,19 +6,20 @@ import numpy as np
 import pytest
 import torch
 
-from vllm_lora_kernels.cpu import CpuOps
+from vllm_lora_kernels import cpu
 from vllm_lora_kernels.ops import LoraWeights, PagedLayout, Segment, Slices
 from vllm_lora_kernels.reference import ReferenceOps
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 
 
-@pytest.fixture(params=["reference", "cpu", "cpu-one-thread"])
-def ops(request):
+@pytest.fixture(params=["reference", "cpu-1-thread", "cpu-3-threads"])
+def ops(request, monkeypatch):
     torch.manual_seed(0)
     if request.param == "reference":
         return ReferenceOps()
-    return CpuOps(1 if request.param == "cpu-one-thread" else torch.get_num_threads())
+    monkeypatch.setattr(cpu, "_PARALLEL_VALUES", 0)
+    return cpu.CpuOps(int(request.param.split("-")[1]))
 
 
 def assert_matches(actual, expected):

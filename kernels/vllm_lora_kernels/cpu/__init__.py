@@ -4,9 +4,9 @@ Weights stay in their 16-bit type and are widened in registers; activations are 
 Importing this package raises `ImportError` where the kernels cannot run.
 """
 
+import logging
 from collections.abc import Sequence
 
-import numba
 import torch
 from torch import Tensor
 
@@ -16,16 +16,20 @@ from vllm_lora_kernels.cpu.jit import as_array
 from vllm_lora_kernels.cpu.linear import PackedWeight
 from vllm_lora_kernels.cpu.lora import LoraGroup
 from vllm_lora_kernels.cpu.target import PANEL_WIDTH
+from vllm_lora_kernels.cpu.threads import find_openmp
 from vllm_lora_kernels.ops import KVCache, PagedLayout, Segment, Slices
+
+logger = logging.getLogger(__name__)
+
+# Below this many values, waking threads costs more than a row-wise kernel takes.
+_PARALLEL_VALUES = 16384
 
 
 class CpuOps:
     def __init__(self, num_threads: int) -> None:
-        self._num_threads = min(num_threads, numba.config.NUMBA_NUM_THREADS)
-        # Starting Numba's threads resets the OpenMP thread count, which torch shares.
-        torch_threads = torch.get_num_threads()
-        numba.set_num_threads(self._num_threads)
-        torch.set_num_threads(torch_threads)
+        self._num_threads = num_threads
+        if num_threads > 1 and not find_openmp():
+            logger.warning("This torch has no usable OpenMP library: the kernels use one thread.")
 
     def pack(self, weight: Tensor) -> PackedWeight:
         return linear.pack(weight)
@@ -37,7 +41,7 @@ class CpuOps:
         rows = x.numpy()
         padded_width = len(weight.panels) * PANEL_WIDTH
         y = _empty(len(rows), padded_width)
-        linear.linear(y.numpy(), rows, weight.panels, self._num_threads)
+        linear.linear(self._num_threads, y.numpy(), rows, weight.panels)
         if padded_width != weight.out_features:
             y = y[:, : weight.out_features].contiguous()
         return y if bias is None else y.add_(bias)
@@ -49,18 +53,20 @@ class CpuOps:
         first, bounds = slices
         for *tables, adapted in plan:
             if any(adapted[first : first + len(bounds) - 1]):
-                lora.add_lora(y.numpy(), x.numpy(), first, bounds, *tables, self._num_threads)
+                lora.add_lora(self._num_threads, y.numpy(), x.numpy(), first, bounds, *tables)
 
     def rms_norm(self, x: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> Tensor:
         out, rows = torch.empty_like(x), x.numpy()
         addend = rows if update is None else update.numpy()
-        rowwise.rms_norm(out.numpy(), rows, addend, update is not None, weight.numpy(), eps)
+        rowwise.rms_norm(
+            self._threads_for(x), out.numpy(), rows, addend, update is not None, weight.numpy(), eps
+        )
         return out
 
     def silu_and_mul(self, x: Tensor) -> Tensor:
         rows = x.numpy()
         out = _empty(len(rows), rows.shape[1] // 2)
-        rowwise.silu_and_mul(out.numpy(), rows)
+        rowwise.silu_and_mul(self._threads_for(x), out.numpy(), rows)
         return out
 
     def allocate_kv(
@@ -77,21 +83,27 @@ class CpuOps:
         )
 
     def plan_attention(self, layout: PagedLayout) -> AttentionPlan:
-        # Numba's count is per calling thread, and a step may come from any thread.
-        numba.set_num_threads(self._num_threads)
         return attention.plan(layout)
 
     def rotate(self, qkv: Tensor, cos_sin: Tensor, num_heads: int, head_size: int) -> None:
-        rowwise.rotate(qkv.numpy(), cos_sin.numpy(), num_heads, head_size)
+        rowwise.rotate(self._threads_for(qkv), qkv.numpy(), cos_sin.numpy(), num_heads, head_size)
 
     def write_kv(self, qkv: Tensor, cache: KVCache, plan: AttentionPlan) -> None:
         keys, values = as_array(cache.keys), as_array(cache.values)
-        attention.write_kv(qkv.numpy(), keys, values, plan.slots, torch.finfo(cache.keys.dtype).max)
+        attention.write_kv(
+            self._threads_for(qkv),
+            qkv.numpy(),
+            keys,
+            values,
+            plan.slots,
+            torch.finfo(cache.keys.dtype).max,
+        )
 
     def attention(self, qkv: Tensor, cache: KVCache, plan: AttentionPlan, scale: float) -> Tensor:
         rows, keys, values = qkv.numpy(), as_array(cache.keys), as_array(cache.values)
         out = _empty(len(rows), rows.shape[1] - 2 * values.shape[1] * values.shape[3])
         attention.attend(
+            self._num_threads,
             out.numpy(),
             rows,
             keys,
@@ -99,9 +111,11 @@ class CpuOps:
             plan.chunks,
             plan.block_tables,
             scale,
-            self._num_threads,
         )
         return out
+
+    def _threads_for(self, x: Tensor) -> int:
+        return self._num_threads if x.numel() >= _PARALLEL_VALUES else 1
 
 
 def _empty(rows: int, columns: int) -> Tensor:

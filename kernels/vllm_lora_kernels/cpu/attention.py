@@ -5,7 +5,6 @@ from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
-from numba import prange
 
 from vllm_lora_kernels.cpu.jit import kernel, routine
 from vllm_lora_kernels.cpu.primitives import (
@@ -15,8 +14,10 @@ from vllm_lora_kernels.cpu.primitives import (
     narrow,
     pointer,
     prefetch,
+    share,
     take_next,
 )
+from vllm_lora_kernels.cpu.threads import Part
 from vllm_lora_kernels.cpu.tiles import multiply
 from vllm_lora_kernels.ops import PagedLayout
 
@@ -44,14 +45,19 @@ def plan(layout: PagedLayout) -> AttentionPlan:
 
 @kernel
 def write_kv(
-    qkv: np.ndarray, keys: np.ndarray, values: np.ndarray, slots: np.ndarray, limit: float
+    part: Part,
+    qkv: np.ndarray,
+    keys: np.ndarray,
+    values: np.ndarray,
+    slots: np.ndarray,
+    limit: float,
 ) -> None:
     _, num_heads, block_size, head_size = values.shape
     width = num_heads * head_size
-    for row in prange(len(qkv)):
+    for row in range(*share(len(qkv), part)):
         block, offset = divmod(slots[row], block_size)
         for head in range(num_heads):
-            start = (np.int64(row) + 1) * qkv.shape[1] - 2 * width + head * head_size
+            start = (row + 1) * qkv.shape[1] - 2 * width + head * head_size
             key, value, fits = pointer(qkv, start), pointer(qkv, start + width), True
             for d in range(head_size):
                 fits &= (abs(key[d]) <= np.float32(limit)) & (abs(value[d]) <= np.float32(limit))
@@ -63,6 +69,7 @@ def write_kv(
 
 @kernel
 def attend(
+    part: Part,
     out: np.ndarray,
     qkv: np.ndarray,
     keys: np.ndarray,
@@ -70,27 +77,9 @@ def attend(
     chunks: np.ndarray,
     block_tables: np.ndarray,
     scale: float,
-    num_threads: int,
 ) -> None:
     """out[T, H * D] = softmax(scale * q kᵀ) v, with fp32 scores. One task is one chunk of tokens
     against one key/value head, with all the query heads that share it."""
-    counter = np.empty(1, np.int64)
-    counter[0] = 0
-    for _ in prange(num_threads):
-        _run_tasks(out, qkv, keys, values, chunks, block_tables, np.float32(scale), counter)
-
-
-@routine
-def _run_tasks(
-    out: np.ndarray,
-    qkv: np.ndarray,
-    keys: np.ndarray,
-    values: np.ndarray,
-    chunks: np.ndarray,
-    block_tables: np.ndarray,
-    scale: float,
-    counter: np.ndarray,
-) -> None:
     _, num_kv_heads, block_size, head_size = values.shape
     group_width = out.shape[1] // num_kv_heads
     group = group_width // head_size
@@ -102,7 +91,7 @@ def _run_tasks(
     totals = np.empty(_CHUNK_TOKENS * group, np.float32)
 
     while True:
-        task = take_next(pointer(counter, 0))
+        task = take_next(part)
         if task >= len(chunks) * num_kv_heads:
             return
         head, chunk = divmod(task, len(chunks))
@@ -115,7 +104,7 @@ def _run_tasks(
             source = pointer(qkv, (first_row + token) * qkv.shape[1] + head * group_width)
             target = pointer(queries, token * group_width)
             for index in range(group_width):
-                target[index] = source[index] * scale
+                target[index] = source[index] * np.float32(scale)
         for block in range(num_blocks):
             start = (block_tables[sequence, block] * num_kv_heads + head) * page
             following = block_tables[sequence, min(block + 1, num_blocks - 1)] * num_kv_heads + head

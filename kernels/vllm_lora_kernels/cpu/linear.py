@@ -4,12 +4,12 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from numba import prange
 from torch import Tensor
 
-from vllm_lora_kernels.cpu.jit import as_array, kernel, routine
+from vllm_lora_kernels.cpu.jit import as_array, kernel
 from vllm_lora_kernels.cpu.primitives import address_of, pointer, share
 from vllm_lora_kernels.cpu.target import PANEL_WIDTH, TILE_ROWS
+from vllm_lora_kernels.cpu.threads import Part
 from vllm_lora_kernels.cpu.tiles import multiply_panel
 
 # A block of activations and two panels share a second-level cache. Tuned on AMD Zen 5 (1 MB).
@@ -44,16 +44,10 @@ def gather_rows(weight: PackedWeight, rows: Tensor) -> Tensor:
 
 
 @kernel
-def linear(y: np.ndarray, x: np.ndarray, panels: np.ndarray, num_threads: int) -> None:
+def linear(part: Part, y: np.ndarray, x: np.ndarray, panels: np.ndarray) -> None:
     """y[T, panels * PANEL_WIDTH] = x[T, in] @ Wᵀ. Each thread takes an equal run of rows,
     counted through the row blocks and, within a block, through the panels."""
-    for thread in prange(num_threads):
-        first, last = share(len(x) * len(panels), np.int64(thread), num_threads)
-        _multiply_run(y, x, panels, first, last)
-
-
-@routine
-def _multiply_run(y: np.ndarray, x: np.ndarray, panels: np.ndarray, first: int, last: int) -> None:
+    first, last = share(len(x) * len(panels), part)
     num_rows, in_features = x.shape
     num_panels, width = len(panels), y.shape[1]
     row_bytes = PANEL_WIDTH * panels.itemsize

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from numba import prange
 
-from vllm_lora_kernels.cpu.jit import as_array, kernel, routine
+from vllm_lora_kernels.cpu.jit import as_array, kernel
 from vllm_lora_kernels.cpu.primitives import pointer, pointer_to, prefetch, take_next
+from vllm_lora_kernels.cpu.threads import Part
 from vllm_lora_kernels.cpu.tiles import multiply, multiply_transposed
 from vllm_lora_kernels.ops import Segment
 
@@ -55,6 +55,7 @@ def _group(segments: list[Segment]) -> LoraGroup:
 
 @kernel
 def add_lora(
+    part: Part,
     y: np.ndarray,
     x: np.ndarray,
     first_module: int,
@@ -64,29 +65,9 @@ def add_lora(
     ranks: np.ndarray,
     scales: np.ndarray,
     sample: np.ndarray,
-    num_threads: int,
 ) -> None:
     """y[T, out] += scale * (x[T, in] @ Aᵀ) @ Bᵀ. One task is one chunk of one slice; rows
     outside every chunk are not touched."""
-    counter = np.empty(1, np.int64)
-    counter[0] = 0
-    for _ in prange(num_threads):
-        _run_tasks(y, x, first_module, bounds, chunks, addresses, ranks, scales, sample, counter)
-
-
-@routine
-def _run_tasks(
-    y: np.ndarray,
-    x: np.ndarray,
-    first_module: int,
-    bounds: np.ndarray,
-    chunks: np.ndarray,
-    addresses: np.ndarray,
-    ranks: np.ndarray,
-    scales: np.ndarray,
-    sample: np.ndarray,
-    counter: np.ndarray,
-) -> None:
     in_features, y_width, num_slices = x.shape[1], y.shape[1], len(bounds) - 1
     highest_rank = 0
     for module in range(first_module, first_module + num_slices):
@@ -94,16 +75,16 @@ def _run_tasks(
             highest_rank = max(highest_rank, ranks[module, segment])
     shrunk = np.empty(_CHUNK_ROWS * highest_rank, np.float32)
     while True:
-        task = take_next(pointer(counter, 0))
+        task = take_next(part)
         if task >= len(chunks) * num_slices:
             return
-        chunk, part = divmod(task, num_slices)
+        chunk, piece = divmod(task, num_slices)
         segment, row, num_rows = chunks[chunk, 0], chunks[chunk, 1], chunks[chunk, 2]
-        module = first_module + part
+        module = first_module + piece
         rank, a = ranks[module, segment], addresses[module, segment]
         if rank == 0:
             continue
-        out_features = bounds[part + 1] - bounds[part]
+        out_features = bounds[piece + 1] - bounds[piece]
         b = a + rank * in_features * sample.itemsize
         prefetch(a, rank * (in_features + out_features) * sample.itemsize)
         multiply_transposed(
@@ -116,7 +97,7 @@ def _run_tasks(
         for index in range(num_rows * rank):
             shrunk[index] *= scale
         multiply(
-            (pointer(y, row * y_width + bounds[part]), y_width),
+            (pointer(y, row * y_width + bounds[piece]), y_width),
             (pointer(shrunk, 0), rank),
             (pointer_to(b, sample), out_features),
             (num_rows, out_features, rank),

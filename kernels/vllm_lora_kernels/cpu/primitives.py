@@ -7,6 +7,7 @@ from numba import types
 from numba.extending import intrinsic
 
 from vllm_lora_kernels.cpu.jit import routine
+from vllm_lora_kernels.cpu.threads import Part
 from vllm_lora_kernels.cpu.vectors import BFLOAT16, F16, F32, FLOAT16, I16, I32, I64, Emitter
 
 CACHE_LINE_BYTES = 64
@@ -53,13 +54,15 @@ def prefetch(_: Any, address: Any, num_bytes: Any) -> Any:
 
 
 @intrinsic
-def take_next(_: Any, counter: Any) -> Any:
+def take_next(_: Any, part: Any) -> Any:
     """Atomically count up, so that threads share out tasks of unequal size."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.atomic_rmw("add", arguments[0], I64(1), "monotonic")
+        return builder.atomic_rmw(
+            "add", builder.extract_value(arguments[0], 2), I64(1), "monotonic"
+        )
 
-    return types.int64(counter), generate
+    return types.int64(part), generate
 
 
 @intrinsic
@@ -120,6 +123,7 @@ def exp(_: Any, x: Any) -> Any:
 
 
 @routine
-def share(total: int, thread: int, num_threads: int) -> tuple[int, int]:
-    """This thread's even part of range(total)."""
-    return total * thread // num_threads, total * (thread + 1) // num_threads
+def share(total: int, part: Part) -> tuple[int, int]:
+    """The start and end of this part's even share of range(total)."""
+    index, count, _ = part
+    return total * index // count, total * (index + 1) // count

@@ -1,0 +1,30 @@
+"""The launcher behind every CPU kernel."""
+
+import numpy as np
+import pytest
+
+from vllm_lora_kernels.cpu import jit, threads
+from vllm_lora_kernels.cpu.primitives import share, take_next
+
+
+def count_visits(part, shared_out, claimed, scratch_size):
+    scratch = np.ones(scratch_size, np.int64)
+    for index in range(*share(len(shared_out), part)):
+        shared_out[index] += scratch[index]
+    while True:
+        task = take_next(part)
+        if task >= len(claimed):
+            return
+        claimed[task] += 1
+
+
+@pytest.mark.parametrize("has_openmp", [True, False])
+def test_all_work_is_done_once_and_a_failure_is_raised(monkeypatch, has_openmp):
+    monkeypatch.setattr(jit, "find_openmp", threads.find_openmp if has_openmp else lambda: 0)
+    launch = jit.kernel(count_visits)
+    for num_threads in (1, 2, 5):
+        visits = np.zeros((2, 1001), np.int64)
+        launch(num_threads, visits[0], visits[1], 1001)
+        assert (visits == 1).all()
+        with pytest.raises(MemoryError):
+            launch(num_threads, visits[0], visits[1], 2**59)
