@@ -124,7 +124,10 @@ def _serve(pipe: Connection, contender: type, arguments: tuple[Any, ...]) -> Non
     instance = contender(*arguments)
     pipe.send(_peak_resident_bytes())
     while True:
-        method, arguments = pipe.recv()
+        try:
+            method, arguments = pipe.recv()
+        except EOFError:  # The benchmark is over.
+            return
         start = time.perf_counter()
         result = getattr(instance, method)(*arguments)
         pipe.send((result, time.perf_counter() - start, _peak_resident_bytes()))
