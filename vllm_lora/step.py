@@ -1,7 +1,7 @@
-"""What passes between the scheduler and a worker. All of it is plain data."""
+"""What passes between the scheduler and a worker: plain data, and two calls about adapters."""
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from vllm_lora.request import Adapter, SamplingRules
 
@@ -24,6 +24,17 @@ class Capacity:
     mixes_prefill_and_decode: bool = True
     # If not, there is no prefix cache and no forking.
     shares_blocks: bool = True
+
+
+class AdapterHost(Protocol):
+    def prepare(self, adapter: Adapter) -> bool:
+        """Start bringing an adapter in, and return at once: True if it can be used already.
+
+        Otherwise a later `StepResult` reports it as ready or failed.
+        """
+
+    def evict(self, digest: str) -> None:
+        """Drop an adapter, loaded or loading. Called between steps; an unknown one is ignored."""
 
 
 @dataclass(slots=True)

@@ -28,6 +28,8 @@ _MAX_NUM_SEQS = 256
 _MAX_NUM_BATCHED_TOKENS = 512
 # By default the KV cache takes this part of the memory left after the weights, up to a cap.
 _KV_SHARE, _KV_CAP_BYTES = 0.25, 4 * 2**30
+# Where few blocks can be in use at once, this many still leave the prefix cache some room.
+_PREFIX_CACHE_BLOCKS = 256
 _IDLE_WAIT_SECONDS = 0.05
 
 
@@ -118,7 +120,7 @@ class CpuWorker:
         else:
             budget = min(int(available_host_bytes() * _KV_SHARE), _KV_CAP_BYTES)
             most_useful = max_num_seqs * -(-self._info.max_model_len // block_size)
-            num_blocks = min(budget // block_bytes, max(most_useful, _MAX_NUM_SEQS))
+            num_blocks = min(budget // block_bytes, max(most_useful, _PREFIX_CACHE_BLOCKS))
         total_bytes = psutil.virtual_memory().total
         if not 1 <= num_blocks <= total_bytes // block_bytes:
             raise VLLMValidationError(

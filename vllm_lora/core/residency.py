@@ -4,21 +4,9 @@ import math
 from collections import OrderedDict
 from collections.abc import Container
 from enum import Enum, auto
-from typing import Protocol
 
 from vllm_lora.request import Adapter
-from vllm_lora.step import Capacity
-
-
-class AdapterHost(Protocol):
-    def prepare(self, adapter: Adapter) -> bool:
-        """Start bringing an adapter in, and return at once: True if it can be used already.
-
-        Otherwise a later `StepResult` reports it as ready or failed.
-        """
-
-    def evict(self, digest: str) -> None:
-        """Drop an adapter, loaded or loading. Called between steps; an unknown one is ignored."""
+from vllm_lora.step import AdapterHost, Capacity
 
 
 class AdapterState(Enum):

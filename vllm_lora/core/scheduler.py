@@ -3,9 +3,9 @@
 from bisect import bisect_left, insort
 
 from vllm_lora.core.kv_manager import KVManager
-from vllm_lora.core.residency import AdapterHost, AdapterState, Residency
+from vllm_lora.core.residency import AdapterState, Residency
 from vllm_lora.core.sequence import Sequence
-from vllm_lora.step import Capacity, SequenceStep, Step
+from vllm_lora.step import AdapterHost, Capacity, SequenceStep, Step
 
 # How many requests that wait for an adapter one step will look past.
 _LOOKAHEAD = 256

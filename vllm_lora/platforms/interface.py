@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from vllm_lora.config import EngineConfig
 from vllm_lora.request import Adapter
-from vllm_lora.step import Capacity, Step, StepResult
+from vllm_lora.step import AdapterHost, Capacity, Step, StepResult
 
 if TYPE_CHECKING:
     from vllm_lora.lora.request import LoRARequest
@@ -16,20 +16,11 @@ class AdapterResolver(Protocol):
         """Find and check an adapter, or raise `ValueError`. Never called inside a step."""
 
 
-class Worker(Protocol):
+class Worker(AdapterHost, Protocol):
     """Runs steps on a device. The engine calls it from one thread at a time."""
 
     def load(self) -> Capacity:
         """Load the model and set memory aside. Called once, first."""
-
-    def prepare(self, adapter: Adapter) -> bool:
-        """Start bringing an adapter in, and return at once: True if it can be used already.
-
-        Otherwise a later `StepResult` reports it as ready or failed.
-        """
-
-    def evict(self, digest: str) -> None:
-        """Drop an adapter, loaded or loading. Called between steps; an unknown one is ignored."""
 
     def execute(self, step: Step) -> StepResult:
         """Run a step. One with no sequences should wait briefly for a loading adapter."""

@@ -37,7 +37,7 @@ class Sampler:
             if not math.isfinite(highest[index]):
                 result.error = _NOT_FINITE
             elif params.temperature or params.logprobs is not None or is_edited:
-                self._sample_row(logits[index], sequence, result)
+                self._sample_row(logits[index], sequence, is_edited, result)
             else:
                 result.token_ids.append(likeliest[index])
 
@@ -50,9 +50,11 @@ class Sampler:
         else:
             result.prompt_scores += self._scores(logits, next_token_ids, count)
 
-    def _sample_row(self, raw: Tensor, sequence: SequenceStep, result: SequenceResult) -> None:
+    def _sample_row(
+        self, raw: Tensor, sequence: SequenceStep, is_edited: bool, result: SequenceResult
+    ) -> None:
         params, logits = sequence.rules.params, raw
-        if has_edits(sequence.rules, sequence.token_ids):
+        if is_edited:
             logits = raw.clone()
             apply_edits(logits, sequence.rules, sequence.token_ids)
             if not logits.amax().isfinite():

@@ -11,15 +11,6 @@ class Target(NamedTuple):
     lanes: int  # fp32 values in a vector register
     registers: int
 
-    @property
-    def tile_rows(self) -> int:
-        return 6
-
-    @property
-    def panel_width(self) -> int:
-        """Columns of a tile: its accumulators fill three quarters of the registers."""
-        return self.lanes * self.registers // 8
-
 
 def _detect() -> Target | None:
     # Numba's view, not the host's, so NUMBA_CPU_NAME and NUMBA_CPU_FEATURES can narrow it.
@@ -40,5 +31,6 @@ if _detected is None:
 if config.DISABLE_JIT:
     raise ImportError("NUMBA_DISABLE_JIT is set")
 TARGET: Target = _detected
-TILE_ROWS = TARGET.tile_rows
-PANEL_WIDTH = TARGET.panel_width
+# A tile's accumulators fill three quarters of the registers.
+TILE_ROWS = 6
+PANEL_WIDTH = TARGET.lanes * TARGET.registers // 8
