@@ -3,11 +3,20 @@ import signal
 import pytest
 import torch
 
+from tests.cuda import interpreter  # noqa: F401 (before anything can import Triton)
 from tests.support import Oracle, save_adapter, save_model
 from vllm_lora import LLM
+from vllm_lora_cuda.platform import CudaPlatform
 
 # A shell's background job starts with SIGINT ignored, and the Ctrl-C tests need it.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@pytest.fixture(autouse=True)
+def hide_the_gpu(request, monkeypatch):
+    """Outside the CUDA suite, device="auto" means the same on every machine."""
+    if not request.node.get_closest_marker("cuda"):
+        monkeypatch.setattr(CudaPlatform, "why_unavailable", lambda _: "hidden by the tests")
 
 
 @pytest.fixture(scope="session")
@@ -59,14 +68,15 @@ def llm(make_llm):
 
 @pytest.fixture
 def steps(monkeypatch):
-    """For each step that a CPU worker runs, the (adapter, number of tokens) of its sequences."""
-    from vllm_lora_cpu.worker import CpuWorker
+    """For each step that a worker runs, the (adapter, number of tokens) of its sequences."""
+    from vllm_lora.runtime.worker import TorchWorker
 
-    seen, execute = [], CpuWorker.execute
+    seen, execute = [], TorchWorker.execute
 
     def record(worker, step):
-        seen.append([(s.adapter, s.stop - s.start) for s in step.sequences])
+        if step.sequences:
+            seen.append([(s.adapter, s.stop - s.start) for s in step.sequences])
         return execute(worker, step)
 
-    monkeypatch.setattr(CpuWorker, "execute", record)
+    monkeypatch.setattr(TorchWorker, "execute", record)
     return seen

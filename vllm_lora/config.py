@@ -63,6 +63,15 @@ class SamplingConfig:
 
 
 @dataclass(frozen=True)
+class GpuConfig:
+    """Other devices ignore these, so the platform that uses `memory_utilization` checks it."""
+
+    memory_utilization: float | None = None
+    adapter_bytes: int | None = None
+    enforce_eager: bool = False
+
+
+@dataclass(frozen=True)
 class EngineConfig:
     device: str
     kernels: str
@@ -71,3 +80,4 @@ class EngineConfig:
     scheduler: SchedulerConfig
     sampling: SamplingConfig
     lora: LoraConfig | None  # None without enable_lora.
+    gpu: GpuConfig = GpuConfig()

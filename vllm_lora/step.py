@@ -16,6 +16,7 @@ class Capacity:
     max_num_batched_tokens: int
     max_adapters: int | None = None
     adapter_bytes: int | None = None
+    adapter_page_bytes: int = 1  # Each adapter counts as a whole number of these.
     # If not, an adapter is evicted as soon as no request wants it.
     keeps_idle_adapters: bool = True
     # If not, a prompt runs whole, and `max_num_batched_tokens` must cover the context.

@@ -12,6 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor, dtype
 
+NO_WINDOW = 2**30  # An attention window that no context fills.
+
 
 @dataclass(frozen=True, eq=False)
 class LoraWeights:
@@ -41,7 +43,7 @@ class Segment(NamedTuple):
 
     start: int
     stop: int
-    weights: LoraWeights
+    weights: Any  # As the `Ops` in use reads them: `LoraWeights`, or a place in a device's pool.
     scale: float
 
 
@@ -72,23 +74,27 @@ class Ops(Protocol):
     """Packed weights and plans are opaque: hand them back to the `Ops` that made them.
 
     `qkv` is a fused projection, [T, (H + 2 G) * D], in the order queries, keys, values.
-    All activations are contiguous.
+    All activations are contiguous. The residual stream and the logits are always fp32.
     """
+
+    activation_type: dtype  # Of every other activation, and of biases.
 
     def pack(self, weight: Tensor) -> Any:
         """Copy an [out, in] matrix into the layout that `linear` and `embed` read."""
 
     def embed(self, token_ids: Tensor, weight: Any) -> Tensor:
-        """Rows of a packed matrix, so that a tied head needs no second copy."""
+        """Rows of a packed matrix, in fp32, so that a tied head needs no second copy."""
 
     def linear(self, x: Tensor, weight: Any, bias: Tensor | None) -> Tensor:
-        """x Wᵀ + bias."""
+        """x Wᵀ + bias, in fp32."""
 
     def plan_lora(self, segments: Sequence[Segment]) -> Any:
-        """Work shared by every `add_lora` of a step."""
+        """Work shared by every `project` of a step."""
 
-    def add_lora(self, y: Tensor, x: Tensor, slices: Slices, plan: Any) -> None:
-        """In place, per segment and slice: y += segment scale * module scale * x Aᵀ Bᵀ."""
+    def project(
+        self, x: Tensor, weight: Any, bias: Tensor | None, slices: Slices, plan: Any
+    ) -> Tensor:
+        """x Wᵀ + bias, plus for each segment and slice: segment scale * module scale * x Aᵀ Bᵀ."""
 
     def rms_norm(self, x: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> Tensor:
         """Add `update` to the residual stream `x` in place; return x / rms(x) * weight."""
@@ -104,20 +110,21 @@ class Ops(Protocol):
     def plan_attention(self, layout: PagedLayout) -> Any:
         """Work shared by every `write_kv` and `attention` of a step."""
 
-    def rotate(self, qkv: Tensor, cos_sin: Tensor, num_heads: int, head_size: int) -> None:
-        """Rotary embedding, in place, of the first `num_heads` heads (queries and keys).
+    def write_kv(self, qkv: Tensor, cos_sin: Tensor, cache: KVCache, plan: Any) -> None:
+        """Rotate the queries in place, and store each row's rotated keys and its values.
 
-        `cos_sin` is [T, R]: R / 2 cosines, then R / 2 sines. Element i of a head pairs with
-        element i + R / 2.
-        """
-
-    def write_kv(self, qkv: Tensor, cache: KVCache, plan: Any) -> None:
-        """Store each row's keys and values in its slot.
+        `cos_sin` is [T, R] in fp32: R / 2 cosines, then R / 2 sines. Element i of a head pairs
+        with element i + R / 2, and those from R up are left alone.
 
         A head with a number past the cache type's range is stored as NaN keys and zero values.
         That reaches the logits of every row that attends to it, and of no other. An infinite key
         could vanish in the softmax, and a NaN value would survive the mask of earlier rows.
         """
 
-    def attention(self, qkv: Tensor, cache: KVCache, plan: Any, scale: float) -> Tensor:
-        """Causal softmax(scale * q kᵀ) v over the cache, which holds this step too: [T, H * D]."""
+    def attention(
+        self, qkv: Tensor, cache: KVCache, plan: Any, scale: float, window: int | None = None
+    ) -> Tensor:
+        """Causal softmax(scale * q kᵀ) v over the cache, which holds this step too: [T, H * D].
+
+        With a `window`, a row sees that many positions at most, its own included.
+        """

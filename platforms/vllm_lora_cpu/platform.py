@@ -11,9 +11,6 @@ if TYPE_CHECKING:
     from vllm_lora.lora.store import AdapterStore
     from vllm_lora.models.info import ModelInfo
 
-# The part of free memory that adapters may fill by default.
-_ADAPTER_SHARE = 0.25
-
 
 class CpuPlatform:
     def check_config(self, config: EngineConfig) -> None:
@@ -23,12 +20,10 @@ class CpuPlatform:
         return None
 
     def build_resolver(self, config: EngineConfig, model: "ModelInfo") -> "AdapterStore":
-        from vllm_lora.lora.store import AdapterStore
-        from vllm_lora.runtime.memory import available_host_bytes
+        from vllm_lora.runtime.adapters import build_store
 
         assert config.lora is not None
-        max_bytes = config.lora.max_cpu_bytes or int(available_host_bytes() * _ADAPTER_SHARE)
-        return AdapterStore(model, config.lora, max_bytes)
+        return build_store(model, config.lora)
 
     def build_worker(
         self, config: EngineConfig, model: "ModelInfo", resolver: "AdapterStore | None"

@@ -1,1 +1,1 @@
-"""The CUDA platform. It can say what is missing; it cannot run a model."""
+"""The CUDA platform."""

@@ -1,18 +1,91 @@
-"""Explains why `device="cuda"` is unavailable."""
+"""Serve from the memory of one NVIDIA GPU."""
 
+import os
+from dataclasses import replace
+from importlib.util import find_spec
+from typing import TYPE_CHECKING
+
+from vllm_lora import checks
 from vllm_lora.config import EngineConfig
+from vllm_lora.platforms import Worker
+
+if TYPE_CHECKING:
+    from vllm_lora.lora.store import AdapterStore
+    from vllm_lora.models.info import ModelInfo
+    from vllm_lora_kernels.cuda.gpu import Gpu
+
+_INSTALL = "install vllm-lora[cuda] (in a clone: pip install '.[cuda]')"
 
 
 class CudaPlatform:
-    def check_config(self, config: EngineConfig) -> None:
-        pass
+    _is_named = False  # By the user, rather than chosen by device="auto".
+    _needs_triton = True
 
-    def why_unavailable(self) -> str:
+    def check_config(self, config: EngineConfig) -> None:
+        if config.gpu.memory_utilization is not None:
+            checks.positive("gpu_memory_utilization", config.gpu.memory_utilization, 1)
+        self._is_named, self._needs_triton = config.device == "cuda", config.kernels == "auto"
+
+    def why_unavailable(self) -> str | None:
         import torch
 
-        reason = "this release has no CUDA worker"
-        if not torch.backends.cuda.is_built():
-            return f"torch {torch.__version__} was built without CUDA, and {reason}"
+        lacks_triton = self._needs_triton and find_spec("triton") is None
+        if torch.version.cuda is None and not (_is_interpreted() and self._is_named):
+            return (
+                f"torch {torch.__version__} was built without CUDA. On a machine with an NVIDIA "
+                f"GPU, replace it with a CUDA build and {_INSTALL}"
+            )
+        if lacks_triton:
+            return f"Triton is missing. On Linux, {_INSTALL}"
+        if _is_interpreted():
+            return None if self._is_named else "TRITON_INTERPRET is set, which is for tests only"
         if not torch.cuda.is_available():
-            return f"no NVIDIA GPU is visible, and {reason}"
-        return reason
+            return (
+                "no NVIDIA GPU is visible. Check the driver with nvidia-smi, and check "
+                "CUDA_VISIBLE_DEVICES; vllm-lora[cuda] does not install a driver"
+            )
+        return _why_triton_cannot_start() if self._needs_triton else None
+
+    def build_resolver(self, config: EngineConfig, model: "ModelInfo") -> "AdapterStore":
+        from vllm_lora.runtime.adapters import build_store
+        from vllm_lora_cuda.worker import adapter_type
+
+        assert config.lora is not None
+        name = str(adapter_type(config, model)).removeprefix("torch.")
+        return build_store(model, replace(config.lora, dtype=name))
+
+    def build_worker(
+        self, config: EngineConfig, model: "ModelInfo", resolver: "AdapterStore | None"
+    ) -> Worker:
+        from vllm_lora_cuda.worker import CudaWorker
+
+        return CudaWorker(config, model, resolver, open_gpu())
+
+
+def open_gpu() -> "Gpu":
+    """torch's current device."""
+    import torch
+
+    from vllm_lora_kernels.cuda.gpu import Gpu
+    from vllm_lora_kernels.cuda.interpreter import InterpretedGpu
+
+    if _is_interpreted():
+        return InterpretedGpu()
+    return Gpu(torch.device("cuda", torch.cuda.current_device()))
+
+
+def _is_interpreted() -> bool:
+    return os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y")
+
+
+def _why_triton_cannot_start() -> str | None:
+    try:
+        from triton.runtime import driver
+
+        driver.active.get_current_target()
+    except Exception as error:  # It builds a small C module here, which can fail in many ways.
+        return (
+            f"Triton cannot start ({error}). It needs a C compiler and Python's headers, such as "
+            "Debian's gcc and python3-dev"
+        )
+    return None

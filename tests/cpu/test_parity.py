@@ -102,7 +102,7 @@ def test_16_bit_checkpoints(tmp_path, mixed, kernels, dtype):
         llm = LLM(model, enable_lora=True, device="cpu", kernels=kernels, dtype=setting)
         outputs = llm.generate(random_prompts(LENGTHS), greedy(), lora_request=mixed)
         Oracle(model).check(outputs, mixed, tolerance)
-        cache = llm.llm_engine._worker._runner._caches[0]
+        cache = llm.llm_engine._worker._runner._cache.layers[0]
         assert cache.keys.dtype == (torch.float16 if setting == "auto" else torch.float32)
 
 

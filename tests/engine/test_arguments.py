@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 
+from tests.support import greedy
 from vllm_lora import LLM, EngineArgs, SamplingParams
 from vllm_lora.exceptions import VLLMValidationError
 from vllm_lora.lora.request import LoRARequest
@@ -48,15 +49,15 @@ def test_an_unknown_argument_is_a_type_error():
 
 
 def test_harmless_vllm_arguments_change_nothing():
-    harmless = {
-        "enforce_eager": True,
-        "swap_space": 0,
-        "gpu_memory_utilization": 0.5,
-        "task": "auto",
-    }
+    harmless = {"cuda_graph_sizes": [8], "swap_space": 0, "task": "auto"}
     assert (
         EngineArgs("m", **harmless).create_engine_config() == EngineArgs("m").create_engine_config()
     )
+
+
+def test_a_cpu_ignores_the_gpu_arguments(make_llm, oracle):
+    llm = make_llm(gpu_memory_utilization=0, enforce_eager=True, max_gpu_lora_bytes=1)
+    oracle.check(llm.generate("hello", greedy()), [None])
 
 
 @pytest.mark.parametrize(

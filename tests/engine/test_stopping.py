@@ -21,6 +21,7 @@ def speak(llm, monkeypatch):
 
         def follow_script(_, logits, sequences, results):
             results[0].token_ids.append(script[sequences[0].stop - 1])
+            return lambda: None
 
         monkeypatch.setattr(Sampler, "sample", follow_script)
         engine.add_request("id", [5], SamplingParams(**{"max_tokens": len(script)} | fields))

@@ -90,6 +90,6 @@ def test_host_memory_stays_within_its_bound(make_llm, oracle, adapters, reads):
         engine.add_request(str(index), PROMPT, greedy(), lora_request=adapter)
     while engine.has_unfinished_requests():
         outputs += [output for output in engine.step() if output.finished]
-        assert len(store._weights.keys() | engine._worker._resident.keys()) <= 2
+        assert len(store._weights.keys() | engine._worker._adapters.resident.keys()) <= 2
     assert len(reads) > 3
     oracle.check(sorted(outputs, key=lambda output: output.request_id), adapters * 2)

@@ -10,7 +10,8 @@ import transformers
 from tests.support import EOS, VOCAB_SIZE, greedy, random_prompts, tokens_of
 from vllm_lora import SamplingParams
 from vllm_lora.exceptions import GenerationError
-from vllm_lora.runtime.logit_rules import truncate
+from vllm_lora.runtime.truncation import truncate
+from vllm_lora_kernels.transfers import Transfers
 
 [PROMPT] = random_prompts([12])
 
@@ -25,19 +26,23 @@ def warped(logits, params):
     return transformers.LogitsProcessorList(warpers)(None, logits[None].double())[0].softmax(-1)
 
 
-@pytest.mark.parametrize("seed", range(60))
-def test_truncation_matches_transformers(seed):
-    rng, logits = random.Random(seed), torch.randn(3000, generator=torch.manual_seed(seed)) * 2
-    params = SamplingParams(
-        temperature=rng.choice([0.3, 1.0, 2.5]),
-        top_k=rng.choice([0, -1, 1, 40, 10**6]),
-        top_p=rng.choice([1.0, 0.95, 0.5, 1e-6]),
-        min_p=rng.choice([0.0, 0.0, 0.02, 1.0]),
-    )
-    weights = truncate(logits, params).double().exp()
-    torch.testing.assert_close(
-        weights / weights.sum(), warped(logits, params), rtol=1e-4, atol=1e-9
-    )
+@pytest.mark.parametrize("is_remote", [False, True])
+@pytest.mark.parametrize("seed", range(40))
+def test_truncation_matches_transformers(seed, is_remote):
+    rng = random.Random(seed)
+    logits = torch.randn(rng.choice([1, 2, 9]), 3000, generator=torch.manual_seed(seed)) * 2
+    params = [
+        SamplingParams(
+            temperature=rng.choice([0.3, 1.0, 2.5]),
+            top_k=rng.choice([0, -1, 1, 40, 700, 10**6]),
+            top_p=rng.choice([1.0, 0.95, 0.5, 1e-6]),
+            min_p=rng.choice([0.0, 0.0, 0.02, 1.0]),
+        )
+        for _ in logits
+    ]
+    weights = truncate(logits, params, Transfers(logits.device, is_remote)).double().exp()
+    expected = torch.stack(list(map(warped, logits, params)))
+    torch.testing.assert_close(weights / weights.sum(1, True), expected, rtol=1e-4, atol=1e-9)
 
 
 @pytest.mark.parametrize("fields", [{}, {"temperature": 1.5, "top_k": 30, "top_p": 0.9}], ids=str)

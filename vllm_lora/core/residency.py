@@ -19,6 +19,7 @@ class Residency:
     def __init__(self, capacity: Capacity, host: AdapterHost) -> None:
         self._max_count = capacity.max_adapters or math.inf
         self._max_bytes = capacity.adapter_bytes or math.inf
+        self._page_bytes = capacity.adapter_page_bytes
         self._host = host
         self._sizes: OrderedDict[str, int] = OrderedDict()  # Least recently used first.
         self._num_bytes = 0
@@ -30,13 +31,14 @@ class Residency:
     def request(self, adapter: Adapter, in_use: Container[str | None]) -> AdapterState:
         """Bring an adapter in if room can be made without evicting one that is `in_use`."""
         if adapter.digest not in self._sizes:
-            victims = self._victims(adapter.num_bytes, in_use)
+            num_bytes = -(-adapter.num_bytes // self._page_bytes) * self._page_bytes
+            victims = self._victims(num_bytes, in_use)
             if victims is None:
                 return AdapterState.NO_ROOM
             for digest in victims:
                 self.evict(digest)
-            self._sizes[adapter.digest] = adapter.num_bytes
-            self._num_bytes += adapter.num_bytes
+            self._sizes[adapter.digest] = num_bytes
+            self._num_bytes += num_bytes
             if not self._host.prepare(adapter):
                 self._loading.add(adapter.digest)
         self.touch(adapter.digest)

@@ -11,6 +11,7 @@ from vllm_lora import checks
 from vllm_lora.config import (
     CacheConfig,
     EngineConfig,
+    GpuConfig,
     LoraConfig,
     ModelConfig,
     SamplingConfig,
@@ -59,6 +60,8 @@ class EngineArgs(InertArgs, RefusedArgs):
 
     device: str = option("auto", "auto, cpu, cuda, neuron or a plug-in platform's name.")
     kernels: str = option("auto", "auto for the tuned kernels; reference for plain torch.")
+    gpu_memory_utilization: float | None = option(None, "The share of a GPU's memory to take.")
+    enforce_eager: bool | None = option(False, "Use no CUDA graphs.")
 
     max_num_seqs: int | None = option(None, "Most sequences in a step.")
     max_num_batched_tokens: int | None = option(None, "Most tokens in a step.")
@@ -74,7 +77,8 @@ class EngineArgs(InertArgs, RefusedArgs):
     max_lora_rank: int | None = option(None, "Refuse higher ranks (default: no limit).")
     max_cpu_loras: int | None = option(None, "Most adapters in host memory (default: no limit).")
     max_cpu_lora_bytes: int | None = option(None, "Most host memory for adapters.")
-    lora_dtype: str | None = option("auto", "The adapters' type. auto keeps each file's.")
+    max_gpu_lora_bytes: int | None = option(None, "GPU memory for adapters.")
+    lora_dtype: str | None = option("auto", "The adapters' type (default: the device's choice).")
 
     max_logprobs: int = option(20, "Most alternatives per position; -1 for no limit.")
     logprobs_mode: str = option("raw_logprobs", ", ".join(_LOGPROBS_MODES) + ".")
@@ -119,6 +123,11 @@ class EngineArgs(InertArgs, RefusedArgs):
                 override_generation_config=self._mapping("override_generation_config"),
             ),
             lora=self._lora_config() if self.enable_lora else None,
+            gpu=GpuConfig(
+                memory_utilization=self.gpu_memory_utilization,
+                adapter_bytes=self._count("max_gpu_lora_bytes"),
+                enforce_eager=bool(self.enforce_eager),
+            ),
         )
 
     def _model_config(self) -> ModelConfig:

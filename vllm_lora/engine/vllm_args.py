@@ -22,9 +22,7 @@ class InertArgs:
     disable_log_stats: bool = False
     distributed_executor_backend: str | None = None
     enable_chunked_prefill: bool | None = None
-    enforce_eager: bool | None = False
     fully_sharded_loras: bool = False
-    gpu_memory_utilization: float | None = None
     max_parallel_loading_workers: int | None = None
     max_seq_len_to_capture: int | None = None
     num_lookahead_slots: int = 0

@@ -120,7 +120,7 @@ class AdapterReader:
         scales = [peft.scale(name) if name in targeted else 0 for name in self._modules]
         sizes = ranks * [sum(shape) for shape in self._modules.values()]
         dtype = self._storage_type({tensor.dtype for tensor in tensors.values()})
-        data = torch.empty(int(sizes.sum()), dtype=dtype)
+        data = torch.empty(int(sizes.sum()), dtype=dtype, device="cpu")
         # NumPy does the copying: on a loading thread, torch would start a second pool of threads
         # and slow the one that runs the model.
         bits, infinity, start, is_trained = _bits(data), _FLOAT_FORMATS[dtype][1], 0, False

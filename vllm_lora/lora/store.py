@@ -21,6 +21,7 @@ class AdapterStore:
 
     def __init__(self, model: ModelInfo, config: LoraConfig, max_bytes: int) -> None:
         self.max_bytes = max_bytes
+        self._largest = max_bytes, "max_cpu_lora_bytes"
         self._max_count = config.max_cpu_loras or math.inf
         self._reader = AdapterReader(model.build(), config)
         self._tokenizer = model.tokenizer
@@ -46,6 +47,16 @@ class AdapterStore:
                 + _sentence(error),
                 parameter="lora_request",
             ) from error
+
+    def refuse_larger_than(self, num_bytes: int, setting: str) -> None:
+        """For a device with less room than the host. Call it before any `resolve`."""
+        self._largest = min(self._largest, (num_bytes, setting))
+
+    def fetch(self, adapter: Adapter) -> LoraWeights:
+        """From memory or, failing that, by `reload`: for a device that keeps its own copy."""
+        with self._lock:
+            weights = self._weights.get(adapter.digest)
+        return self._keep(adapter.digest, weights) if weights else self.reload(adapter)
 
     def pin(self, digest: str) -> LoraWeights | None:
         """Keep an adapter in memory until `unpin`. Returns it if it is there; if not, `reload`."""
@@ -85,10 +96,11 @@ class AdapterStore:
             adapter_folder.check_tokenizer(folder, self._tokenizer)
         if adapter_folder.fingerprint(folder) != files:
             raise ValueError("its files changed while they were read. Try again once it is saved")
-        if weights.data.nbytes > self.max_bytes:
+        largest, setting = self._largest
+        if weights.data.nbytes > largest:
             raise ValueError(
-                f"it takes {weights.data.nbytes} bytes, and adapters may take {self.max_bytes} in "
-                "all. Raise max_cpu_lora_bytes"
+                f"it takes {weights.data.nbytes} bytes, and adapters may take {largest} in all. "
+                f"Raise {setting}"
             )
         if is_settled:
             self._checked[folder] = files, digest, weights.data.nbytes

@@ -55,13 +55,12 @@ class Linear(nn.Module):
         self._weight = ops.pack(torch.cat(matrices))
         self._bias = None
         if self._has_bias:
-            self._bias = torch.cat([source.vector(f"{name}.bias", n) for name, n in widths.items()])
+            biases = [source.vector(f"{name}.bias", n) for name, n in widths.items()]
+            self._bias = torch.cat(biases).to(ops.activation_type)
         self._slices = Slices(first_module, np.cumsum([0, *widths.values()]))
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
-        y = batch.ops.linear(x, self._weight, self._bias)
-        batch.ops.add_lora(y, x, self._slices, batch.lora_plan)
-        return y
+        return batch.ops.project(x, self._weight, self._bias, self._slices, batch.lora_plan)
 
 
 class Embedding(nn.Module):
@@ -102,15 +101,13 @@ class RMSNorm(nn.Module):
 class Attention(nn.Module):
     """Rotary, causal, grouped-query attention over this layer's part of the paged cache."""
 
-    def __init__(self, layer: int, num_heads: int, num_kv_heads: int, head_size: int) -> None:
+    def __init__(self, layer: int, num_kv_heads: int, head_size: int) -> None:
         super().__init__()
-        self._layer, self._num_heads = layer, num_heads
-        self.num_kv_heads, self.head_size = num_kv_heads, head_size
+        self._layer, self.num_kv_heads, self.head_size = layer, num_kv_heads, head_size
 
     def forward(self, qkv: Tensor, cos_sin: Tensor, batch: Batch) -> Tensor:
         ops, cache = batch.ops, batch.kv_caches[self._layer]
-        ops.rotate(qkv, cos_sin, self._num_heads + self.num_kv_heads, self.head_size)
-        ops.write_kv(qkv, cache, batch.attention_plan)
+        ops.write_kv(qkv, cos_sin, cache, batch.attention_plan)
         return ops.attention(qkv, cache, batch.attention_plan, self.head_size**-0.5)
 
 
@@ -148,5 +145,5 @@ class CausalLM(nn.Module):
         tables = [source.matrix(name, *embedding.shape) for name in names]
         embedding.weight = self.lm_head.weight = ops.pack(tables[0])
         # As in transformers, a head that was saved with its own values is not tied.
-        if len(tables) == 2 and not torch.equal(*tables):
+        if len(tables) == 2 and not (self.lm_head.tied and torch.equal(*tables)):
             self.lm_head.weight = ops.pack(tables[1])

@@ -19,7 +19,7 @@ class LlamaAttention(nn.Module):
         q_size, kv_size = heads * config.head_dim, kv_heads * config.head_dim
         parts = {"q_proj": q_size, "k_proj": kv_size, "v_proj": kv_size}
         self.qkv_proj = Linear(config.hidden_size, parts, config.attention_bias)
-        self.attention = Attention(layer, heads, kv_heads, config.head_dim)
+        self.attention = Attention(layer, kv_heads, config.head_dim)
         self.o_proj = Linear(q_size, config.hidden_size, config.attention_bias)
 
     def forward(self, x: Tensor, cos_sin: Tensor, batch: Batch) -> Tensor:

@@ -4,13 +4,16 @@ import math
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from vllm_lora import checks
 
 
-class Rotary:
+class Rotary(nn.Module):
+    _frequencies: Tensor
+
     def __init__(self, config: Any, size: int) -> None:
+        super().__init__()
         rope = _settings(config)
         # The order of operations is transformers', so that large angles round alike.
         frequencies = 1.0 / rope["rope_theta"] ** (torch.arange(0, size, 2).float() / size)
@@ -22,11 +25,11 @@ class Rotary:
         elif rope["rope_type"] == "yarn":
             frequencies = _slow_down(frequencies, rope, _yarn_share(size, rope))
             self._gain = _yarn_gain(rope)
-        self._frequencies = frequencies
+        self.register_buffer("_frequencies", frequencies)
 
     def cos_sin(self, positions: Tensor) -> Tensor:
         """[T, size]: the cosines, then the sines."""
-        angles = positions[:, None].float() * self._frequencies.to(positions.device)
+        angles = positions[:, None].float() * self._frequencies
         return torch.cat([angles.cos(), angles.sin()], dim=-1) * self._gain
 
 

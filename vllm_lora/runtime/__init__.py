@@ -1,1 +1,1 @@
-"""What torch platforms share: batch building, weight loading and sampling."""
+"""What torch platforms share: the worker and runner, weight loading and sampling."""

@@ -2,11 +2,12 @@
 
 from collections.abc import Mapping
 from itertools import groupby
+from typing import Any
 
 import numpy as np
 
 from vllm_lora.step import SequenceStep
-from vllm_lora_kernels.ops import LoraWeights, PagedLayout, Segment
+from vllm_lora_kernels.ops import PagedLayout, Segment
 
 
 def group_by_adapter(sequences: list[SequenceStep]) -> list[SequenceStep]:
@@ -32,7 +33,7 @@ def paged_layout(sequences: list[SequenceStep], block_size: int) -> PagedLayout:
 
 
 def lora_segments(
-    sequences: list[SequenceStep], adapters: Mapping[str, LoraWeights]
+    sequences: list[SequenceStep], adapters: Mapping[str, Any]
 ) -> list[Segment]:
     segments, start = [], 0
     for (digest, scale), members in groupby(sequences, key=_adapter_and_scale):

@@ -1,15 +1,15 @@
-"""A request's edits to one row of logits, before a token is chosen."""
+"""Requests' edits to their rows of logits: masks, biases and penalties."""
 
-import math
+from collections.abc import Sequence
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from vllm_lora.request import SamplingRules
-from vllm_lora.sampling_params import SamplingParams
-
-# Top-p usually ends within this many tokens, which saves sorting the vocabulary.
-_LIKELY_NUCLEUS = 512
+from vllm_lora.step import SequenceStep
+from vllm_lora_kernels.transfers import Transfers
 
 
 def has_edits(rules: SamplingRules, token_ids: list[int]) -> bool:
@@ -25,48 +25,69 @@ def has_edits(rules: SamplingRules, token_ids: list[int]) -> bool:
     )
 
 
-def apply_edits(logits: Tensor, rules: SamplingRules, token_ids: list[int]) -> None:
-    """In place and in vLLM's order: masks and bias, then penalties."""
-    params, generated = rules.params, token_ids[rules.num_prompt_tokens :]
-    if params.allowed_token_ids:
-        allowed = logits[params.allowed_token_ids]
-        logits.fill_(-torch.inf)
-        logits[params.allowed_token_ids] = allowed
-    banned = [word[-1] for word in rules.bad_words if _ends_with(generated, word[:-1])]
-    if len(generated) < params.min_tokens:
-        banned += rules.ending_token_ids
+def apply_edits(logits: Tensor, sequences: Sequence[SequenceStep], transfers: Transfers) -> None:
+    """In place and in vLLM's order: masks and bias, then penalties. Each kind of edit is applied
+    to all rows at once."""
+    allowed, banned, biased, repeated, counted = (_Cells(logits, transfers) for _ in range(5))
+    restricted_rows = []
+    for row, sequence in enumerate(sequences):
+        rules, params = sequence.rules, sequence.rules.params
+        if not has_edits(rules, sequence.token_ids):
+            continue
+        generated = sequence.token_ids[rules.num_prompt_tokens :]
+        if params.allowed_token_ids:
+            restricted_rows.append(row)
+            allowed.add(row, params.allowed_token_ids)
+        banned.add(row, [word[-1] for word in rules.bad_words if _ends_with(generated, word[:-1])])
+        if len(generated) < params.min_tokens:
+            banned.add(row, rules.ending_token_ids)
+        if params.logit_bias:
+            biased.add(row, list(params.logit_bias), list(params.logit_bias.values()))
+        if params.repetition_penalty != 1:
+            repeated.add(row, sequence.token_ids, params.repetition_penalty)
+        if params.frequency_penalty or params.presence_penalty:
+            seen, counts = np.unique(generated, return_counts=True)
+            counted.add(row, seen, counts * params.frequency_penalty + params.presence_penalty)
+
+    flat = logits.view(-1)
+    if allowed:
+        places = allowed.places()
+        kept = flat[places]
+        logits.index_fill_(0, transfers.send(restricted_rows), -torch.inf)
+        flat[places] = kept
     if banned:
-        logits[banned] = -torch.inf
-    if params.logit_bias:
-        logits[list(params.logit_bias)] += logits.new_tensor(list(params.logit_bias.values()))
-    if params.repetition_penalty != 1:
-        seen = torch.tensor(token_ids, device=logits.device)
-        values, penalty = logits[seen], params.repetition_penalty
-        logits[seen] = torch.where(values > 0, values / penalty, values * penalty)
-    if generated and (params.frequency_penalty or params.presence_penalty):
-        seen, counts = torch.tensor(generated, device=logits.device).unique(return_counts=True)
-        logits[seen] -= counts * params.frequency_penalty + params.presence_penalty
+        flat.index_fill_(0, banned.places(), -torch.inf)
+    if biased:
+        flat[biased.places()] += biased.amounts()
+    if repeated:
+        places, penalties = repeated.places(), repeated.amounts()
+        values = flat[places]
+        flat[places] = torch.where(values > 0, values / penalties, values * penalties)
+    if counted:
+        flat[counted.places()] -= counted.amounts()
 
 
-def truncate(logits: Tensor, params: SamplingParams) -> Tensor:
-    """Temperature, then min-p, top-k and top-p, each on what the last one left. Tokens tied
-    with the last one kept are kept too. The result is shifted so that its largest entry is 0."""
-    scaled = (logits - logits.amax()).div_(params.temperature)
-    if params.min_p:
-        scaled.masked_fill_(scaled < math.log(params.min_p), -torch.inf)
-    likeliest = None
-    if 0 < params.top_k < len(scaled):
-        likeliest = scaled.topk(params.top_k).values
-        scaled.masked_fill_(scaled < likeliest[-1], -torch.inf)
-    if params.top_p < 1:
-        mass = params.top_p * scaled.exp().sum(dtype=torch.float64)
-        if likeliest is None:
-            likeliest = scaled.topk(min(_LIKELY_NUCLEUS, len(scaled))).values
-        if likeliest.exp().sum(dtype=torch.float64) < mass:
-            likeliest = scaled.sort(descending=True).values
-        num_before_last = (likeliest.exp().cumsum(0, dtype=torch.float64)[:-1] < mass).sum()
-        scaled.masked_fill_(scaled < likeliest[num_before_last], -torch.inf)
-    return scaled
+class _Cells:
+    """Some (row, token) places in the logits, with an amount for each."""
+
+    def __init__(self, logits: Tensor, transfers: Transfers) -> None:
+        self._width, self._transfers = logits.shape[1], transfers
+        self._places: list[np.ndarray] = []
+        self._amounts: list[np.ndarray] = []
+
+    def __bool__(self) -> bool:
+        return bool(self._places)
+
+    def add(self, row: int, token_ids: Any, amounts: Any = 0) -> None:
+        if len(token_ids):
+            self._places.append(np.asarray(token_ids) + row * self._width)
+            self._amounts.append(np.broadcast_to(amounts, len(token_ids)))
+
+    def places(self) -> Tensor:
+        return self._transfers.send(np.concatenate(self._places))
+
+    def amounts(self) -> Tensor:
+        return self._transfers.send(np.concatenate(self._amounts), np.float32)
 
 
 def _ends_with(token_ids: list[int], ending: tuple[int, ...]) -> bool:

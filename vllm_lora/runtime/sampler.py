@@ -1,100 +1,153 @@
 """From logits to tokens and their scores."""
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from vllm_lora.runtime.logit_rules import apply_edits, has_edits, truncate
+from vllm_lora.runtime.logit_rules import apply_edits, has_edits
+from vllm_lora.runtime.truncation import truncate
 from vllm_lora.step import SequenceResult, SequenceStep, TokenScore
+from vllm_lora_kernels.transfers import Transfers
 
 _NOT_FINITE = (
-    "The model's output is not finite. If activations overflowed the 16-bit KV cache, pass "
-    "kv_cache_dtype='float32'; otherwise check the weights of the model and the adapter."
+    "The model's output is not finite. If activations overflowed a 16-bit type, pass "
+    "kv_cache_dtype='float32' on a CPU, or dtype='bfloat16' or 'float32' on a GPU; otherwise "
+    "check the weights of the model and the adapter."
 )
 _NO_TOKEN_LEFT = (
     "The sampling parameters leave no token to choose. Check allowed_token_ids against "
     "bad_words, logit_bias, min_tokens and the penalties."
 )
+# On the host, rows are sampled this many at a time, so that temporaries stay in the cache.
+_HOST_ROWS = 8
 
 
 class Sampler:
     """Keeps no state: a draw depends only on the logits, the seed and the position. Batching,
-    chunking and preemption therefore cannot change it."""
+    chunking and preemption therefore cannot change it.
 
-    def __init__(self, logprobs_mode: str) -> None:
+    Its methods queue work on the logits' device. Each returns a function that fills in the
+    results, to call after `Transfers.wait`.
+    """
+
+    def __init__(self, logprobs_mode: str, transfers: Transfers) -> None:
         self._reports_processed = logprobs_mode.startswith("processed")
         self._reports_logits = logprobs_mode.endswith("logits")
+        self._transfers = transfers
 
     def sample(
         self, logits: Tensor, sequences: list[SequenceStep], results: list[SequenceResult]
-    ) -> None:
-        """Add one token to each result. `logits` is [len(sequences), vocabulary]."""
-        highest, likeliest = (part.tolist() for part in logits.max(dim=-1))
-        for index, (sequence, result) in enumerate(zip(sequences, results, strict=True)):
-            params, is_edited = sequence.rules.params, has_edits(sequence.rules, sequence.token_ids)
-            if not math.isfinite(highest[index]):
-                result.error = _NOT_FINITE
-            elif params.temperature or params.logprobs is not None or is_edited:
-                self._sample_row(logits[index], sequence, is_edited, result)
-            else:
-                result.token_ids.append(likeliest[index])
+    ) -> Callable[[], None]:
+        """One token for each result. `logits` is [len(sequences), vocabulary]."""
+        size = len(logits) if self._transfers.is_remote else _HOST_ROWS
+        parts = [slice(start, start + size) for start in range(0, len(logits), size)]
+        readers = [self._sample(logits[part], sequences[part], results[part]) for part in parts]
+
+        def read() -> None:
+            for read_part in readers:
+                read_part()
+
+        return read
 
     def score_prompt(
         self, logits: Tensor, next_token_ids: list[int], count: int, result: SequenceResult
-    ) -> None:
-        """Add the score of each row's next prompt token. No sampling rule applies to a prompt."""
-        if not logits.amax(dim=-1).isfinite().all():
-            result.error = _NOT_FINITE
-        else:
-            result.prompt_scores += self._scores(logits, next_token_ids, count)
+    ) -> Callable[[], None]:
+        """The score of each row's next prompt token. No sampling rule applies to a prompt."""
+        is_finite = self._transfers.fetch(logits.amax(dim=-1).isfinite().all())
+        scores = self._scores(logits, self._transfers.send(next_token_ids), [count] * len(logits))
 
-    def _sample_row(
-        self, raw: Tensor, sequence: SequenceStep, is_edited: bool, result: SequenceResult
-    ) -> None:
-        params, logits = sequence.rules.params, raw
-        if is_edited:
+        def read() -> None:
+            if is_finite:
+                result.prompt_scores += scores()
+            else:
+                result.error = _NOT_FINITE
+
+        return read
+
+    def _sample(
+        self, raw: Tensor, sequences: list[SequenceStep], results: list[SequenceResult]
+    ) -> Callable[[], None]:
+        params, logits = [sequence.rules.params for sequence in sequences], raw
+        highest_raw, tokens = raw.max(dim=-1)
+        highest = highest_raw
+        if any(has_edits(sequence.rules, sequence.token_ids) for sequence in sequences):
             logits = raw.clone()
-            apply_edits(logits, sequence.rules, sequence.token_ids)
-            if not logits.amax().isfinite():
-                result.error = _NO_TOKEN_LEFT
-                return
-        if params.temperature:
-            scaled = truncate(logits, params)
-            position = sequence.stop - sequence.rules.num_prompt_tokens
-            token = _draw(scaled.exp(), sequence.seed, position)
-            if self._reports_processed:
-                logits = scaled + logits.amax() / params.temperature
-        else:
-            token = int(logits.argmax())
-        result.token_ids.append(token)
-        if params.logprobs is not None:
+            apply_edits(logits, sequences, self._transfers)
+            highest, tokens = logits.max(dim=-1)
+
+        scored = [row for row, p in enumerate(params) if p.logprobs is not None]
+        if drawing := [row for row, p in enumerate(params) if p.temperature]:
+            rows = self._select(drawing, len(params))
+            scaled = truncate(logits[rows], [params[row] for row in drawing], self._transfers)
+            tokens[rows] = self._draw(scaled.exp(), [sequences[row] for row in drawing])
+            if scored and self._reports_processed:
+                temperatures = [params[row].temperature for row in drawing]
+                shifts = highest[rows] / self._transfers.send(temperatures, np.float32)
+                logits[rows] = scaled + shifts[:, None]
+        if scored:
+            rows, counts = self._select(scored, len(params)), [params[r].logprobs for r in scored]
             reported = logits if self._reports_processed else raw
-            result.scores += self._scores(reported[None], [token], params.logprobs)
+            scores = self._scores(reported[rows], tokens[rows], counts)
+        columns = [self._transfers.fetch(column) for column in (highest_raw, highest, tokens)]
 
-    def _scores(self, logits: Tensor, token_ids: list[int], count: int) -> list[list[TokenScore]]:
+        def read() -> None:
+            values = (column.tolist() for column in columns)
+            for result, before, after, token in zip(results, *values, strict=True):
+                if not math.isfinite(before):
+                    result.error = _NOT_FINITE
+                elif not math.isfinite(after):
+                    result.error = _NO_TOKEN_LEFT
+                else:
+                    result.token_ids.append(token)
+            for row, entry in zip(scored, scores() if scored else [], strict=True):
+                results[row].scores.append(entry)
+
+        return read
+
+    def _select(self, rows: list[int], num_rows: int) -> Tensor | slice:
+        return slice(None) if len(rows) == num_rows else self._transfers.send(rows)
+
+    def _scores(
+        self, logits: Tensor, token_ids: Tensor, counts: list[int | None]
+    ) -> Callable[[], list[list[TokenScore]]]:
         values = logits if self._reports_logits else logits.log_softmax(dim=-1)
-        own = values.gather(1, torch.tensor(token_ids, device=values.device)[:, None])
-        ranks = (values > own).sum(dim=-1) + 1
-        top = values.topk(values.shape[1] if count < 0 else min(count, values.shape[1]))
-        columns = own[:, 0].tolist(), ranks.tolist(), top.indices.tolist(), top.values.tolist()
-        return [
-            [TokenScore(token, value, rank), *map(TokenScore, ids, tops, range(1, len(ids) + 1))]
-            for token, value, rank, ids, tops in zip(token_ids, *columns, strict=True)
-        ]
+        own = values.gather(1, token_ids[:, None])
+        sizes = [values.shape[1] if count == -1 else count or 0 for count in counts]
+        top = values.topk(min(max(sizes), values.shape[1]))
+        parts = token_ids, own[:, 0], (values > own).sum(dim=-1) + 1, top.indices, top.values
+        tokens, scores, ranks, top_ids, top_scores = map(self._transfers.fetch, parts)
 
+        def read() -> list[list[TokenScore]]:
+            chosen = map(TokenScore, tokens.tolist(), scores.tolist(), ranks.tolist())
+            return [
+                [own, *map(TokenScore, ids[:size].tolist(), tops.tolist(), range(1, size + 1))]
+                for own, ids, tops, size in zip(
+                    chosen, top_ids.numpy(), top_scores.numpy(), sizes, strict=True
+                )
+            ]
 
-def _draw(weights: Tensor, seed: int, position: int) -> int:
-    """An index drawn in proportion to `weights`, by two exponential races: among groups of
-    tokens, then within the winner.
+        return read
 
-    A race changes its winner only in a near tie, so rounding in the logits almost never moves a
-    draw, as it would along a cumulative sum. Two rounds need 2√V random numbers, not V.
-    """
-    side = math.isqrt(len(weights) - 1) + 1
-    groups = torch.nn.functional.pad(weights, (0, side * side - len(weights))).view(side, side)
-    times = np.random.default_rng([seed % 2**64, position]).standard_exponential((2, side))
-    speeds = weights.new_tensor(1 / times.clip(min=1e-30))
-    group = int((groups.sum(dim=1) * speeds[0]).argmax())
-    return group * side + int((groups[group] * speeds[1]).argmax())
+    def _draw(self, weights: Tensor, sequences: list[SequenceStep]) -> Tensor:
+        """For each row, an index drawn in proportion to its weights, by two exponential races:
+        among groups of tokens, then within the winner.
+
+        A race changes its winner only in a near tie, so rounding in the logits almost never moves
+        a draw, as it would along a cumulative sum. Two rounds need 2√V random numbers, not V: few
+        enough for the host to make, so a seed means the same on every device.
+        """
+        vocab_size = weights.shape[1]
+        side = math.isqrt(vocab_size - 1) + 1
+        times = np.empty((len(sequences), 2, side))
+        for row, sequence in zip(times, sequences, strict=True):
+            position = sequence.stop - sequence.rules.num_prompt_tokens
+            np.random.default_rng([sequence.seed % 2**64, position]).standard_exponential(out=row)
+        speeds = self._transfers.send(1 / times.clip(min=1e-30), np.float32)
+        groups = torch.nn.functional.pad(weights, (0, side**2 - vocab_size)).view(-1, side, side)
+        group = (groups.sum(dim=2) * speeds[:, 0]).argmax(dim=1)
+        members = groups.gather(1, group[:, None, None].expand(-1, 1, side))[:, 0]
+        # The clamp keeps a failed row, which holds NaN, from indexing past the vocabulary.
+        return (group * side + (members * speeds[:, 1]).argmax(dim=1)).clamp_(max=vocab_size - 1)

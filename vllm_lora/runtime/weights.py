@@ -4,6 +4,7 @@ import logging
 import math
 from collections import Counter
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -20,16 +21,26 @@ logger = logging.getLogger(__name__)
 _FILE_TYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 
 
-def load_model(
-    info: ModelInfo, config: ModelConfig, ops: Ops, device: torch.device
-) -> tuple[CausalLM, torch.dtype]:
-    """The model, ready to run on `ops`, and the type that its matrices are held in."""
-    model = info.build()
-    dtype = None if config.dtype == "auto" else getattr(torch, config.dtype)
+def serving_type(info: ModelInfo, config: ModelConfig) -> torch.dtype:
+    """The type that the model's matrices are held in: the one asked for, or the checkpoint's."""
+    if config.dtype != "auto":
+        return getattr(torch, config.dtype)
     if config.dummy_weights:
-        dtype = dtype or info.hf_config.dtype or torch.float32
+        return info.hf_config.dtype or torch.float32
+    sizes: Counter[torch.dtype] = Counter()
+    for stored in _list_tensors(info.files).values():
+        sizes[stored.dtype] += stored.size
+    return max(sizes, key=sizes.__getitem__, default=torch.float32)
+
+
+def load_model(
+    info: ModelInfo, config: ModelConfig, dtype: torch.dtype, ops: Ops, device: torch.device
+) -> CausalLM:
+    """The model, ready to run on `ops`."""
+    model = info.build().to(device)
+    if config.dummy_weights:
         model.load(RandomWeights(dtype, device, config.seed), ops)
-        return model, dtype
+        return model
     checkpoint = Checkpoint(info.files, dtype, device)
     model.load(checkpoint, ops)
     # Older checkpoints store the rotary frequencies, which follow from the config.
@@ -37,27 +48,15 @@ def load_model(
         logger.warning(
             "config.json has no place for %d tensors, such as %r.", len(unused), unused[0]
         )
-    return model, checkpoint.dtype
+    return model
 
 
 class Checkpoint:
-    """One safetensors file or its shards. With no `dtype`, matrices keep the files' type."""
+    """One safetensors file or its shards."""
 
-    def __init__(self, files: ModelFiles, dtype: torch.dtype | None, device: torch.device) -> None:
-        self._files, self._device = files, device
-        self._paths: dict[str, Path] = {}
-        sizes: Counter[torch.dtype] = Counter()
-        for path in _weight_files(files):
-            try:
-                with safe_open(path, "pt") as file:
-                    for name in file.keys():  # noqa: SIM118 (not a dict)
-                        tensor = file.get_slice(name)
-                        self._paths[name] = path
-                        file_type = _FILE_TYPES.get(tensor.get_dtype(), torch.float32)
-                        sizes[file_type] += math.prod(tensor.get_shape())
-            except SafetensorError as error:
-                raise files.error(explain_bad_safetensors(path, error)) from error
-        self.dtype = dtype or max(sizes, key=sizes.__getitem__, default=torch.float32)
+    def __init__(self, files: ModelFiles, dtype: torch.dtype, device: torch.device) -> None:
+        self._files, self._dtype, self._device = files, dtype, device
+        self._paths = {name: stored.path for name, stored in _list_tensors(files).items()}
         self.unread = set(self._paths)
 
     def __contains__(self, name: str) -> bool:
@@ -65,9 +64,9 @@ class Checkpoint:
 
     def matrix(self, name: str, rows: int, columns: int) -> Tensor:
         stored = self._read(name, (rows, columns))
-        converted = stored.to(self.dtype)
+        converted = stored.to(self._dtype)
         if converted is not stored and converted.isinf().any():
-            raise self._files.error(f"{name} overflows {self.dtype}. Use dtype='auto'")
+            raise self._files.error(f"{name} overflows {self._dtype}. Use dtype='auto'")
         return converted
 
     def vector(self, name: str, size: int) -> Tensor:
@@ -107,6 +106,26 @@ class RandomWeights:
 
     def vector(self, name: str, size: int) -> Tensor:
         return torch.full((size,), float(name.endswith(".weight")), device=self._device).float()
+
+
+class _StoredTensor(NamedTuple):
+    path: Path
+    dtype: torch.dtype
+    size: int
+
+
+def _list_tensors(files: ModelFiles) -> dict[str, _StoredTensor]:
+    found = {}
+    for path in _weight_files(files):
+        try:
+            with safe_open(path, "pt") as file:
+                for name in file.keys():  # noqa: SIM118 (not a dict)
+                    tensor = file.get_slice(name)
+                    dtype = _FILE_TYPES.get(tensor.get_dtype(), torch.float32)
+                    found[name] = _StoredTensor(path, dtype, math.prod(tensor.get_shape()))
+        except SafetensorError as error:
+            raise files.error(explain_bad_safetensors(path, error)) from error
+    return found
 
 
 def _weight_files(files: ModelFiles) -> list[Path]:

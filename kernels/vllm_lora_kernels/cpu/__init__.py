@@ -17,7 +17,7 @@ from vllm_lora_kernels.cpu.linear import PackedWeight
 from vllm_lora_kernels.cpu.lora import LoraGroup
 from vllm_lora_kernels.cpu.target import PANEL_WIDTH
 from vllm_lora_kernels.cpu.threads import find_openmp
-from vllm_lora_kernels.ops import KVCache, PagedLayout, Segment, Slices
+from vllm_lora_kernels.ops import NO_WINDOW, KVCache, PagedLayout, Segment, Slices
 
 logger = logging.getLogger(__name__)
 
@@ -26,6 +26,8 @@ _PARALLEL_VALUES = 16384
 
 
 class CpuOps:
+    activation_type = torch.float32
+
     def __init__(self, num_threads: int) -> None:
         self._num_threads = num_threads
         if num_threads > 1 and not find_openmp():
@@ -49,11 +51,20 @@ class CpuOps:
     def plan_lora(self, segments: Sequence[Segment]) -> list[LoraGroup]:
         return lora.plan(segments)
 
-    def add_lora(self, y: Tensor, x: Tensor, slices: Slices, plan: list[LoraGroup]) -> None:
+    def project(
+        self,
+        x: Tensor,
+        weight: PackedWeight,
+        bias: Tensor | None,
+        slices: Slices,
+        plan: list[LoraGroup],
+    ) -> Tensor:
+        y = self.linear(x, weight, bias)
         first, bounds = slices
         for *tables, adapted in plan:
             if any(adapted[first : first + len(bounds) - 1]):
                 lora.add_lora(self._num_threads, y.numpy(), x.numpy(), first, bounds, *tables)
+        return y
 
     def rms_norm(self, x: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> Tensor:
         out, rows = torch.empty_like(x), x.numpy()
@@ -85,21 +96,22 @@ class CpuOps:
     def plan_attention(self, layout: PagedLayout) -> AttentionPlan:
         return attention.plan(layout)
 
-    def rotate(self, qkv: Tensor, cos_sin: Tensor, num_heads: int, head_size: int) -> None:
-        rowwise.rotate(self._threads_for(qkv), qkv.numpy(), cos_sin.numpy(), num_heads, head_size)
+    def write_kv(self, qkv: Tensor, cos_sin: Tensor, cache: KVCache, plan: AttentionPlan) -> None:
+        rows, keys, values = qkv.numpy(), as_array(cache.keys), as_array(cache.values)
+        threads, (_, num_kv_heads, _, head_size) = self._threads_for(qkv), values.shape
+        num_turning = rows.shape[1] // head_size - num_kv_heads
+        rowwise.rotate(threads, rows, cos_sin.numpy(), num_turning, head_size)
+        limit = torch.finfo(cache.keys.dtype).max
+        attention.write_kv(threads, rows, keys, values, plan.slots, limit)
 
-    def write_kv(self, qkv: Tensor, cache: KVCache, plan: AttentionPlan) -> None:
-        keys, values = as_array(cache.keys), as_array(cache.values)
-        attention.write_kv(
-            self._threads_for(qkv),
-            qkv.numpy(),
-            keys,
-            values,
-            plan.slots,
-            torch.finfo(cache.keys.dtype).max,
-        )
-
-    def attention(self, qkv: Tensor, cache: KVCache, plan: AttentionPlan, scale: float) -> Tensor:
+    def attention(
+        self,
+        qkv: Tensor,
+        cache: KVCache,
+        plan: AttentionPlan,
+        scale: float,
+        window: int | None = None,
+    ) -> Tensor:
         rows, keys, values = qkv.numpy(), as_array(cache.keys), as_array(cache.values)
         out = _empty(len(rows), rows.shape[1] - 2 * values.shape[1] * values.shape[3])
         attention.attend(
@@ -111,6 +123,7 @@ class CpuOps:
             plan.chunks,
             plan.block_tables,
             scale,
+            window or NO_WINDOW,
         )
         return out
 

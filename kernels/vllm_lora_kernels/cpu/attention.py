@@ -77,6 +77,7 @@ def attend(
     chunks: np.ndarray,
     block_tables: np.ndarray,
     scale: float,
+    window: int,
 ) -> None:
     """out[T, H * D] = softmax(scale * q kᵀ) v, with fp32 scores. One task is one chunk of tokens
     against one key/value head, with all the query heads that share it."""
@@ -98,6 +99,7 @@ def attend(
         sequence, first_row = chunks[chunk, 0], chunks[chunk, 1]
         num_tokens, position = chunks[chunk, 2], chunks[chunk, 3]
         rows, context = num_tokens * group, position + num_tokens
+        first_block = max(position + 1 - window, 0) // block_size
         num_blocks = (context + block_size - 1) // block_size
 
         for token in range(num_tokens):
@@ -105,7 +107,7 @@ def attend(
             target = pointer(queries, token * group_width)
             for index in range(group_width):
                 target[index] = source[index] * np.float32(scale)
-        for block in range(num_blocks):
+        for block in range(first_block, num_blocks):
             start = (block_tables[sequence, block] * num_kv_heads + head) * page
             following = block_tables[sequence, min(block + 1, num_blocks - 1)] * num_kv_heads + head
             prefetch(address_of(pointer(keys, following * page)), page * keys.itemsize)
@@ -118,16 +120,17 @@ def attend(
                 (address_of(pointer(values, start)), block_size * values.itemsize),
             )
         for row in range(rows):
-            visible = position + row // group + 1
-            totals[row] = _exponentiate(pointer(scores, row * stride), visible, context)
-        for block in range(num_blocks):
+            stop = position + row // group + 1
+            visible, computed = (max(stop - window, 0), stop), (first_block * block_size, context)
+            totals[row] = _exponentiate(scores, row * stride, visible, computed)
+        for block in range(first_block, num_blocks):
             start = (block_tables[sequence, block] * num_kv_heads + head) * page
             multiply(
                 (pointer(mixed, 0), head_size),
                 (pointer(scores, block * block_size), stride),
                 (pointer(values, start), head_size),
                 (rows, head_size, min(block_size, context - block * block_size)),
-                block > 0,
+                block > first_block,
                 (address_of(pointer(values, start)), 0),
             )
         for row in range(rows):
@@ -140,16 +143,22 @@ def attend(
 
 
 @routine
-def _exponentiate(scores: np.ndarray, visible: int, context: int) -> np.float32:
-    """Turn the first `visible` scores into softmax numerators, and the rest of the context into
-    zeros. Returns the denominator."""
-    padded = -(-visible // _SCORE_ALIGN) * _SCORE_ALIGN
-    for index in range(visible, padded):
+def _exponentiate(
+    rows: np.ndarray, offset: int, visible: tuple[int, int], computed: tuple[int, int]
+) -> np.float32:
+    """Turn the `visible` range of the row at `offset` into softmax numerators, and the rest of
+    its `computed` range into zeros. Returns the denominator."""
+    start, count = visible[0], visible[1] - visible[0]
+    for index in range(computed[0], start):
+        rows[offset + index] = 0
+    scores = pointer(rows, offset + start)
+    padded = -(-count // _SCORE_ALIGN) * _SCORE_ALIGN
+    for index in range(count, padded):
         scores[index] = scores[0]
     highest = largest(scores, padded)
     for index in range(padded):
         scores[index] = exp(scores[index] - highest)
-    for index in range(visible, max(padded, context)):
+    for index in range(count, max(padded, computed[1] - start)):
         scores[index] = 0
     total = np.float32(0)
     for index in range(padded):

@@ -12,6 +12,8 @@ from vllm_lora_kernels.ops import KVCache, PagedLayout, Segment, Slices
 class ReferenceOps:
     """Weights keep their type in memory and are widened at each use; activations are fp32."""
 
+    activation_type = torch.float32
+
     def __init__(self, device: torch.device | str = "cpu") -> None:
         self._device = torch.device(device)
 
@@ -27,7 +29,15 @@ class ReferenceOps:
     def plan_lora(self, segments: Sequence[Segment]) -> Sequence[Segment]:
         return segments
 
-    def add_lora(self, y: Tensor, x: Tensor, slices: Slices, plan: Sequence[Segment]) -> None:
+    def project(
+        self,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        slices: Slices,
+        plan: Sequence[Segment],
+    ) -> Tensor:
+        y = self.linear(x, weight, bias)
         for index in range(len(slices.bounds) - 1):
             module = slices.first_module + index
             left, right = slices.bounds[index : index + 2].tolist()
@@ -36,6 +46,7 @@ class ReferenceOps:
                     a, b = weights.factors(module, x.shape[1], right - left)
                     delta = x[start:stop] @ a.to(x).T @ b.to(x)
                     y[start:stop, left:right] += delta * (scale * float(weights.scales[module]))
+        return y
 
     def rms_norm(self, x: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> Tensor:
         if update is not None:
@@ -60,21 +71,27 @@ class ReferenceOps:
     def plan_attention(self, layout: PagedLayout) -> PagedLayout:
         return layout
 
-    def rotate(self, qkv: Tensor, cos_sin: Tensor, num_heads: int, head_size: int) -> None:
-        heads = qkv.view(len(qkv), -1, head_size)[:, :num_heads, : cos_sin.shape[1]]
-        cos, sin = cos_sin[:, None].chunk(2, dim=-1)
-        first, second = heads.chunk(2, dim=-1)
-        heads.copy_(torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1))
-
-    def write_kv(self, qkv: Tensor, cache: KVCache, plan: PagedLayout) -> None:
+    def write_kv(self, qkv: Tensor, cos_sin: Tensor, cache: KVCache, plan: PagedLayout) -> None:
         num_heads, head_size = cache.keys.shape[2:]
-        new = qkv.view(len(qkv), -1, head_size)[:, -2 * num_heads :].unflatten(1, (2, num_heads))
+        heads = qkv.view(len(qkv), -1, head_size)
+        turning = heads[:, :-num_heads, : cos_sin.shape[1]]
+        cos, sin = cos_sin[:, None].chunk(2, dim=-1)
+        first, second = turning.chunk(2, dim=-1)
+        turning.copy_(torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1))
+        new = heads[:, -2 * num_heads :].unflatten(1, (2, num_heads))
         fits = new.abs().amax(dim=(1, 3))[..., None] <= torch.finfo(cache.keys.dtype).max
         slots = torch.from_numpy(plan.slots)
         cache.keys.flatten(0, 1)[slots] = new[:, 0].where(fits, torch.nan).to(cache.keys.dtype)
         cache.values.flatten(0, 1)[slots] = new[:, 1].where(fits, 0).to(cache.values.dtype)
 
-    def attention(self, qkv: Tensor, cache: KVCache, plan: PagedLayout, scale: float) -> Tensor:
+    def attention(
+        self,
+        qkv: Tensor,
+        cache: KVCache,
+        plan: PagedLayout,
+        scale: float,
+        window: int | None = None,
+    ) -> Tensor:
         block_size, num_kv_heads, head_size = cache.keys.shape[1:]
         queries = qkv.view(len(qkv), -1, head_size)[:, : -2 * num_kv_heads]
         queries = queries.unflatten(1, (num_kv_heads, -1))  # [T, G, H / G, D]
@@ -85,7 +102,8 @@ class ReferenceOps:
             context = torch.arange(int(positions[-1]) + 1)
             where = table[context // block_size], context % block_size
             scores = torch.einsum("tghd,cgd->ghtc", queries[rows], cache.keys[where].float())
-            future = (context > positions[:, None]).to(qkv.device)
-            weights = (scores * scale).masked_fill(future, -torch.inf).softmax(-1)
+            age = positions[:, None] - context
+            unseen = ((age < 0) | (age >= (window or len(context)))).to(qkv.device)
+            weights = (scores * scale).masked_fill(unseen, -torch.inf).softmax(-1)
             out[rows] = torch.einsum("ghtc,cgd->tghd", weights, cache.values[where].float())
         return out.flatten(1)

@@ -1,0 +1,46 @@
+"""A step's integer tables reach the device in one copy."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from vllm_lora_kernels.transfers import Transfers
+
+# Triton compiles a kernel again for a pointer that is not on a 16-byte boundary.
+_ALIGN = 4
+
+
+class Fixed(NamedTuple):
+    """Asks for a plan that a CUDA graph can replay: whatever the step holds, up to `rows` decoding
+    rows, its tables are at the same places in `buffer` and its launches have the same grids."""
+
+    rows: int
+    buffer: Tensor  # int32
+
+
+def buffer_size(*table_sizes: int) -> int:
+    return sum(-(-size // _ALIGN) * _ALIGN for size in table_sizes)
+
+
+def padded(table: np.ndarray, length: int, filler: int = 0) -> np.ndarray:
+    longer = np.full((length, *table.shape[1:]), filler, np.int32)
+    longer[: len(table)] = table
+    return longer
+
+
+def send_tables(
+    transfers: Transfers, tables: Sequence[np.ndarray], fixed: Fixed | None
+) -> Sequence[Tensor]:
+    """Each table as flat int32 on the device. With `fixed`, only the last may vary in size."""
+    sizes = [buffer_size(table.size) for table in tables]
+    joined, start = np.zeros(sum(sizes), np.int32), 0
+    for table, size in zip(tables, sizes, strict=True):
+        joined[start : start + table.size] = table.ravel()
+        start += size
+    if fixed is None:
+        return transfers.send(joined, np.int32).split_with_sizes(sizes)
+    transfers.send_into(fixed.buffer, torch.from_numpy(joined))
+    return fixed.buffer.split_with_sizes([*sizes[:-1], len(fixed.buffer) - sum(sizes[:-1])])

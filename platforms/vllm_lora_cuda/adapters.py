@@ -1,0 +1,34 @@
+"""Bring adapters from host memory into the GPU's pool."""
+
+from functools import partial
+
+from vllm_lora.lora.store import AdapterStore
+from vllm_lora.request import Adapter
+from vllm_lora.runtime.adapters import ResidentAdapters
+from vllm_lora_kernels.cuda.gpu import Gpu
+from vllm_lora_kernels.cuda.pool import AdapterPool, Place, PooledAdapter
+
+
+class DeviceAdapters(ResidentAdapters):
+    """Pages can be given out again at once. No step is running when `evict` is called, and an
+    abandoned upload to them ends before the next one starts."""
+
+    def __init__(self, store: AdapterStore, pool: AdapterPool, gpu: Gpu) -> None:
+        super().__init__()
+        self._store, self._pool, self._gpu = store, pool, gpu
+        self._places: dict[str, Place] = {}
+
+    def prepare(self, adapter: Adapter) -> bool:
+        place = self._places[adapter.digest] = self._pool.reserve(adapter.num_bytes)
+        self._start_load(adapter, partial(self._upload, adapter, place))
+        return False
+
+    def evict(self, digest: str) -> None:
+        super().evict(digest)
+        if digest in self._places:
+            self._pool.release(self._places.pop(digest))
+
+    def _upload(self, adapter: Adapter, place: Place) -> PooledAdapter:
+        weights = self._store.fetch(adapter)
+        with self._gpu.uploading():
+            return self._pool.upload(weights, place)

@@ -1,0 +1,85 @@
+"""Divide the GPU memory that the weights and a step leave between the KV cache and adapters."""
+
+from collections.abc import Collection
+
+import torch
+
+from vllm_lora.config import EngineConfig
+from vllm_lora.exceptions import VLLMValidationError
+from vllm_lora.runtime.kv_cache import KVSpec
+from vllm_lora_kernels.cuda.gpu import Memory
+from vllm_lora_kernels.cuda.pool import PoolShape
+
+_UTILIZATION = 0.9
+# For what profiling cannot see: the graphs, their activations and loaded kernels.
+RESERVE_BYTES = 512 * 2**20
+# Of the room. The second applies where max_loras and max_lora_rank say how much is wanted.
+_ADAPTER_SHARE, _STATED_ADAPTER_SHARE = 0.25, 0.5
+_SLOTS = 1024
+_HIGHEST_USUAL_RANK = 512
+_MOST_CACHED_TOKENS = 2**31 - 1  # Kernels number the cache's slots in 32 bits.
+
+
+class Budget:
+    """A size that the user gives need only fit the card. The others share what
+    `gpu_memory_utilization` allows."""
+
+    def __init__(self, config: EngineConfig, now: Memory, weight_bytes: int, step_bytes: int):
+        self._config = config
+        self._utilization = config.gpu.memory_utilization or _UTILIZATION
+        allowed, needed = int(now.total * self._utilization), step_bytes + RESERVE_BYTES
+        self._free = now.free - needed
+        self._room = min(allowed - weight_bytes - needed, self._free)
+        self._facts = (
+            f"The GPU has {_gib(now.total)}, of which gpu_memory_utilization={self._utilization} "
+            f"allows {_gib(allowed)}. The weights take {_gib(weight_bytes)} and leave "
+            f"{_gib(now.free)} free, and running a step takes {_gib(needed)}"
+        )
+
+    def take_adapters(
+        self, dtype: torch.dtype, modules: Collection[tuple[int, int]], max_num_seqs: int
+    ) -> PoolShape:
+        lora, asked = self._config.lora, self._config.gpu.adapter_bytes
+        assert lora is not None
+        share = _STATED_ADAPTER_SHARE if lora.max_loras and lora.max_rank else _ADAPTER_SHARE
+        room = min(self._room, self._free - (self._config.cache.memory_bytes or 0))
+        slots = lora.max_loras or max(_SLOTS, max_num_seqs)
+        shape = PoolShape.within(asked or max(int(room * share), 0), dtype, modules, slots)
+        if not asked:
+            rank = lora.max_rank or _HIGHEST_USUAL_RANK
+            largest = shape.pages_for(rank * sum(map(sum, modules)) * dtype.itemsize)
+            shape = shape._replace(num_pages=min(shape.num_pages, shape.num_slots * largest))
+        self._take(shape.total_bytes, "adapter pool", "max_gpu_lora_bytes")
+        return shape
+
+    def take_blocks(self, kv: KVSpec, most_useful: int) -> int:
+        cache = self._config.cache
+        num_blocks = cache.num_blocks or (cache.memory_bytes or self._room) // kv.block_bytes
+        num_blocks = min(num_blocks, _MOST_CACHED_TOKENS // kv.block_size)
+        if not (cache.num_blocks or cache.memory_bytes or self._config.gpu.memory_utilization):
+            num_blocks = min(num_blocks, most_useful)
+        if num_blocks < 1:
+            setting = "kv_cache_memory_bytes" if cache.memory_bytes else "gpu_memory_utilization"
+            raise VLLMValidationError(
+                f"There is no room for a KV block of {kv.block_bytes} bytes. {self._facts}. Raise "
+                f"{setting}, lower max_num_batched_tokens or max_num_seqs, or free the GPU.",
+                parameter=setting,
+            )
+        setting = "num_gpu_blocks_override" if cache.num_blocks else "kv_cache_memory_bytes"
+        self._take(num_blocks * kv.block_bytes, "KV cache", setting)
+        return num_blocks
+
+    def _take(self, num_bytes: int, use: str, setting: str) -> None:
+        if num_bytes > self._free:
+            raise VLLMValidationError(
+                f"The {use} of {_gib(num_bytes)} does not fit. {self._facts}. Lower {setting}, "
+                "max_num_batched_tokens or max_num_seqs, or free the GPU.",
+                parameter=setting,
+            )
+        self._free -= num_bytes
+        self._room -= num_bytes
+        self._facts += f"; the {use} takes {_gib(num_bytes)}"
+
+
+def _gib(num_bytes: int) -> str:
+    return f"{num_bytes / 2**30:.2f} GiB"

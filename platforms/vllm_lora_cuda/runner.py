@@ -1,0 +1,98 @@
+"""Replay decode steps from CUDA graphs. Other steps run eagerly."""
+
+from bisect import bisect_left
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from vllm_lora.config import SamplingConfig
+from vllm_lora.models.batch import Batch
+from vllm_lora.models.layers import CausalLM
+from vllm_lora.runtime.kv_cache import PagedCache
+from vllm_lora.runtime.runner import ModelRunner
+from vllm_lora_kernels.cuda import attention_plan, lora_plan
+from vllm_lora_kernels.cuda.gpu import Gpu
+from vllm_lora_kernels.cuda.ops import CudaOps
+from vllm_lora_kernels.cuda.tables import Fixed, buffer_size, padded, send_tables
+from vllm_lora_kernels.ops import PagedLayout, Segment
+
+_BUCKETS = (1, 2, 4, 8, 16, 24, 32, 48, 64, *range(96, 257, 32), *range(320, 513, 64))
+
+
+class GraphRunner(ModelRunner):
+    """A step of one row for each sequence is padded to the next bucket. A bucket has a graph for
+    any mix of adapters and base rows, and one with no LoRA launches for steps with no adapter.
+
+    The head and the sampler stay outside: the host queues them while the graph runs.
+    """
+
+    _ops: CudaOps
+
+    def __init__(
+        self,
+        model: CausalLM,
+        ops: CudaOps,
+        cache: PagedCache,
+        gpu: Gpu,
+        sampling: SamplingConfig,
+        most_rows: int,
+        most_blocks: int,
+    ) -> None:
+        super().__init__(model, ops, cache, gpu, sampling)
+        self._gpu, rows = gpu, min(most_rows, _BUCKETS[-1])
+        self._buckets = [*(size for size in _BUCKETS if size < rows), rows]
+        self._graphs: dict[tuple[int, bool], Callable[[], Tensor]] = {}
+        # The graphs read each step's inputs from these.
+        new_buffer = partial(torch.zeros, dtype=torch.int32, device=gpu.device)
+        self._tokens = new_buffer(buffer_size(rows, rows))
+        self._attention = new_buffer(attention_plan.fixed_buffer_size(gpu, rows, most_blocks))
+        self._lora = new_buffer(lora_plan.fixed_buffer_size(rows))
+
+    @torch.inference_mode()
+    def capture(self, has_lora: bool) -> None:
+        """Largest first, so that the smaller graphs fit in the memory that it takes."""
+        empty = np.zeros(0, np.int64)
+        no_rows = PagedLayout(np.zeros(1, np.int64), empty, empty, empty.reshape(0, 1))
+        with torch.autocast(self._gpu.device.type, enabled=False):
+            for rows in reversed(self._buckets):
+                for is_adapted in (True, False) if has_lora else (False,):
+                    batch = self._stage(rows, is_adapted, [], no_rows, [])
+                    self._graphs[rows, is_adapted] = self._gpu.capture(partial(self._model, batch))
+
+    def _forward(
+        self, token_ids: list[int], layout: PagedLayout, segments: list[Segment]
+    ) -> tuple[Tensor, Batch]:
+        count = len(token_ids)
+        if (
+            not self._graphs
+            or not len(layout.block_tables) == count <= self._buckets[-1]
+            or any(segment.weights.max_rank > lora_plan.MAX_FIXED_RANK for segment in segments)
+        ):
+            return super()._forward(token_ids, layout, segments)
+        key = self._buckets[bisect_left(self._buckets, count)], bool(segments)
+        batch = self._stage(*key, token_ids, layout, segments)
+        return self._graphs[key]()[:count], batch
+
+    def _stage(
+        self,
+        rows: int,
+        is_adapted: bool,
+        token_ids: list[int],
+        layout: PagedLayout,
+        segments: list[Segment],
+    ) -> Batch:
+        """Fill the buffers. The batch is the same for every step of a graph, but for contents."""
+        columns = [padded(np.array(token_ids), rows), padded(layout.positions, rows)]
+        tokens, positions = send_tables(self._gpu, columns, Fixed(rows, self._tokens))
+        fixed_lora = Fixed(rows, self._lora) if is_adapted else None
+        return Batch(
+            token_ids=tokens[:rows],
+            positions=positions[:rows],
+            ops=self._ops,
+            kv_caches=self._cache.layers,
+            attention_plan=self._ops.plan_attention(layout, Fixed(rows, self._attention)),
+            lora_plan=self._ops.plan_lora(segments, fixed_lora),
+        )

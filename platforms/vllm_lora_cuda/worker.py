@@ -1,0 +1,171 @@
+"""The CUDA worker: loads the model, measures a step, sizes the pools and captures graphs."""
+
+import logging
+from typing import Any
+
+import torch
+
+from vllm_lora import checks
+from vllm_lora.config import EngineConfig
+from vllm_lora.exceptions import VLLMValidationError
+from vllm_lora.lora.store import AdapterStore
+from vllm_lora.models.info import ModelInfo
+from vllm_lora.models.layers import Attention
+from vllm_lora.runtime.adapters import HostAdapters
+from vllm_lora.runtime.kv_cache import KVSpec
+from vllm_lora.runtime.runner import ModelRunner
+from vllm_lora.runtime.weights import load_model, serving_type
+from vllm_lora.runtime.worker import TorchWorker
+from vllm_lora.step import Capacity, Step, StepResult
+from vllm_lora_cuda import rehearsal
+from vllm_lora_cuda.adapters import DeviceAdapters
+from vllm_lora_cuda.budget import Budget
+from vllm_lora_kernels.cuda.gpu import Gpu
+from vllm_lora_kernels.cuda.interpreter import InterpretedGpu
+from vllm_lora_kernels.cuda.lora_plan import FEW_ROWS, LOW_RANK, MAX_FIXED_RANK
+from vllm_lora_kernels.cuda.pool import AdapterPool, PooledAdapter, PoolShape
+from vllm_lora_kernels.reference import ReferenceOps
+
+logger = logging.getLogger(__name__)
+
+_MAX_NUM_SEQS = 256
+# The reference kernels hold all of a step's attention scores at once, so their steps are shorter.
+_MAX_NUM_BATCHED_TOKENS, _MAX_REFERENCE_TOKENS = 4096, 256
+# What the Triton kernels' tiles are made for.
+_LEAST_CAPABILITY, _MAX_HEAD_SIZE = (8, 0), 256
+
+
+def adapter_type(config: EngineConfig, info: ModelInfo) -> torch.dtype:
+    """By default the model's, since tensor cores multiply like by like."""
+    assert config.lora is not None
+    if config.lora.dtype == "auto":
+        return serving_type(info, config.model)
+    return getattr(torch, config.lora.dtype)
+
+
+class CudaWorker(TorchWorker):
+    def __init__(
+        self, config: EngineConfig, info: ModelInfo, store: AdapterStore | None, gpu: Gpu
+    ) -> None:
+        self._config, self._info, self._store, self._gpu = config, info, store, gpu
+        self._dtype = serving_type(info, config.model)
+        self._is_tuned = config.kernels == "auto" and self._can_use_triton()
+        self._max_num_seqs = config.scheduler.max_num_seqs or _MAX_NUM_SEQS
+        self._max_num_tokens = config.scheduler.max_num_batched_tokens or (
+            _MAX_NUM_BATCHED_TOKENS if self._is_tuned else _MAX_REFERENCE_TOKENS
+        )
+
+    def load(self) -> Capacity:
+        try:
+            with self._gpu.selected():
+                return self._load()
+        except torch.OutOfMemoryError as error:
+            raise VLLMValidationError(
+                f"The model does not fit in the free memory of {self._gpu.name}. Free the GPU, use "
+                "a 16-bit dtype, or lower max_num_batched_tokens, max_num_seqs, max_model_len or "
+                f"gpu_memory_utilization. torch says: {error}",
+                parameter="gpu_memory_utilization",
+            ) from error
+
+    def execute(self, step: Step) -> StepResult:
+        with self._gpu.selected():
+            return super().execute(step)
+
+    def _load(self) -> Capacity:
+        config, gpu, store = self._config, self._gpu, self._store
+        held = gpu.memory().held
+        self._model = load_model(self._info, config.model, self._dtype, self._ops(), gpu.device)
+        self._kv = KVSpec(self._model, config.cache, self._dtype)
+        modules = self._model.linear_modules().values()
+        pool_type = adapter_type(config, self._info) if store and self._is_tuned else None
+
+        least_pool = PoolShape.within(0, pool_type, modules, 1) if pool_type else None
+        step_bytes = gpu.peak_bytes(lambda: self._rehearse(least_pool))
+        now = gpu.memory()
+        budget = Budget(config, now, now.held - held, step_bytes)
+        shape = budget.take_adapters(pool_type, modules, self._max_num_seqs) if pool_type else None
+        most_useful = self._kv.most_useful_blocks(self._max_num_seqs, self._info.max_model_len)
+        num_blocks = budget.take_blocks(self._kv, most_useful)
+
+        pool = AdapterPool(shape, gpu) if shape else None
+        self._runner = self._build_runner(num_blocks, pool, captures=True)
+        gpu.wait()  # Uploads, on their own stream, must not overtake the pool's set-up.
+        logger.info("%s holds %d KV blocks; the adapter pool is %s.", gpu.name, num_blocks, shape)
+        return Capacity(
+            block_size=self._kv.block_size,
+            num_blocks=num_blocks,
+            max_num_seqs=self._max_num_seqs,
+            max_num_batched_tokens=self._max_num_tokens,
+            **self._hold_adapters(pool),
+        )
+
+    def _hold_adapters(self, pool: AdapterPool | None) -> dict[str, Any]:
+        """Returns the fields of `Capacity` that describe them."""
+        store, lora = self._store, self._config.lora
+        if store is None or lora is None:
+            return {}
+        if pool is None:  # The reference kernels copy from the host at each use.
+            self._adapters = HostAdapters(store)
+            return {
+                "max_adapters": lora.max_loras,
+                "adapter_bytes": store.max_bytes,
+                "keeps_idle_adapters": False,
+            }
+        self._adapters, shape = DeviceAdapters(store, pool, self._gpu), pool.shape
+        store.refuse_larger_than(shape.num_pages * shape.page_bytes, "max_gpu_lora_bytes")
+        return {
+            "max_adapters": shape.num_slots,
+            "adapter_bytes": shape.num_pages * shape.page_bytes,
+            "adapter_page_bytes": shape.page_bytes,
+        }
+
+    def _rehearse(self, shape: PoolShape | None) -> None:
+        """Run the largest step, and a step for each other size of LoRA tile, on empty pools."""
+        runner = self._build_runner(1, AdapterPool(shape, self._gpu) if shape else None, False)
+        longest, most = self._info.max_model_len, self._max_num_tokens
+        steps = [(self._max_num_seqs, most, MAX_FIXED_RANK)]
+        steps += [(2, min(tokens, most), LOW_RANK) for tokens in (FEW_ROWS + 1, 3)]
+        for num_seqs, num_tokens, rank in steps:
+            # Only the reference kernels take more memory for a longer context.
+            context = 0 if self._is_tuned else longest
+            step = rehearsal.largest_step(
+                self._kv, num_seqs, num_tokens, longest, context, shape is not None
+            )
+            runner.run(step, {rehearsal.ADAPTER: PooledAdapter(0, rank, adapted=-1)})
+
+    def _build_runner(
+        self, num_blocks: int, pool: AdapterPool | None, captures: bool
+    ) -> ModelRunner:
+        ops = self._ops(pool)
+        shared = self._model, ops, self._kv.allocate(ops, num_blocks), self._gpu
+        if self._config.gpu.enforce_eager or not self._is_tuned:
+            return ModelRunner(*shared, self._config.sampling)
+        from vllm_lora_cuda.runner import GraphRunner
+
+        most_rows = min(self._max_num_seqs, self._max_num_tokens)
+        most_blocks = self._kv.blocks_for(self._info.max_model_len)
+        runner = GraphRunner(*shared, self._config.sampling, most_rows, most_blocks)
+        if captures:
+            runner.capture(has_lora=pool is not None)
+        return runner
+
+    def _ops(self, pool: AdapterPool | None = None) -> Any:
+        if not self._is_tuned:
+            return ReferenceOps(self._gpu.device)
+        from vllm_lora_kernels.cuda.ops import CudaOps
+
+        return CudaOps(self._gpu, self._dtype, pool)
+
+    def _can_use_triton(self) -> bool:
+        if isinstance(self._gpu, InterpretedGpu) and self._dtype == torch.bfloat16:
+            advice = "Its bfloat16 products are wrong: pass dtype='float16' or 'float32'."
+            checks.refuse("bfloat16 under TRITON_INTERPRET", advice)
+        layers = self._info.build().layers_of(Attention).values()
+        if self._gpu.capability < _LEAST_CAPABILITY:
+            cause = f"{self._gpu.name} is older than compute capability 8.0"
+        elif max(layer.head_size for layer in layers) > _MAX_HEAD_SIZE:
+            cause = f"the model's heads are larger than {_MAX_HEAD_SIZE}"
+        else:
+            return True
+        logger.warning("Using the slow reference kernels: %s.", cause)
+        return False

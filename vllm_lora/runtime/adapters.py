@@ -1,0 +1,76 @@
+"""The adapters that a worker holds, and those on their way in."""
+
+from collections.abc import Callable
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from functools import partial
+from typing import Any
+
+from vllm_lora.config import LoraConfig
+from vllm_lora.lora.store import AdapterStore
+from vllm_lora.models.info import ModelInfo
+from vllm_lora.request import Adapter
+from vllm_lora.runtime.memory import available_host_bytes
+from vllm_lora.step import StepResult
+
+# The part of free host memory that adapters may fill by default.
+_HOST_SHARE = 0.25
+_IDLE_WAIT_SECONDS = 0.05
+
+
+def build_store(model: ModelInfo, config: LoraConfig) -> AdapterStore:
+    max_bytes = config.max_cpu_bytes or int(available_host_bytes() * _HOST_SHARE)
+    return AdapterStore(model, config, max_bytes)
+
+
+class ResidentAdapters:
+    """Loads run on one thread, in the order they began, while steps go on."""
+
+    def __init__(self) -> None:
+        self.resident: dict[str, Any] = {}  # By digest: what `Segment.weights` takes.
+        self._loading: dict[Adapter, Future[Any]] = {}
+        self._loader = ThreadPoolExecutor(1, thread_name_prefix="adapter-loader")
+
+    def prepare(self, adapter: Adapter) -> bool:
+        raise NotImplementedError
+
+    def evict(self, digest: str) -> None:
+        self.resident.pop(digest, None)
+        for adapter in [adapter for adapter in self._loading if adapter.digest == digest]:
+            self._loading.pop(adapter).cancel()
+
+    def wait_briefly(self) -> None:
+        wait(self._loading.values(), _IDLE_WAIT_SECONDS, FIRST_COMPLETED)
+
+    def report_loads(self, result: StepResult) -> None:
+        for adapter in [adapter for adapter, load in self._loading.items() if load.done()]:
+            try:
+                self.resident[adapter.digest] = self._loading.pop(adapter).result()
+                result.ready_adapters.append(adapter.digest)
+            except Exception as error:  # Whatever went wrong, it concerns this adapter only.
+                result.failed_adapters[adapter] = str(error) or type(error).__name__
+
+    def close(self) -> None:
+        self._loader.shutdown(wait=False, cancel_futures=True)
+
+    def _start_load(self, adapter: Adapter, load: Callable[[], Any]) -> None:
+        self._loading[adapter] = self._loader.submit(load)
+
+
+class HostAdapters(ResidentAdapters):
+    """For kernels that read the store's own buffers: a resident adapter is just a pinned one."""
+
+    def __init__(self, store: AdapterStore) -> None:
+        super().__init__()
+        self._store = store
+
+    def prepare(self, adapter: Adapter) -> bool:
+        weights = self._store.pin(adapter.digest)
+        if weights is None:
+            self._start_load(adapter, partial(self._store.reload, adapter))
+            return False
+        self.resident[adapter.digest] = weights
+        return True
+
+    def evict(self, digest: str) -> None:
+        super().evict(digest)
+        self._store.unpin(digest)

@@ -1,0 +1,106 @@
+"""Run one step through the model and the sampler."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from vllm_lora.config import SamplingConfig
+from vllm_lora.models.batch import Batch
+from vllm_lora.models.layers import CausalLM
+from vllm_lora.runtime import batching
+from vllm_lora.runtime.kv_cache import PagedCache
+from vllm_lora.runtime.sampler import Sampler
+from vllm_lora.step import SequenceResult, SequenceStep, Step
+from vllm_lora_kernels.ops import Ops, PagedLayout, Segment
+from vllm_lora_kernels.transfers import Transfers
+
+# Prompt positions scored at a time: each needs a row of logits as wide as the vocabulary.
+_SCORING_ROWS = 96
+
+
+class ModelRunner:
+    """Queues all of a step's work on the device, waits once, and then reads the results."""
+
+    def __init__(
+        self,
+        model: CausalLM,
+        ops: Ops,
+        cache: PagedCache,
+        transfers: Transfers,
+        sampling: SamplingConfig,
+    ) -> None:
+        self._model, self._ops, self._cache, self._transfers = model, ops, cache, transfers
+        self._sampler = Sampler(sampling.logprobs_mode, transfers)
+
+    @torch.inference_mode()
+    def run(self, step: Step, adapters: Mapping[str, Any]) -> dict[int, SequenceResult]:
+        results = {sequence.sequence_id: SequenceResult() for sequence in step.sequences}
+        try:
+            with torch.autocast(self._transfers.device.type, enabled=False):
+                readers = list(self._queue(step, adapters, results))
+        finally:  # A step that breaks off must not go on using memory that the next one changes.
+            self._transfers.wait()
+        for read in readers:
+            read()
+        return results
+
+    def _queue(
+        self, step: Step, adapters: Mapping[str, Any], results: dict[int, SequenceResult]
+    ) -> Iterator[Callable[[], None]]:
+        """Yields the functions that fill in `results` once the device is done."""
+        self._copy_blocks(step.copies)
+        sequences = batching.group_by_adapter(step.sequences)
+        layout = batching.paged_layout(sequences, self._cache.block_size)
+        hidden, batch = self._forward(
+            batching.flat_token_ids(sequences), layout, batching.lora_segments(sequences, adapters)
+        )
+        sampling, last_rows = [], []
+        for sequence, first_row in zip(sequences, layout.query_starts.tolist(), strict=False):
+            if sequence.scored_positions:
+                result = results[sequence.sequence_id]
+                yield from self._score_prompt(hidden[first_row:], batch, sequence, result)
+            if sequence.samples:
+                sampling.append(sequence)
+                last_rows.append(first_row + sequence.stop - sequence.start - 1)
+        if sampling:
+            if len(sampling) < len(hidden):
+                hidden = hidden.index_select(0, self._transfers.send(last_rows))
+            logits = self._model.lm_head(hidden, batch)
+            yield self._sampler.sample(logits, sampling, [results[s.sequence_id] for s in sampling])
+
+    def _forward(
+        self, token_ids: list[int], layout: PagedLayout, segments: list[Segment]
+    ) -> tuple[Tensor, Batch]:
+        """The final hidden state of each row."""
+        batch = Batch(
+            token_ids=self._transfers.send(token_ids),
+            positions=self._transfers.send(layout.positions),
+            ops=self._ops,
+            kv_caches=self._cache.layers,
+            attention_plan=self._ops.plan_attention(layout),
+            lora_plan=self._ops.plan_lora(segments),
+        )
+        return self._model(batch), batch
+
+    def _copy_blocks(self, copies: list[tuple[int, int]]) -> None:
+        if copies:
+            sources, targets = self._transfers.send(copies).T
+            for layer in self._cache.layers:
+                for blocks in layer:
+                    blocks[targets] = blocks[sources]
+
+    def _score_prompt(
+        self, hidden: Tensor, batch: Batch, sequence: SequenceStep, result: SequenceResult
+    ) -> Iterator[Callable[[], None]]:
+        """`hidden` starts at the sequence's first row."""
+        positions, count = sequence.scored_positions, sequence.rules.params.prompt_logprobs or 0
+        for start in positions[::_SCORING_ROWS]:
+            stop = min(start + _SCORING_ROWS, positions.stop)
+            logits = self._model.lm_head(
+                hidden[start - sequence.start : stop - sequence.start], batch
+            )
+            yield self._sampler.score_prompt(
+                logits, sequence.token_ids[start + 1 : stop + 1], count, result
+            )
