@@ -2,9 +2,11 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 TORCH := $(shell grep '^torch==' constraints.txt)
+# Not a constraint, because a CUDA build of torch brings the Triton that it was made for.
+TRITON := triton==3.9.0; sys_platform == "linux"
 DEMO_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 
-.PHONY: demo test lint bench
+.PHONY: demo test test-cuda lint bench
 
 demo: .venv/.runtime
 	$(BIN)/vllm-lora generate $(DEMO_MODEL) --chat --max-tokens 48 \
@@ -16,6 +18,9 @@ demo: .venv/.runtime
 
 test: .venv/.dev
 	$(BIN)/pytest -q $(ARGS)
+
+test-cuda: .venv/.dev
+	$(BIN)/pytest -q -m cuda $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -41,5 +46,6 @@ bench: .venv/.dev
 	touch $@
 
 .venv/.dev: .venv/.runtime
-	$(INSTALL) --editable '.[dev]'
+	$(BIN)/python -c 'import triton' 2>/dev/null || $(INSTALL) '$(TRITON)'
+	$(INSTALL) --editable '.[dev,cuda]'
 	touch $@

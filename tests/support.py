@@ -1,8 +1,11 @@
 """Tiny random models and adapters, written by transformers and PEFT, and PEFT as the oracle."""
 
 import json
+import os
 import random
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import torch
@@ -108,26 +111,34 @@ def drain(engine):
     return outputs
 
 
+def run_python(*words, **variables):
+    """In a new process that imports this checkout. Returns what it printed."""
+    paths = os.pathsep.join(str(ROOT / folder) for folder in (".", "platforms", "kernels"))
+    environment = os.environ | {"PYTHONPATH": paths} | variables
+    command = [sys.executable, *map(str, words)]
+    return subprocess.check_output(command, cwd=ROOT, env=environment, text=True)
+
+
 def tokens_of(outputs):
     return [sample.token_ids for output in outputs for sample in output.outputs]
 
 
 class Oracle:
-    """PEFT in float32, with a fresh base model for each adapter."""
+    """PEFT, in float32 by default, with a fresh base model for each adapter."""
 
-    def __init__(self, model):
-        self._folder, self._models = model, {}
+    def __init__(self, model, dtype=torch.float32):
+        self._folder, self._dtype, self._models = model, dtype, {}
 
     def model(self, adapter=None):
         path = adapter and adapter.path
         if path not in self._models:
-            base = AutoModelForCausalLM.from_pretrained(self._folder, dtype=torch.float32)
+            base = AutoModelForCausalLM.from_pretrained(self._folder, dtype=self._dtype)
             self._models[path] = (PeftModel.from_pretrained(base, path) if path else base).eval()
         return self._models[path]
 
     @torch.no_grad()
     def logits(self, token_ids, adapter=None):
-        return self.model(adapter)(torch.tensor([token_ids])).logits[0]
+        return self.model(adapter)(torch.tensor([token_ids])).logits[0].float()
 
     def output_logprobs(self, output, sample, adapter):
         logits = self.logits(output.prompt_token_ids + sample.token_ids[:-1], adapter)

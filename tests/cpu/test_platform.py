@@ -1,7 +1,5 @@
 """What is particular to the CPU platform: memory, kernel choice and exact repeatability."""
 
-import os
-import subprocess
 import sys
 
 import psutil
@@ -9,7 +7,15 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from tests.support import ROOT, Oracle, copy_adapter, greedy, random_prompts, save_model, tokens_of
+from tests.support import (
+    Oracle,
+    copy_adapter,
+    greedy,
+    random_prompts,
+    run_python,
+    save_model,
+    tokens_of,
+)
 from vllm_lora import LLM
 from vllm_lora.exceptions import GenerationError
 from vllm_lora_cpu import worker
@@ -101,11 +107,10 @@ def test_kernels_conform_on_avx2():
 
     if TARGET.name != "AVX-512":
         pytest.skip(f"the main suite already runs on {TARGET.name}")
-    narrowed = os.environ | {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma,+f16c"}
+    narrowed = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma,+f16c"}
     program = (
         "import pytest; from vllm_lora_kernels.cpu.target import TARGET\n"
         "assert TARGET.name == 'AVX2'\n"
         "raise SystemExit(pytest.main(['-q', '-k', 'cpu', 'tests/kernels']))"
     )
-    narrowed["PYTHONPATH"] = str(ROOT / "kernels")
-    subprocess.run([sys.executable, "-c", program], cwd=ROOT, env=narrowed, check=True)
+    assert "passed" in run_python("-c", program, **narrowed)

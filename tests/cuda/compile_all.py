@@ -95,7 +95,9 @@ def launch_everything(compiler, gpu, dtype, stored):
     ops = CudaOps(gpu, dtype, AdapterPool(shape, gpu))
     for rows, rank in (1, 16), (500, 16), (500, 512):
         plan = ops.plan_lora([Segment(0, rows, PooledAdapter(0, rank, -1), 1.0)])
-        ops.project(empty(rows, 4096), empty(4096, 4096), None, Slices(0, np.array([0, 4096])), plan)
+        ops.project(
+            empty(rows, 4096), empty(4096, 4096), None, Slices(0, np.array([0, 4096])), plan
+        )
     for width in 576, 4096, 8192:
         for update in None, empty(3, width):
             ops.rms_norm(empty(3, width, dtype=FP32), update, empty(width, dtype=FP32), 1e-5)

@@ -1,8 +1,8 @@
 """A stand-in for `torch.cuda`, so that the real `Gpu` class runs where there is none.
 
-Graphs are recorded and replayed with the addresses and numbers they had at capture. On the "cpu"
-device, kernels run under the interpreter. On "meta" nothing is computed, a model of any size fits,
-and reading a device value or mixing it with the host's is an error, as is any copy that would block.
+Graphs are recorded, and replayed with the addresses and numbers they had at capture. On the "cpu"
+device, kernels run under the interpreter. On "meta" nothing is computed and a model of any size
+fits; reading a device value, or mixing it with the host's, is an error there.
 """
 
 import threading

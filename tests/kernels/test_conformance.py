@@ -1,169 +1,203 @@
 """Every `Ops` implementation against float64 formulas."""
 
-import itertools
-
 import numpy as np
 import pytest
 import torch
 
-from vllm_lora_kernels import cpu
-from vllm_lora_kernels.ops import LoraWeights, PagedLayout, Segment, Slices
+from tests.cuda.interpreter import CUDA, HAS_GPU, needs_gpu
+from tests.kernels.backends import (
+    Backend,
+    CudaBackend,
+    attention_formula,
+    layout_of,
+    lora_problem,
+    no_rotation,
+    rows_of,
+)
+from vllm_lora_kernels.ops import Slices
 from vllm_lora_kernels.reference import ReferenceOps
 
-DTYPES = [torch.float32, torch.bfloat16, torch.float16]
+FP32, BF16, FP16 = DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 
 
-@pytest.fixture(params=["reference", "cpu-1-thread", "cpu-3-threads"])
-def ops(request, monkeypatch):
+@pytest.fixture(
+    params=[
+        "reference",
+        "cpu-1-thread",
+        "cpu-3-threads",
+        pytest.param("cuda-float32", marks=CUDA),
+        pytest.param("cuda-float16", marks=CUDA),
+        pytest.param("cuda-bfloat16", marks=[*CUDA, needs_gpu]),
+        pytest.param("reference-cuda", marks=[*CUDA, needs_gpu]),
+    ]
+)
+def backend(request, monkeypatch):
     torch.manual_seed(0)
-    if request.param == "reference":
-        return ReferenceOps()
-    monkeypatch.setattr(cpu, "_PARALLEL_VALUES", 0)
-    return cpu.CpuOps(int(request.param.split("-")[1]))
+    kind, _, detail = request.param.partition("-")
+    if kind == "cuda":
+        backend = CudaBackend(getattr(torch, detail))
+        with backend.gpu.selected():
+            yield backend
+    elif kind == "cpu":
+        from vllm_lora_kernels import cpu
 
-
-def assert_matches(actual, expected):
-    assert actual.dtype == torch.float32
-    assert actual.is_contiguous()
-    torch.testing.assert_close(actual.double(), expected, rtol=1e-5, atol=2e-5)
+        monkeypatch.setattr(cpu, "_PARALLEL_VALUES", 0)
+        yield Backend(cpu.CpuOps(int(detail[0])))
+    else:
+        yield Backend(ReferenceOps(detail or "cpu"), detail or "cpu")
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-def test_linear(ops, dtype):
+def test_linear(backend, dtype):
+    ops, put, dtype = backend.ops, backend.put, backend.weight_type(dtype)
     shapes = [(1, 1, 1), (5, 33, 7), (7, 64, 128), (32, 576, 192), (203, 1601, 130)]
     for rows, in_features, out_features in shapes + [(n, 24, 70) for n in range(1, 14)]:
-        x, bias = torch.randn(rows, in_features), torch.randn(out_features)
+        x, bias = backend.randn(rows, in_features), backend.randn(out_features)
         weight = (torch.randn(out_features, in_features) / in_features**0.5).to(dtype)
         expected = x.double() @ weight.double().T
-        assert_matches(ops.linear(x, ops.pack(weight), None), expected)
-        assert_matches(ops.linear(x, ops.pack(weight), bias), expected + bias)
+        backend.check(ops.linear(put(x), ops.pack(weight), None), expected, FP32)
+        backend.check(ops.linear(put(x), ops.pack(weight), put(bias)), expected + bias, FP32)
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-def test_embed(ops, dtype):
-    table, token_ids = torch.randn(203, 19).to(dtype), torch.randperm(203)
-    assert torch.equal(ops.embed(token_ids, ops.pack(table)), table[token_ids].float())
+def test_embed(backend, dtype):
+    table, token_ids = torch.randn(203, 19).to(backend.weight_type(dtype)), torch.randperm(203)
+    rows = backend.ops.embed(backend.put(token_ids), backend.ops.pack(table))
+    assert rows.dtype == FP32
+    assert torch.equal(rows.cpu(), table[token_ids].float())
 
 
-def random_adapter(ranks, in_features, widths, dtype):
-    factors = [
-        ((torch.randn(rank, in_features) / 8).to(dtype), (torch.randn(width, rank) / 8).to(dtype))
-        for rank, width in zip(ranks, widths, strict=True)
-    ]
-    sizes = [a.numel() + b.numel() for a, b in factors]
-    weights = LoraWeights(
-        data=torch.cat([part.flatten() for a, b in factors for part in (a, b.T)]),
-        offsets=np.cumsum([0, *sizes[:-1]]),
-        ranks=np.array(ranks),
-        scales=np.linspace(0.5, 2, len(ranks), dtype=np.float32),
-    )
-    return weights, factors
-
-
-@pytest.mark.parametrize("in_features", [3, 64, 83])
-def test_lora_with_mixed_ranks_types_and_base_rows(ops, in_features):
-    widths = [9, 150, 23, 64]  # The first module belongs to another layer.
-    bounds = np.cumsum([0, *widths[1:]])
-    x, y = torch.randn(100, in_features), torch.randn(100, bounds[-1])
-    expected, segments = y.double(), []
+@pytest.mark.parametrize(
+    ("in_features", "widths"),
+    [(3, [9, 150, 23, 64]), (83, [9, 150, 23, 64]), (144, [16, 272, 32, 64])],
+    ids=str,
+)
+def test_lora_with_mixed_ranks_types_and_base_rows(backend, in_features, widths):
     cases = [
-        (2, 3, [4, 3, 0, 1], torch.bfloat16, 1.0),
-        (3, 3, [4, 8, 8, 8], torch.bfloat16, 1.0),
-        (3, 60, [0, 16, 40, 5], torch.float32, 0.5),
-        (62, 69, [2, 0, 0, 0], torch.float16, 1.0),
-        (69, 80, [1, 130, 2, 7], torch.float16, -1.0),
-        (80, 99, [1, 16, 16, 16], torch.bfloat16, 2.0),
+        (2, 3, [4, 3, 0, 1], BF16, 1.0),
+        (3, 3, [4, 8, 8, 8], BF16, 1.0),
+        (3, 60, [0, 16, 40, 5], FP32, 0.5),
+        (62, 69, [2, 0, 0, 0], FP16, 1.0),
+        (69, 80, [1, 130, 2, 7], FP16, -1.0),
+        (80, 99, [1, 16, 16, 16], BF16, 2.0),
     ]
-    for start, stop, ranks, dtype, scale in cases:
-        weights, factors = random_adapter(ranks, in_features, widths, dtype)
-        segments.append(Segment(start, stop, weights, scale))
-        for module, (left, right) in enumerate(itertools.pairwise(bounds), start=1):
-            a, b = factors[module]
-            delta = x[start:stop].double() @ a.double().T @ b.double().T
-            expected[start:stop, left:right] += scale * float(weights.scales[module]) * delta
-    base_rows = [0, 1, 60, 61, 99]
-    before = y[base_rows]
-    ops.add_lora(y, x, Slices(1, bounds), ops.plan_lora(segments))
-    assert_matches(y, expected)
-    assert torch.equal(y[base_rows], before)
+    x = backend.randn(100, in_features)
+    segments, bounds, update = lora_problem(backend, x, widths, cases)
+    weight = backend.randn(bounds[-1], in_features) / in_features**0.5
+    ops, bias = backend.ops, backend.randn(bounds[-1])
+    arguments = backend.put(x), ops.pack(weight), backend.put(bias), Slices(1, bounds)
+    y, base = (ops.project(*arguments, ops.plan_lora(chosen)) for chosen in (segments, []))
+    backend.check(base, x.double() @ weight.double().T + bias)
+    backend.check(y, x.double() @ weight.double().T + bias + update)
+    base_rows = [0, 1, 60, 61, 65, 99]
+    assert torch.equal(y[base_rows], base[base_rows])
 
 
-@pytest.mark.parametrize("width", [1, 37, 576])
-def test_rms_norm(ops, width):
-    x, update, weight = torch.randn(5, width), torch.randn(5, width), torch.randn(width)
-    for addend in (None, update):
-        total = x.double() + (0 if addend is None else addend)
-        expected = total / (total.square().mean(-1, keepdim=True) + 1e-2).sqrt() * weight
-        assert_matches(ops.rms_norm(x, addend, weight, 1e-2), expected)
-        assert_matches(x, total)
-
-
-def test_silu_and_mul(ops):
-    x = torch.randn(7, 2 * 101) * 4
-    x[0, :4] = torch.tensor([-1e4, -90, 90, 1e4])
-    gate, up = x.double().chunk(2, dim=-1)
-    assert_matches(ops.silu_and_mul(x), gate * torch.sigmoid(gate) * up)
-
-
-@pytest.mark.parametrize(("head_size", "rotated"), [(64, 64), (10, 10), (80, 32)])
-def test_rotate(ops, head_size, rotated):
-    qkv, angles = torch.randn(5, 7 * head_size), torch.randn(5, rotated // 2)
-    expected = qkv.double().view(5, 7, head_size)
-    halves = expected[:, :5, :rotated]
-    turned = torch.complex(*halves.chunk(2, dim=-1)) * torch.exp(1j * angles.double())[:, None]
-    halves.copy_(torch.cat([turned.real, turned.imag], dim=-1))
-    ops.rotate(qkv, torch.cat([angles.cos(), angles.sin()], dim=-1), 5, head_size)
-    assert_matches(qkv, expected.flatten(1))
-
-
-def attend(ops, cache, tables, block_size, sequences, spans, scale):
-    """Run rows `spans[s]` of each sequence as one step."""
-    positions = [np.arange(*span) for span in spans]
-    slots = [
-        t[p // block_size] * block_size + p % block_size
-        for t, p in zip(tables, positions, strict=True)
-    ]
-    starts = np.cumsum([0, *map(len, positions)])
-    plan = ops.plan_attention(
-        PagedLayout(starts, np.concatenate(positions), np.concatenate(slots), tables)
+@pytest.mark.parametrize("width", [1, 37, 576, 4100])
+def test_rms_norm(backend, width):
+    x, update, weight = (
+        backend.put(torch.randn(5, width)),
+        backend.randn(5, width),
+        torch.randn(width),
     )
-    qkv = torch.cat([rows[slice(*span)] for rows, span in zip(sequences, spans, strict=True)])
-    ops.write_kv(qkv, cache, plan)
-    return ops.attention(qkv, cache, plan, scale)
+    for addend in (None, update):
+        total = x.cpu().double() + (0 if addend is None else addend)
+        expected = total / (total.square().mean(-1, keepdim=True) + 1e-2).sqrt() * weight
+        normed = backend.ops.rms_norm(x, backend.put(addend), backend.put(weight), 1e-2)
+        backend.check(normed, expected)
+        backend.check(x, total, FP32)
+
+
+@pytest.mark.parametrize("width", [101, 2100])
+def test_silu_and_mul(backend, width):
+    x = backend.randn(7, 2 * width) * 4
+    x[0, :4], x[0, width : width + 4] = torch.tensor([-1e4, -90, 90, 1e4]), 1.5
+    gate, up = x.double().chunk(2, dim=-1)
+    backend.check(backend.ops.silu_and_mul(backend.put(x)), gate * torch.sigmoid(gate) * up)
+
+
+def attend(backend, cache, layout, qkv, scale, window=None, cos_sin=None):
+    ops, qkv = backend.ops, backend.put(qkv)
+    plan = ops.plan_attention(layout)
+    ops.write_kv(
+        qkv, backend.put(no_rotation(len(qkv)) if cos_sin is None else cos_sin), cache, plan
+    )
+    return ops.attention(qkv, cache, plan, scale, window)
+
+
+@pytest.mark.parametrize(("head_size", "rotated"), [(64, 64), (10, 10), (80, 32), (96, 96)])
+def test_queries_and_keys_are_rotated(backend, head_size, rotated):
+    qkv, angles = backend.randn(20, 8 * head_size), torch.randn(20, rotated // 2)
+    turned = qkv.double().view(20, 8, head_size)
+    halves = turned[:, :6, :rotated]
+    pairs = torch.complex(*halves.chunk(2, dim=-1)) * torch.exp(1j * angles.double())[:, None]
+    halves.copy_(torch.cat([pairs.real, pairs.imag], dim=-1))
+    cache = backend.ops.allocate_kv(2, 16, 2, head_size, backend.dtype)
+    layout, scale = layout_of(np.array([[1, 0]]), 16, [(0, 20)]), head_size**-0.5
+    cos_sin = torch.cat([angles.cos(), angles.sin()], dim=-1)
+    out = attend(backend, cache, layout, qkv, scale, cos_sin=cos_sin)
+    backend.check(out, attention_formula(turned.flatten(1), 4, 2, torch.float64, scale))
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize(
-    ("heads", "kv_heads", "head_size", "block_size"),
-    [(9, 3, 64, 16), (2, 2, 80, 32), (7, 1, 6, 1), (4, 2, 128, 5)],
+    ("heads", "kv_heads", "head_size", "block_size", "window"),
+    [
+        (9, 3, 64, 16, None),
+        (2, 2, 80, 32, None),
+        (7, 1, 6, 1, 40),
+        (2, 1, 96, 16, 1),
+        (4, 2, 128, 5, 70),
+    ],
 )
-def test_attention_over_scattered_blocks(ops, dtype, heads, kv_heads, head_size, block_size):
-    lengths, splits = [2, 17, 150, 33], [1, 16, 70, 1]
-    per_sequence = -(-max(lengths) // block_size)
+def test_attention_over_scattered_blocks(
+    backend, dtype, heads, kv_heads, head_size, block_size, window
+):
+    """Three steps: prompts, then chunks over a cached prefix beside decodes, then decodes."""
+    if isinstance(backend, CudaBackend) and dtype != backend.dtype:
+        if head_size != 80 or (dtype == BF16 and not HAS_GPU):
+            pytest.skip("one shape covers a cache of another type")
+    cuts = [(0, 1, 2, 3), (0, 16, 17, 18), (0, 133, 150, 151), (0, 1, 33, 34)]
+    per_sequence = -(-151 // block_size)
     tables = np.random.default_rng(0).permutation(4 * per_sequence).reshape(4, per_sequence)
-    cache = ops.allocate_kv(tables.size, block_size, kv_heads, head_size, dtype)
+    cache = backend.ops.allocate_kv(tables.size, block_size, kv_heads, head_size, dtype)
     for stale in cache:
         stale.fill_(torch.nan)
-    sequences = [torch.randn(n, (heads + 2 * kv_heads) * head_size) for n in lengths]
-    scale, expected = 2 / head_size**0.5, []
+    sequences = [backend.randn(cut[-1], (heads + 2 * kv_heads) * head_size) for cut in cuts]
+    scale = 2 / head_size**0.5
+    expected = [attention_formula(s, heads, kv_heads, dtype, scale, window) for s in sequences]
+    for step in range(3):
+        spans = [cut[step : step + 2] for cut in cuts]
+        layout = layout_of(tables, block_size, spans)
+        out = attend(backend, cache, layout, rows_of(sequences, spans), scale, window)
+        backend.check(out, rows_of(expected, spans))
+
+
+@pytest.mark.parametrize("window", [None, 20, 300])
+def test_decoding_a_long_context_beside_a_short_one(backend, window):
+    """18 query heads share the key/value head, and scores reach past what float16 can hold."""
+    sequences = [backend.randn(length, 20 * 16) for length in (700, 5)]
+    expected = [attention_formula(s, 18, 1, backend.dtype, 0.25, window) for s in sequences]
     for rows in sequences:
-        q, k, v = rows.view(len(rows), -1, head_size).split([heads, kv_heads, kv_heads], dim=1)
-        k, v = (part.to(dtype).double().repeat_interleave(heads // kv_heads, 1) for part in (k, v))
-        weights = (torch.einsum("thd,chd->htc", q.double(), k) * scale).exp().tril()
-        mixed = torch.einsum("htc,chd->thd", weights / weights.sum(-1, keepdim=True), v)
-        expected.append(mixed.flatten(1))
-    for spans in [(0, split) for split in splits], list(zip(splits, lengths, strict=True)):
-        wanted = torch.cat([rows[slice(*span)] for rows, span in zip(expected, spans, strict=True)])
-        assert_matches(attend(ops, cache, tables, block_size, sequences, spans, scale), wanted)
+        rows[:, : 19 * 16] *= 128
+    tables = np.random.default_rng(0).permutation(88).reshape(2, 44)
+    ops, cache = backend.ops, backend.ops.allocate_kv(88, 16, 1, 16, backend.dtype)
+    past, last = [(0, 699), (0, 4)], [(699, 700), (4, 5)]
+    plan = ops.plan_attention(layout_of(tables, 16, past))
+    ops.write_kv(backend.put(rows_of(sequences, past)), backend.put(no_rotation(703)), cache, plan)
+    layout = layout_of(tables, 16, last)
+    out = attend(backend, cache, layout, rows_of(sequences, last), 0.25 / 128**2, window)
+    backend.check(out, rows_of(expected, last))
 
 
 @pytest.mark.parametrize("column", [16, 32], ids=["key", "value"])
 @pytest.mark.parametrize("value", [1e5, -1e5, torch.nan])
-def test_cache_overflow_becomes_nan_only_for_rows_that_attend_to_it(ops, column, value):
-    sequences = [torch.rand(20, 48), torch.rand(20, 48)]
-    sequences[0][3, column] = value
-    cache, tables = ops.allocate_kv(4, 16, 1, 16, torch.float16), np.arange(4).reshape(2, 2)
-    out = attend(ops, cache, tables, 16, sequences, [(0, 20)] * 2, 1.0)
+def test_cache_overflow_becomes_nan_only_for_rows_that_attend_to_it(backend, column, value):
+    qkv = torch.rand(40, 48)
+    qkv[3, column] = value
+    cache = backend.ops.allocate_kv(4, 16, 1, 16, FP16)
+    layout = layout_of(np.arange(4).reshape(2, 2), 16, [(0, 20)] * 2)
+    out = attend(backend, cache, layout, qkv.to(backend.dtype), 1.0)
     assert out[3:20].isnan().any(dim=1).all()
     assert out[:3].isfinite().all()
     assert out[20:].isfinite().all()

@@ -32,9 +32,7 @@ def paged_layout(sequences: list[SequenceStep], block_size: int) -> PagedLayout:
     return PagedLayout(query_starts, positions, slots, tables)
 
 
-def lora_segments(
-    sequences: list[SequenceStep], adapters: Mapping[str, Any]
-) -> list[Segment]:
+def lora_segments(sequences: list[SequenceStep], adapters: Mapping[str, Any]) -> list[Segment]:
     segments, start = [], 0
     for (digest, scale), members in groupby(sequences, key=_adapter_and_scale):
         stop = start + sum(member.stop - member.start for member in members)

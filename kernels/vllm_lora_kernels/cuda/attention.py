@@ -18,7 +18,7 @@ from vllm_lora_kernels.cuda.attention_plan import (
     TILE_FIELDS,
     AttentionPlan,
 )
-from vllm_lora_kernels.cuda.dot import add_product, uses_tensor_cores
+from vllm_lora_kernels.cuda.common import add_product, options, uses_tensor_cores
 from vllm_lora_kernels.ops import KVCache
 
 
@@ -56,12 +56,11 @@ def attend(qkv: Tensor, cache: KVCache, plan: AttentionPlan, scale: float, windo
                 KEYS=keys,
                 DIMS=dims,
                 IN_PIECES=is_decode,
-                num_warps=warps,
-                num_stages=stages,
+                **options(warps, stages),
             )
     if plan.num_merges:
         _merge[(plan.num_merges, heads)](
-            out, sums, stats, plan.merges, heads, head_size, dims, MAX_PIECES, num_warps=8
+            out, sums, stats, plan.merges, heads, head_size, dims, MAX_PIECES, **options(8)
         )
     return out
 

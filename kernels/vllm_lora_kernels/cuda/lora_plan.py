@@ -19,12 +19,13 @@ class Tiles(NamedTuple):
     depth: int  # Inputs in one step of the shrink.
     columns: int  # Outputs of one expand task.
     max_splits: int  # Of the inputs, among shrink tasks.
+    expand_warps: int
 
 
-_FEW_ROWS = Tiles(rows=16, ranks=16, depth=128, columns=256, max_splits=8)
-_MANY_ROWS = Tiles(rows=64, ranks=16, depth=128, columns=128, max_splits=4)
-_HIGH_RANKS = Tiles(rows=64, ranks=64, depth=64, columns=128, max_splits=2)
-_FP32 = Tiles(rows=16, ranks=16, depth=32, columns=128, max_splits=8)
+_FEW_ROWS = Tiles(rows=16, ranks=16, depth=128, columns=256, max_splits=8, expand_warps=4)
+_MANY_ROWS = Tiles(rows=64, ranks=16, depth=128, columns=128, max_splits=4, expand_warps=8)
+_HIGH_RANKS = Tiles(rows=64, ranks=64, depth=64, columns=64, max_splits=2, expand_warps=8)
+_FP32 = Tiles(rows=16, ranks=16, depth=32, columns=128, max_splits=8, expand_warps=8)
 # Segments that average more rows than this fill the larger tiles.
 FEW_ROWS = 32
 # Ranks above this take the wide tile, which reads the activations a quarter as often.
@@ -62,7 +63,9 @@ def plan(
     else:
         tiles = _MANY_ROWS if max_rank <= LOW_RANK else _HIGH_RANKS
 
-    chunk_list, part_list, adapted = [], [], 0
+    chunk_list: list[int] = []
+    part_list: list[int] = []
+    adapted = 0
     scales = np.array([segment.scale for segment in segments], np.float32).view(np.int32).tolist()
     for (start, stop, adapter, _), scale in zip(segments, scales, strict=True):
         adapted |= adapter.adapted

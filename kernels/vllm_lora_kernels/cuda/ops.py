@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from vllm_lora_kernels.cuda import attention, attention_plan, lora_plan, rowwise, sgmv
 from vllm_lora_kernels.cuda.attention_plan import AttentionPlan
-from vllm_lora_kernels.cuda.dot import uses_tensor_cores
+from vllm_lora_kernels.cuda.common import uses_tensor_cores
 from vllm_lora_kernels.cuda.gpu import Gpu
 from vllm_lora_kernels.cuda.lora_plan import LoraPlan
 from vllm_lora_kernels.cuda.pool import AdapterPool

@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from vllm_lora_kernels.cuda.common import options
 from vllm_lora_kernels.ops import KVCache
 
 _TILE_VALUES = 2048
@@ -16,7 +17,9 @@ def rms_norm(
     (num_rows, width), out = x.shape, torch.empty_like(x, dtype=dtype)
     grid, rows, columns = _tile(num_rows, width)
     warps = 4 if columns <= _TILE_VALUES else 16
-    _rms_norm[(grid,)](out, x, update, weight, eps, num_rows, width, rows, columns, num_warps=warps)
+    _rms_norm[(grid,)](
+        out, x, update, weight, eps, num_rows, width, rows, columns, **options(warps)
+    )
     return out
 
 
@@ -24,7 +27,9 @@ def silu_and_mul(x: Tensor) -> Tensor:
     num_rows, width = len(x), x.shape[1] // 2
     out = x.new_empty(num_rows, width)
     grid, rows, columns = _tile(num_rows, min(width, _TILE_VALUES))
-    _silu_and_mul[(grid, -(-width // columns))](out, x, num_rows, width, rows, columns, num_warps=8)
+    _silu_and_mul[(grid, -(-width // columns))](
+        out, x, num_rows, width, rows, columns, **options(8)
+    )
     return out
 
 
@@ -46,7 +51,7 @@ def write_kv(qkv: Tensor, cos_sin: Tensor, cache: KVCache, slots: Tensor) -> Non
         HALF=cos_sin.shape[1] // 2,
         ROWS=rows,
         DIMS=dims,
-        num_warps=8,
+        **options(8),
     )
 
 

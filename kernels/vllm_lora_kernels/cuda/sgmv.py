@@ -11,13 +11,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from vllm_lora_kernels.cuda.dot import add_product
+from vllm_lora_kernels.cuda.common import add_product, options
 from vllm_lora_kernels.cuda.lora_plan import LoraPlan
 from vllm_lora_kernels.cuda.pool import AdapterPool
 from vllm_lora_kernels.ops import Slices
 
-# Shrink shares the card with the base product; expand has it alone.
-_SHRINK_PROGRAMS_PER_PROCESSOR, _EXPAND_PROGRAMS_PER_PROCESSOR = 4, 8
+# A task is a short chain of dependent loads, so a processor must hold several programs to keep
+# memory busy. Four of four warps fit if a thread has this many registers.
+_PROGRAMS_PER_PROCESSOR, _MAX_REGISTERS = 4, 128
 # Fewer slices are padded to this many, so that one compiled kernel serves every projection.
 _USUAL_SLICES = 3
 # Triton would compile again whenever one of these became 1 or a multiple of 16.
@@ -35,7 +36,7 @@ def shrink(
     partials: Tensor, x: Tensor, slices: Slices, plan: LoraPlan, pool: AdapterPool, processors: int
 ) -> None:
     max_tasks = plan.max_parts * partials.shape[0] * partials.shape[1]
-    _shrink[(min(max_tasks, _SHRINK_PROGRAMS_PER_PROCESSOR * processors),)](
+    _shrink[(min(max_tasks, _PROGRAMS_PER_PROCESSOR * processors),)](
         partials,
         x,
         plan.counts,
@@ -48,8 +49,7 @@ def shrink(
         RANKS=plan.tiles.ranks,
         DEPTH=plan.tiles.depth,
         ALIGN=pool.shape.align,
-        num_warps=4,
-        num_stages=3,
+        **options(4, 3),
     )
 
 
@@ -64,7 +64,7 @@ def expand(
 ) -> None:
     widths = [right - left for left, right in pairwise(slices.bounds.tolist())]
     num_tiles = sum(-(-width // plan.tiles.columns) for width in widths)
-    _expand[(min(plan.max_chunks * num_tiles, _EXPAND_PROGRAMS_PER_PROCESSOR * processors),)](
+    _expand[(min(plan.max_chunks * num_tiles, _PROGRAMS_PER_PROCESSOR * processors),)](
         y,
         partials,
         plan.counts,
@@ -81,8 +81,8 @@ def expand(
         COLUMNS=plan.tiles.columns,
         MAX_SPLITS=plan.tiles.max_splits,
         ALIGN=pool.shape.align,
-        num_warps=4 if plan.tiles.rows == 16 else 8,
-        num_stages=2,
+        maxnreg=_MAX_REGISTERS,
+        **options(plan.tiles.expand_warps),
     )
 
 

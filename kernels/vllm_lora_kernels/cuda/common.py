@@ -1,8 +1,13 @@
-"""The matrix product that the kernels share."""
+"""What the kernels share: their compiler options and their matrix product."""
 
 import torch
 import triton
 import triton.language as tl
+
+
+def options(warps: int, stages: int = 1) -> dict[str, int]:
+    # Fused multiply-add is named because Triton's default for it is changing.
+    return {"num_warps": warps, "num_stages": stages, "enable_fp_fusion": True}
 
 
 def uses_tensor_cores(first: torch.dtype, second: torch.dtype) -> bool:
