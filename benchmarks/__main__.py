@@ -7,13 +7,17 @@ import random
 import statistics
 import sys
 import tempfile
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 
-from benchmarks.contenders import Ours, Peft, Remote
-from benchmarks.workloads import MODEL, OUTPUT_TOKENS, WORKLOADS, Job, fresh_job, write_adapters
+from benchmarks.contenders import Engine, Peft, Remote, load_pretrained
+from benchmarks.report import print_table
+from benchmarks.workloads import MODEL, WORKLOADS, Job, fresh_job, tokens_per_second, write_adapters
 
 TOLERANCE = 0.05
+# vllm-lora runs at its defaults, but for the size of the KV cache.
+SETTINGS = {"model": MODEL, "device": "cpu", "kv_cache_memory_bytes": 256 * 2**20}
 OURS, REFERENCE = "vllm-lora", "PEFT float32"
 
 
@@ -38,9 +42,9 @@ def main() -> int:
     machine, rows, worst_error = measure_machine(), [], 0.0
     with tempfile.TemporaryDirectory() as scratch:
         folders = write_adapters(config, Path(scratch))
-        contenders = {OURS: Remote(Ours, folders), REFERENCE: Remote(Peft, folders, "float32")}
-        if not args.no_bfloat16_peer:
-            contenders["PEFT bfloat16"] = Remote(Peft, folders, "bfloat16")
+        contenders = {OURS: Remote(Engine, folders, SETTINGS)}
+        for dtype in ["float32"] if args.no_bfloat16_peer else ["float32", "bfloat16"]:
+            contenders[f"PEFT {dtype}"] = Remote(Peft, folders, partial(load_pretrained, dtype))
         for workload in args.workloads:
             jobs = [fresh_job(workload, config.vocab_size, rng) for _ in range(args.rounds + 2)]
             speeds = _median_speeds(workload, contenders, jobs[1:])
@@ -55,9 +59,8 @@ def main() -> int:
     print(f"{_processor()}, {torch.get_num_threads()} threads; {versions}")
     print(f"F = {machine.flops / 1e9:.0f} GFLOP/s, B = {machine.bandwidth / 1e9:.0f} GB/s\n")
     header = ["Workload", *contenders, "Over best PEFT", "Limit", "Of limit", "Largest error"]
-    for row in (header, ["---"] * len(header), *rows):
-        print("| " + " | ".join(row) + " |")
-    print(f"\nPeak resident memory of {OURS}: {contenders[OURS].peak_resident_bytes / 1e9:.2f} GB")
+    print_table(header, rows)
+    print(f"Peak resident memory of {OURS}: {contenders[OURS].peak_resident_bytes / 1e9:.2f} GB")
     if worst_error > TOLERANCE:
         print(f"FAILED: log-probabilities differ from PEFT's by more than {TOLERANCE}.")
     return int(worst_error > TOLERANCE)
@@ -70,10 +73,7 @@ def _median_speeds(
     speeds: dict[str, list[float]] = {name: [] for name in contenders}
     for job in jobs:
         for name, contender in contenders.items():
-            outputs, seconds = contender.call("generate", job)
-            if [len(output) for output in outputs] != [OUTPUT_TOKENS] * len(job.prompts):
-                raise RuntimeError(f"{name} did not produce {OUTPUT_TOKENS} tokens per request.")
-            speeds[name].append(len(outputs) * OUTPUT_TOKENS / seconds)
+            speeds[name].append(tokens_per_second(job, *contender.call("generate", job)))
             print(f"{workload}, {name}: {speeds[name][-1]:.1f} tokens/s", file=sys.stderr)
     return {name: statistics.median(rounds[1:]) for name, rounds in speeds.items()}
 

@@ -1,27 +1,29 @@
-"""The engines that are compared. Each lives in a process of its own, so memory is its own too."""
+"""The engines that are compared. In a `Remote` process, an engine's memory is its own."""
 
 import multiprocessing
 import resource
 import sys
 import time
+from collections.abc import Callable
+from contextlib import nullcontext
+from importlib import import_module
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-from benchmarks.workloads import MODEL, OUTPUT_TOKENS, Job
-
-KV_CACHE_BYTES = 256 * 2**20
+from benchmarks.workloads import MODEL, Job
 
 
-class Ours:
-    """Default settings, but for the size of the KV cache."""
+class Engine:
+    """vllm-lora, or vLLM through the same calls."""
 
-    def __init__(self, folders: list[str]) -> None:
-        from vllm_lora import LLM
-        from vllm_lora.lora.request import LoRARequest
-
-        self._llm = LLM(MODEL, enable_lora=True, device="cpu", kv_cache_memory_bytes=KV_CACHE_BYTES)
-        self._adapters = [LoRARequest(path, i, path) for i, path in enumerate(folders, 1)]
+    def __init__(
+        self, folders: list[str], settings: dict[str, Any], package: str = "vllm_lora"
+    ) -> None:
+        self._package = import_module(package)
+        self.llm = self._package.LLM(enable_lora=True, **settings)
+        request = import_module(f"{package}.lora.request").LoRARequest
+        self._adapters = [request(path, i, path) for i, path in enumerate(folders, 1)]
 
     def generate(self, job: Job) -> list[list[int]]:
         return [sample.token_ids for sample in self._run(job, logprobs=None)]
@@ -32,55 +34,59 @@ class Ours:
             for s in self._run(job, logprobs=0)
         ]
 
-    def _run(self, job: Job, logprobs: int | None) -> list[Any]:
-        from vllm_lora import SamplingParams
-
-        outputs = self._llm.generate(
-            job.prompts,
-            SamplingParams(
-                temperature=0, max_tokens=OUTPUT_TOKENS, ignore_eos=True, logprobs=logprobs
+    def arguments(self, job: Job, logprobs: int | None = None) -> dict[str, Any]:
+        """For `LLM.generate`."""
+        return {
+            "prompts": [{"prompt_token_ids": prompt} for prompt in job.prompts],
+            "sampling_params": self._package.SamplingParams(
+                temperature=0, max_tokens=job.output_tokens, ignore_eos=True, logprobs=logprobs
             ),
-            lora_request=[
-                None if index is None else self._adapters[index] for index in job.adapters
-            ],
-            use_tqdm=False,
-        )
-        return [output.outputs[0] for output in outputs]
+            "lora_request": [None if i is None else self._adapters[i] for i in job.adapters],
+            "use_tqdm": False,
+        }
+
+    def _run(self, job: Job, logprobs: int | None) -> list[Any]:
+        return [output.outputs[0] for output in self.llm.generate(**self.arguments(job, logprobs))]
+
+
+def load_pretrained(dtype: str) -> Any:
+    from transformers import AutoModelForCausalLM
+
+    return AutoModelForCausalLM.from_pretrained(MODEL, dtype=dtype)
 
 
 class Peft:
-    """The fastest way that PEFT has for each batch: the bare model for no adapter, weights merged
-    beforehand for one, and `adapter_names` for several."""
+    """The fastest way that PEFT has for each batch: a bare model for no adapter or for one, whose
+    weights are merged beforehand, and `adapter_names` for several."""
 
-    def __init__(self, folders: list[str], dtype: str) -> None:
+    def __init__(self, folders: list[str], load_base: Callable[[], Any]) -> None:
         from peft import PeftModel
-        from transformers import AutoModelForCausalLM
 
-        def base() -> Any:
-            return AutoModelForCausalLM.from_pretrained(MODEL, dtype=dtype)
-
-        self._base = base()
-        self._merged = PeftModel.from_pretrained(base(), folders[0]).merge_and_unload()
-        self._mixed = PeftModel.from_pretrained(
-            base(), folders[0], _name(0), autocast_adapter_dtype=False
-        )
+        self._merged = PeftModel.from_pretrained(load_base(), folders[0]).merge_and_unload()
+        options = {"autocast_adapter_dtype": False, "low_cpu_mem_usage": True}
+        self._mixed = PeftModel.from_pretrained(load_base(), folders[0], _name(0), **options)
         for index, folder in enumerate(folders[1:], 1):
-            self._mixed.load_adapter(folder, _name(index), autocast_adapter_dtype=False)
+            self._mixed.load_adapter(folder, _name(index), **options)
         self._mixed.eval()
+
+    def widen(self) -> None:
+        """From here on `score` is in float32, and there is no room to `generate`."""
+        del self._merged
+        self._mixed.float()
 
     def generate(self, job: Job) -> list[list[int]]:
         import torch
 
         model, options = self._mixed, {"adapter_names": [_name(index) for index in job.adapters]}
         if set(job.adapters) in ({None}, {0}):
-            model, options = (self._base if job.adapters[0] is None else self._merged), {}
-        prompts = torch.tensor(job.prompts)
+            model, options = self._merged, {}
+        prompts = torch.tensor(job.prompts, device=model.device)
         with torch.inference_mode():
             tokens = model.generate(
                 input_ids=prompts,
                 attention_mask=torch.ones_like(prompts),
                 do_sample=False,
-                max_new_tokens=OUTPUT_TOKENS,
+                max_new_tokens=job.output_tokens,
                 eos_token_id=None,
                 **options,
             )
@@ -92,10 +98,10 @@ class Peft:
 
         if adapter is not None:
             self._mixed.set_adapter(_name(adapter))
-        model = self._base if adapter is None else self._mixed
-        with torch.no_grad():
-            logits = model(torch.tensor([prompt + output[:-1]]), logits_to_keep=len(output)).logits
-        logprobs = logits[0].log_softmax(-1)
+        tokens = torch.tensor([prompt + output[:-1]], device=self._mixed.device)
+        with torch.no_grad(), self._mixed.disable_adapter() if adapter is None else nullcontext():
+            logits = self._mixed(tokens, logits_to_keep=len(output)).logits
+        logprobs = logits[0].float().log_softmax(-1)
         return logprobs[range(len(output)), output].tolist(), logprobs.amax(-1).tolist()
 
 

@@ -21,11 +21,19 @@ WORKLOADS: dict[str, list[int | None]] = {
 class Job(NamedTuple):
     prompts: list[list[int]]
     adapters: list[int | None]
+    output_tokens: int
 
 
 def fresh_job(workload: str, vocab_size: int, rng: random.Random) -> Job:
-    adapters = WORKLOADS[workload]
-    return Job([rng.choices(range(100, vocab_size), k=PROMPT_TOKENS) for _ in adapters], adapters)
+    adapters = list(WORKLOADS[workload])
+    prompts = [rng.choices(range(100, vocab_size), k=PROMPT_TOKENS) for _ in adapters]
+    return Job(prompts, adapters, OUTPUT_TOKENS)
+
+
+def tokens_per_second(job: Job, outputs: list[list[int]], seconds: float) -> float:
+    if [len(output) for output in outputs] != [job.output_tokens] * len(job.prompts):
+        raise RuntimeError(f"A contender did not produce {job.output_tokens} tokens per request.")
+    return len(outputs) * job.output_tokens / seconds
 
 
 def projection_shapes(config: Any) -> dict[str, tuple[int, int]]:

@@ -4,8 +4,8 @@ import json
 
 import torch
 from safetensors.torch import save_file
-from transformers import LlamaConfig
 
+from benchmarks.gpu.model import llama_3_8b
 from vllm_lora import LLM
 from vllm_lora.lora.request import LoRARequest
 
@@ -13,16 +13,7 @@ H100 = {"processors": 132, "total_bytes": 80 * 2**30}
 
 
 def large_llm(folder, layers=1, **settings):
-    LlamaConfig(
-        vocab_size=128256,
-        hidden_size=4096,
-        intermediate_size=14336,
-        num_hidden_layers=layers,
-        num_attention_heads=32,
-        num_key_value_heads=8,
-        max_position_embeddings=8192,
-        dtype="bfloat16",
-    ).save_pretrained(folder)
+    llama_3_8b(layers).save_pretrained(folder)
     fixed = {"load_format": "dummy", "skip_tokenizer_init": True, "enable_lora": True}
     return LLM(folder, device="cuda", **fixed | settings)
 

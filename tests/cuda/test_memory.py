@@ -52,6 +52,14 @@ def test_memory_that_others_hold_is_left_to_them(counted, tmp_path):
     assert counted.peak < 10 * GIB
 
 
+def test_a_dropped_engine_gives_its_memory_to_the_next(counted, tmp_path):
+    llm = large_llm(tmp_path, gpu_memory_utilization=0.9)
+    llm.generate([5], lora_request=large_adapter(tmp_path / "adapter", 8))
+    first = capacity(llm)
+    del llm
+    assert capacity(large_llm(tmp_path, gpu_memory_utilization=0.9)) == first
+
+
 def test_by_default_no_more_is_taken_than_can_be_used(counted, tmp_path):
     found = capacity(large_llm(tmp_path, max_num_seqs=4, max_loras=3, max_lora_rank=64))
     assert (found.num_blocks, found.max_adapters) == (4 * 8192 // 16, 3)

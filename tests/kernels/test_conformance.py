@@ -154,9 +154,10 @@ def test_attention_over_scattered_blocks(
     backend, dtype, heads, kv_heads, head_size, block_size, window
 ):
     """Three steps: prompts, then chunks over a cached prefix beside decodes, then decodes."""
-    if isinstance(backend, CudaBackend) and dtype != backend.dtype:
-        if head_size != 80 or (dtype == BF16 and not HAS_GPU):
-            pytest.skip("one shape covers a cache of another type")
+    if isinstance(backend, CudaBackend) and dtype != backend.dtype and head_size != 80:
+        pytest.skip("one shape covers a cache of another type")
+    if isinstance(backend, CudaBackend) and dtype == BF16 and not HAS_GPU:
+        pytest.skip("needs a GPU")
     cuts = [(0, 1, 2, 3), (0, 16, 17, 18), (0, 133, 150, 151), (0, 1, 33, 34)]
     per_sequence = -(-151 // block_size)
     tables = np.random.default_rng(0).permutation(4 * per_sequence).reshape(4, per_sequence)

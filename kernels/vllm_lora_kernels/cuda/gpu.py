@@ -27,6 +27,8 @@ class Gpu(Transfers):
         self._upload_stream = torch.cuda.Stream(device)
         self._capture_stream = torch.cuda.Stream(device)
         self._graph_memory = torch.cuda.graph_pool_handle()
+        # torch cannot capture into a pool again once all the graphs in it are gone.
+        self._graphs: list[torch.cuda.CUDAGraph] = []
 
     @contextmanager
     def selected(self) -> Iterator[None]:
@@ -71,6 +73,7 @@ class Gpu(Transfers):
             ),
         ):
             output = forward()
+        self._graphs.append(graph)
 
         def replay() -> Tensor:
             graph.replay()

@@ -1,0 +1,48 @@
+"""A whole decode step, scheduler and sampler included, against the memory-bandwidth limit."""
+
+import random
+import statistics
+import time
+from typing import Any
+
+from benchmarks.contenders import Engine
+from benchmarks.limit import decode_bytes
+from benchmarks.report import print_table
+from benchmarks.workloads import WORKLOADS, Job, fresh_job
+
+LEAST_SHARE_OF_LIMIT = 0.7
+MOST_OVER_BASE = {"identical": 1.15, "distinct": 1.35}
+
+
+def time_decode_steps(ours: Engine, config: Any, bandwidth: float, rounds: int) -> None:
+    rng, medians, limits = random.Random(0), {name: [] for name in WORKLOADS}, {}
+    for _ in range(rounds + 1):  # The first brings the adapters in.
+        for name in WORKLOADS:
+            job = fresh_job(name, config.vocab_size, rng)
+            medians[name].append(_median_step(ours, job))
+            context = len(job.prompts[0]) + job.output_tokens / 2
+            limits[name] = decode_bytes(config, job.adapters, context) / bandwidth
+    steps, rows = {name: statistics.median(found[1:]) for name, found in medians.items()}, []
+    for name, step in steps.items():
+        share, ratio = limits[name] / step, step / steps["base"]
+        is_met = share >= LEAST_SHARE_OF_LIMIT and ratio <= MOST_OVER_BASE.get(name, ratio)
+        figures = f"{step * 1e3:.2f}", f"{limits[name] * 1e3:.2f}", f"{share:.0%}", f"{ratio:.2f}"
+        rows.append([name, *figures, "met" if is_met else "MISSED"])
+    print_table(["Decode step", "ms", "Limit, ms", "Of limit", "Over base", "Targets"], rows)
+
+
+def _median_step(ours: Engine, job: Job) -> float:
+    """The median passes over the one step of prefill."""
+    engine, timings = ours.llm.llm_engine, []
+    arguments = ours.arguments(job)
+    params = arguments["sampling_params"]
+    params.output_kind = type(params.output_kind).FINAL_ONLY
+    for index, (prompt, adapter) in enumerate(
+        zip(arguments["prompts"], arguments["lora_request"], strict=True)
+    ):
+        engine.add_request(f"decode-{index}", prompt, params, lora_request=adapter)
+    while engine.has_unfinished_requests():
+        start = time.perf_counter()
+        engine.step()
+        timings.append(time.perf_counter() - start)
+    return statistics.median(timings)

@@ -1,0 +1,68 @@
+"""The GPU benchmark, shrunk until it runs anywhere, so that it works when a GPU is at hand."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+from transformers import LlamaConfig
+
+from benchmarks import workloads
+from tests.cuda.interpreter import CUDA
+from tests.support import ROOT
+from vllm_lora_cuda.platform import open_gpu
+from vllm_lora_kernels.cuda.pool import AdapterPool
+
+pytestmark = [*CUDA, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
+
+
+@pytest.fixture
+def run(monkeypatch):
+    from benchmarks.gpu import __main__, kernels, timing
+
+    for name, value in {"PROMPT_TOKENS": 3, "OUTPUT_TOKENS": 2, "NUM_ADAPTERS": 3}.items():
+        monkeypatch.setattr(workloads, name, value)
+    for name, adapters in {"base": [None], "identical": [0, 0], "distinct": [0, 1, 2] * 2}.items():
+        monkeypatch.setitem(workloads.WORKLOADS, name, adapters)
+    cases = {"decode": (1, [0, 1], [4, 20]), "prefill": (40, [0, 0, 1], [3, 16])}
+    monkeypatch.setattr(kernels, "CASES", cases)
+    monkeypatch.setattr(timing, "REPLAYS", 1)
+    monkeypatch.setattr(timing, "BANDWIDTH_BYTES", 2**20)
+    config = LlamaConfig(
+        vocab_size=256,
+        hidden_size=32,
+        intermediate_size=48,
+        num_hidden_layers=1,
+        num_attention_heads=2,
+        num_key_value_heads=1,
+        dtype=torch.float16,
+    )
+    return lambda *parts: __main__.run(open_gpu(), config, parts, rounds=1)
+
+
+def test_every_table_is_filled_and_the_twin_model_agrees(run, capsys):
+    assert run("kernels", "decode", "peft")
+    rows = [line.split(" | ")[0][2:] for line in capsys.readouterr().out.splitlines()]
+    assert {"decode", "prefill", "vllm-lora", "PEFT"} <= set(rows)
+    assert all(rows.count(workload) == 2 for workload in workloads.WORKLOADS)
+
+
+def test_wrong_results_fail_it(run, monkeypatch):
+    upload = AdapterPool.upload
+
+    def upload_doubled(pool, weights, place):
+        return upload(pool, type(weights)(**vars(weights) | {"scales": 2 * weights.scales}), place)
+
+    monkeypatch.setattr(AdapterPool, "upload", upload_doubled)
+    monkeypatch.setattr("benchmarks.gpu.__main__.compare_throughput", lambda *_: None)
+    with pytest.raises(RuntimeError, match="SGMV differs"):
+        run("kernels")
+    assert not run("peft")
+
+
+def test_the_script_stops_at_once_without_a_gpu():
+    environment = os.environ | {"PYTHON": sys.executable, "CUDA_VISIBLE_DEVICES": ""}
+    script = subprocess.run(ROOT / "scripts/check-gpu", env=environment, capture_output=True)
+    assert script.returncode == 1
+    assert b"needs a GPU" in script.stderr
