@@ -16,7 +16,7 @@ from vllm_lora.runtime.runner import ModelRunner
 from vllm_lora_kernels.cuda import attention_plan, lora_plan
 from vllm_lora_kernels.cuda.gpu import Gpu
 from vllm_lora_kernels.cuda.ops import CudaOps
-from vllm_lora_kernels.cuda.tables import Fixed, buffer_size, padded, send_tables
+from vllm_lora_kernels.cuda.tables import Fixed, buffer_size, send_tables
 from vllm_lora_kernels.ops import PagedLayout, Segment
 
 _BUCKETS = (1, 2, 4, 8, 16, 24, 32, 48, 64, *range(96, 257, 32), *range(320, 513, 64))
@@ -85,8 +85,12 @@ class GraphRunner(ModelRunner):
         segments: list[Segment],
     ) -> Batch:
         """Fill the buffers. The batch is the same for every step of a graph, but for contents."""
-        columns = [padded(np.array(token_ids), rows), padded(layout.positions, rows)]
-        tokens, positions = send_tables(self._gpu, columns, Fixed(rows, self._tokens))
+        positions, tokens = send_tables(
+            self._gpu,
+            [layout.positions, token_ids + [0] * (rows - len(token_ids))],
+            [rows],
+            Fixed(rows, self._tokens),
+        )
         fixed_lora = Fixed(rows, self._lora) if is_adapted else None
         return Batch(
             token_ids=tokens[:rows],

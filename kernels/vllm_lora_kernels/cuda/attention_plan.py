@@ -1,12 +1,12 @@
 """Cut a step's sequences into the tiles that the attention kernels read from device memory."""
 
+from itertools import chain
 from typing import NamedTuple
 
-import numpy as np
 from torch import Tensor
 
 from vllm_lora_kernels.cuda.gpu import Gpu
-from vllm_lora_kernels.cuda.tables import Fixed, buffer_size, padded, send_tables
+from vllm_lora_kernels.cuda.tables import Fixed, buffer_size, send_tables
 from vllm_lora_kernels.ops import PagedLayout
 
 # A tile is: first row, number of rows, first position, where its block table starts, and which
@@ -29,48 +29,41 @@ class AttentionPlan(NamedTuple):
 
 
 def fixed_buffer_size(gpu: Gpu, rows: int, most_blocks: int) -> int:
-    num_decodes, num_merges = _most_decodes_and_merges(gpu, rows)
-    return buffer_size(rows, TILE_FIELDS * num_decodes, 3 * num_merges, rows * most_blocks)
+    return buffer_size(*_fixed_sizes(gpu, rows), rows * most_blocks)
 
 
 def plan(gpu: Gpu, layout: PagedLayout, fixed: Fixed | None) -> AttentionPlan:
-    starts, counts = layout.query_starts[:-1], np.diff(layout.query_starts)
-    table_starts = np.arange(len(starts)) * layout.block_tables.shape[1]
-
-    def tiles(owners: np.ndarray, rows: np.ndarray, *rest: np.ndarray | int) -> np.ndarray:
-        table = np.empty((len(rows), TILE_FIELDS), np.int32)
-        table[:, 0], table[:, 2], table[:, 3] = rows, layout.positions[rows], table_starts[owners]
-        table[:, 1], table[:, 4], table[:, 5] = rest
-        return table
-
-    owners, index = _enumerate(np.where(counts > 1, -(-counts // PREFILL_TILE_ROWS), 0))
-    skipped = index * PREFILL_TILE_ROWS
-    sizes = np.minimum(counts[owners] - skipped, PREFILL_TILE_ROWS)
-    prefills = tiles(owners, starts[owners] + skipped, sizes, 0, 1)
-    prefills = prefills[np.argsort(-prefills[:, 2])]  # The longest start first.
+    # Plain Python: the GPU idles meanwhile, and at these sizes NumPy's calls cost more.
+    starts, width = layout.query_starts.tolist(), layout.block_tables.shape[1]
+    positions = layout.positions[layout.query_starts[:-1]].tolist()
+    prefills, decoding = [], []
+    for sequence, position in enumerate(positions):
+        start, stop, table = starts[sequence], starts[sequence + 1], sequence * width
+        if stop - start == 1:
+            decoding.append((start, position, table))
+            continue
+        for row in range(start, stop, PREFILL_TILE_ROWS):
+            count = min(stop - row, PREFILL_TILE_ROWS)
+            prefills.append((row, count, position + row - start, table, 0, 1))
+    prefills.sort(key=lambda tile: -tile[2])  # The longest start first.
 
     # Pieces are of about one length, so a long context among short ones is no straggler.
-    contexts = np.where(counts == 1, layout.positions[starts] + 1, 0)
-    piece_tokens = max(_MIN_PIECE_TOKENS, -(-int(contexts.sum()) // _spare_tiles(gpu)))
-    pieces = np.where(counts == 1, (contexts // piece_tokens).clip(1, MAX_PIECES), 0)
-    owners, index = _enumerate(pieces)
-    decodes = tiles(owners, starts[owners], 1, index, pieces[owners])
-    merges = np.stack([starts, np.cumsum(pieces) - pieces, pieces], axis=1)[pieces > 1]
+    total = sum(position + 1 for _, position, _ in decoding)
+    piece_tokens = max(_MIN_PIECE_TOKENS, -(-total // _spare_tiles(gpu)))
+    decodes: list[int] = []
+    merges: list[int] = []
+    for row, position, table in decoding:
+        pieces = min((position + 1) // piece_tokens, MAX_PIECES) or 1
+        if pieces > 1:
+            merges += row, len(decodes) // TILE_FIELDS, pieces
+        for piece in range(pieces):
+            decodes += row, 1, position, table, piece, pieces
 
-    slots = layout.slots
-    if fixed:
-        assert not len(prefills)
-        num_decodes, num_merges = _most_decodes_and_merges(gpu, fixed.rows)
-        slots = padded(slots, fixed.rows, -1)
-        decodes, merges = padded(decodes, num_decodes), padded(merges, num_merges)
-    on_device = send_tables(gpu, [slots, prefills, decodes, merges, layout.block_tables], fixed)
-    return AttentionPlan._make([*on_device, len(prefills), len(decodes), len(merges)])
-
-
-def _enumerate(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Every (s, i) with i below counts[s], as two arrays."""
-    owners = np.repeat(np.arange(len(counts)), counts)
-    return owners, np.arange(len(owners)) - (np.cumsum(counts) - counts)[owners]
+    slots = layout.slots.tolist() + [-1] * (fixed.rows - len(layout.slots) if fixed else 0)
+    tables = [slots, list(chain(*prefills)), decodes, merges]
+    sizes = _fixed_sizes(gpu, fixed.rows) if fixed else [len(table) for table in tables]
+    on_device = send_tables(gpu, [*tables, layout.block_tables.ravel()], sizes, fixed)
+    return AttentionPlan._make([*on_device, len(prefills), sizes[2] // TILE_FIELDS, sizes[3] // 3])
 
 
 def _spare_tiles(gpu: Gpu) -> int:
@@ -78,6 +71,7 @@ def _spare_tiles(gpu: Gpu) -> int:
     return max(gpu.num_processors // 2, 2)
 
 
-def _most_decodes_and_merges(gpu: Gpu, rows: int) -> tuple[int, int]:
+def _fixed_sizes(gpu: Gpu, rows: int) -> list[int]:
+    """The most that a decode step puts in `slots`, `prefills`, `decodes` and `merges`."""
     spare = _spare_tiles(gpu)
-    return rows - 1 + spare, min(rows, spare // 2)
+    return [rows, 0, TILE_FIELDS * (rows - 1 + spare), 3 * min(rows, spare // 2)]

@@ -7,7 +7,7 @@ import numpy as np
 from torch import Tensor
 
 from vllm_lora_kernels.cuda.gpu import Gpu
-from vllm_lora_kernels.cuda.tables import Fixed, buffer_size, padded, send_tables
+from vllm_lora_kernels.cuda.tables import Fixed, buffer_size, send_tables
 from vllm_lora_kernels.ops import Segment
 
 MAX_FIXED_RANK = 512  # What a fixed plan has room for.
@@ -63,34 +63,32 @@ def plan(
     else:
         tiles = _MANY_ROWS if max_rank <= LOW_RANK else _HIGH_RANKS
 
-    chunk_list: list[int] = []
-    part_list: list[int] = []
+    chunks: list[int] = []
+    parts: list[int] = []
     adapted = 0
     scales = np.array([segment.scale for segment in segments], np.float32).view(np.int32).tolist()
     for (start, stop, adapter, _), scale in zip(segments, scales, strict=True):
         adapted |= adapter.adapted
         for row in range(start, stop, tiles.rows):
             chunk = row, min(tiles.rows, stop - row), adapter.slot
-            chunk_list += (*chunk, scale)
+            chunks += (*chunk, scale)
             for rank in range(0, adapter.max_rank, tiles.ranks):
-                part_list += (*chunk, rank)
-    chunks, parts = (np.array(flat, np.int32).reshape(-1, 4) for flat in (chunk_list, part_list))
+                parts += (*chunk, rank)
+    max_chunks, max_parts = len(chunks) // 4, len(parts) // 4
     wanted = _SHRINK_TASKS_PER_PROCESSOR * gpu.num_processors
-    splits = min(tiles.max_splits, -(-wanted // max(len(parts), 1)))
-    counts = np.array([len(chunks), len(parts), splits])
-
-    max_parts = len(parts)
+    splits = min(tiles.max_splits, -(-wanted // max(max_parts, 1)))
+    counts = [max_chunks, max_parts, splits]
     if fixed:
         assert max_rank <= MAX_FIXED_RANK
-        chunks, max_parts = padded(chunks, fixed.rows), fixed.rows * MAX_FIXED_RANK // tiles.ranks
+        max_chunks, max_parts = fixed.rows, fixed.rows * MAX_FIXED_RANK // tiles.ranks
         splits, max_rank, adapted = tiles.max_splits, MAX_FIXED_RANK, -1
-    on_device = send_tables(gpu, [counts, chunks, parts], fixed)
+    on_device = send_tables(gpu, [counts, chunks, parts], [3, 4 * max_chunks], fixed)
     return LoraPlan(
         counts=on_device[0],
         chunks=on_device[1],
         parts=on_device[2],
         tiles=tiles,
-        max_chunks=len(chunks),
+        max_chunks=max_chunks,
         max_parts=max_parts,
         max_splits=splits,
         max_rank=-(-max_rank // tiles.ranks) * tiles.ranks,

@@ -25,20 +25,19 @@ def buffer_size(*table_sizes: int) -> int:
     return sum(-(-size // _ALIGN) * _ALIGN for size in table_sizes)
 
 
-def padded(table: np.ndarray, length: int, filler: int = 0) -> np.ndarray:
-    longer = np.full((length, *table.shape[1:]), filler, np.int32)
-    longer[: len(table)] = table
-    return longer
-
-
 def send_tables(
-    transfers: Transfers, tables: Sequence[np.ndarray], fixed: Fixed | None
+    transfers: Transfers,
+    tables: Sequence[list[int] | np.ndarray],
+    lengths: Sequence[int],
+    fixed: Fixed | None,
 ) -> Sequence[Tensor]:
-    """Each table as flat int32 on the device. With `fixed`, only the last may vary in size."""
-    sizes = [buffer_size(table.size) for table in tables]
+    """Each flat table as int32 on the device. All but the last are filled up with zeros to
+    `lengths`, which is how a fixed plan keeps each at the same place in every step."""
+    sizes = [buffer_size(length) for length in (*lengths, len(tables[-1]))]
     joined, start = np.zeros(sum(sizes), np.int32), 0
     for table, size in zip(tables, sizes, strict=True):
-        joined[start : start + table.size] = table.ravel()
+        assert len(table) <= size
+        joined[start : start + len(table)] = table
         start += size
     if fixed is None:
         return transfers.send(joined, np.int32).split_with_sizes(sizes)
