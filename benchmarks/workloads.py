@@ -52,11 +52,11 @@ def projection_shapes(config: Any) -> dict[str, tuple[int, int]]:
     }
 
 
-def write_adapters(config: Any, root: Path) -> list[str]:
+def write_adapters(config: Any, root: Path, device: Any = "cpu") -> list[str]:
     import torch
     from safetensors.torch import save_file
 
-    shapes, generator = projection_shapes(config), torch.Generator().manual_seed(0)
+    shapes, generator = projection_shapes(config), torch.Generator(device).manual_seed(0)
     settings = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
@@ -70,7 +70,7 @@ def write_adapters(config: Any, root: Path) -> list[str]:
         (folder / "adapter_config.json").write_text(json.dumps(settings))
         tensors = {
             f"base_model.model.model.layers.{layer}.{name}.lora_{factor}.weight": (
-                torch.randn(shape, generator=generator).mul(0.03).bfloat16()
+                torch.randn(shape, generator=generator, device=device).mul(0.03).bfloat16().cpu()
             )
             for layer in range(config.num_hidden_layers)
             for name, (in_features, out_features) in shapes.items()

@@ -1,5 +1,6 @@
 """A request after validation: what the front doors hand to the engine."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -26,6 +27,8 @@ class SamplingRules:
     num_prompt_tokens: int
     ending_token_ids: tuple[int, ...]  # Masked until `min_tokens` is reached.
     bad_words: tuple[tuple[int, ...], ...]
+    # With a repetition penalty, the prompt's distinct tokens: too slow to list at every step.
+    penalised_token_ids: Sequence[int] = ()
 
 
 @dataclass(frozen=True, eq=False)

@@ -49,7 +49,7 @@ def run(gpu: Gpu, config: Any, parts: list[str], rounds: int) -> bool:
         return True
     with tempfile.TemporaryDirectory() as scratch:
         config.save_pretrained(scratch)
-        folders = write_adapters(config, Path(scratch))
+        folders = write_adapters(config, Path(scratch), gpu.device)
         # Just what the workloads need, which leaves the peers room.
         settings = {
             "model": scratch,

@@ -3,23 +3,26 @@
 import random
 import statistics
 import time
+from collections import defaultdict
+from collections.abc import Iterator
 from typing import Any
 
 from benchmarks.contenders import Engine
 from benchmarks.limit import decode_bytes
 from benchmarks.report import print_table
 from benchmarks.workloads import WORKLOADS, Job, fresh_job
+from vllm_lora.sampling_params import RequestOutputKind, SamplingParams
 
 LEAST_SHARE_OF_LIMIT = 0.7
 MOST_OVER_BASE = {"identical": 1.15, "distinct": 1.35}
 
 
 def time_decode_steps(ours: Engine, config: Any, bandwidth: float, rounds: int) -> None:
-    rng, medians, limits = random.Random(0), {name: [] for name in WORKLOADS}, {}
+    rng, limits = random.Random(0), {}
+    medians: dict[str, list[float]] = defaultdict(list)
     for _ in range(rounds + 1):  # The first brings the adapters in.
-        for name in WORKLOADS:
-            job = fresh_job(name, config.vocab_size, rng)
-            medians[name].append(_median_step(ours, job))
+        for name, job, sampling in _cases(config.vocab_size, rng):
+            medians[name].append(_median_step(ours, job, sampling))
             context = len(job.prompts[0]) + job.output_tokens / 2
             limits[name] = decode_bytes(config, job.adapters, context) / bandwidth
     steps, rows = {name: statistics.median(found[1:]) for name, found in medians.items()}, []
@@ -31,12 +34,29 @@ def time_decode_steps(ours: Engine, config: Any, bandwidth: float, rounds: int) 
     print_table(["Decode step", "ms", "Limit, ms", "Of limit", "Over base", "Targets"], rows)
 
 
-def _median_step(ours: Engine, job: Job) -> float:
+def _cases(vocab_size: int, rng: random.Random) -> Iterator[tuple[str, Job, dict[str, float]]]:
+    for name in WORKLOADS:
+        yield name, fresh_job(name, vocab_size, rng), {}
+    # Half of the requests on one adapter, a quarter on none, and the rest on their own.
+    job = fresh_job("distinct", vocab_size, rng)
+    skewed = [(0, None, 0, own)[index % 4] for index, own in enumerate(job.adapters)]
+    yield "skewed", job._replace(adapters=skewed), {}
+    yield (
+        "distinct, top-p",
+        fresh_job("distinct", vocab_size, rng),
+        {"temperature": 1, "top_p": 0.9},
+    )
+
+
+def _median_step(ours: Engine, job: Job, sampling: dict[str, float]) -> float:
     """The median passes over the one step of prefill."""
-    engine, timings = ours.llm.llm_engine, []
-    arguments = ours.arguments(job)
-    params = arguments["sampling_params"]
-    params.output_kind = type(params.output_kind).FINAL_ONLY
+    engine, timings, arguments = ours.llm.llm_engine, [], ours.arguments(job)
+    params = SamplingParams(
+        **{"temperature": 0} | sampling,
+        max_tokens=job.output_tokens,
+        ignore_eos=True,
+        output_kind=RequestOutputKind.FINAL_ONLY,
+    )
     for index, (prompt, adapter) in enumerate(
         zip(arguments["prompts"], arguments["lora_request"], strict=True)
     ):

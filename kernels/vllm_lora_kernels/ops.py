@@ -1,7 +1,7 @@
 """The operations a model is made of, and the data they take.
 
 Shapes use T for the rows (tokens) of a step, S for its sequences, H and G for query and
-key/value heads, and D for the head size. Every implementation accumulates in fp32.
+key/value heads, and D for the head size. Our kernels all accumulate in fp32.
 """
 
 from collections.abc import Sequence

@@ -24,8 +24,11 @@ class Budget:
     """A size that the user gives need only fit the card. The others share what
     `gpu_memory_utilization` allows."""
 
-    def __init__(self, config: EngineConfig, now: Memory, weight_bytes: int, step_bytes: int):
-        self._config = config
+    def __init__(
+        self, config: EngineConfig, kv: KVSpec, now: Memory, weight_bytes: int, step_bytes: int
+    ) -> None:
+        self._config, self._kv, cache = config, kv, config.cache
+        self._stated_kv_bytes = (cache.num_blocks or 0) * kv.block_bytes or cache.memory_bytes
         self._utilization = config.gpu.memory_utilization or _UTILIZATION
         allowed, needed = int(now.total * self._utilization), step_bytes + RESERVE_BYTES
         self._free = now.free - needed
@@ -42,7 +45,7 @@ class Budget:
         lora, asked = self._config.lora, self._config.gpu.adapter_bytes
         assert lora is not None
         share = _STATED_ADAPTER_SHARE if lora.max_loras and lora.max_rank else _ADAPTER_SHARE
-        room = min(self._room, self._free - (self._config.cache.memory_bytes or 0))
+        room = min(self._room, self._free - (self._stated_kv_bytes or 0))
         slots = lora.max_loras or max(_SLOTS, max_num_seqs)
         shape = PoolShape.within(asked or max(int(room * share), 0), dtype, modules, slots)
         if not asked:
@@ -52,11 +55,11 @@ class Budget:
         self._take(shape.total_bytes, "adapter pool", "max_gpu_lora_bytes")
         return shape
 
-    def take_blocks(self, kv: KVSpec, most_useful: int) -> int:
-        cache = self._config.cache
-        num_blocks = cache.num_blocks or (cache.memory_bytes or self._room) // kv.block_bytes
+    def take_blocks(self, most_useful: int) -> int:
+        cache, kv = self._config.cache, self._kv
+        num_blocks = (self._stated_kv_bytes or self._room) // kv.block_bytes
         num_blocks = min(num_blocks, _MOST_CACHED_TOKENS // kv.block_size)
-        if not (cache.num_blocks or cache.memory_bytes or self._config.gpu.memory_utilization):
+        if not (self._stated_kv_bytes or self._config.gpu.memory_utilization):
             num_blocks = min(num_blocks, most_useful)
         if num_blocks < 1:
             setting = "kv_cache_memory_bytes" if cache.memory_bytes else "gpu_memory_utilization"

@@ -51,7 +51,7 @@ class GraphRunner(ModelRunner):
         self._attention = new_buffer(attention_plan.fixed_buffer_size(gpu, rows, most_blocks))
         self._lora = new_buffer(lora_plan.fixed_buffer_size(rows))
 
-    @torch.inference_mode()
+    @torch.no_grad()  # Before torch 2.11, capturing in inference mode breaks the caller's captures.
     def capture(self, has_lora: bool) -> None:
         """Largest first, so that the smaller graphs fit in the memory that it takes."""
         empty = np.zeros(0, np.int64)

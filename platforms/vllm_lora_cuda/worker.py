@@ -24,12 +24,12 @@ from vllm_lora_kernels.cuda.gpu import Gpu
 from vllm_lora_kernels.cuda.interpreter import InterpretedGpu
 from vllm_lora_kernels.cuda.lora_plan import FEW_ROWS, LOW_RANK, MAX_FIXED_RANK
 from vllm_lora_kernels.cuda.pool import AdapterPool, PooledAdapter, PoolShape
-from vllm_lora_kernels.reference import ReferenceOps
+from vllm_lora_kernels.reference import ATTENDING_ROWS, ReferenceOps
 
 logger = logging.getLogger(__name__)
 
 _MAX_NUM_SEQS = 256
-# The reference kernels hold all of a step's attention scores at once, so their steps are shorter.
+# On the slow reference kernels, longer steps would only delay running requests.
 _MAX_NUM_BATCHED_TOKENS, _MAX_REFERENCE_TOKENS = 4096, 256
 # What the Triton kernels' tiles are made for.
 _LEAST_CAPABILITY, _MAX_HEAD_SIZE = (8, 0), 256
@@ -78,14 +78,17 @@ class CudaWorker(TorchWorker):
         self._kv = KVSpec(self._model, config.cache, self._dtype)
         modules = self._model.linear_modules().values()
         pool_type = adapter_type(config, self._info) if store and self._is_tuned else None
+        for name, dtype in ("kv_cache_dtype", self._kv.dtype), ("lora_dtype", pool_type):
+            if self._is_tuned and dtype not in (None, self._dtype):
+                logger.warning("%s differs from dtype, so its kernels use no tensor cores.", name)
 
         least_pool = PoolShape.within(0, pool_type, modules, 1) if pool_type else None
         step_bytes = gpu.peak_bytes(lambda: self._rehearse(least_pool))
         now = gpu.memory()
-        budget = Budget(config, now, now.held - held, step_bytes)
+        budget = Budget(config, self._kv, now, now.held - held, step_bytes)
         shape = budget.take_adapters(pool_type, modules, self._max_num_seqs) if pool_type else None
         most_useful = self._kv.most_useful_blocks(self._max_num_seqs, self._info.max_model_len)
-        num_blocks = budget.take_blocks(self._kv, most_useful)
+        num_blocks = budget.take_blocks(most_useful)
 
         pool = AdapterPool(shape, gpu) if shape else None
         self._runner = self._build_runner(num_blocks, pool, captures=True)
@@ -124,7 +127,8 @@ class CudaWorker(TorchWorker):
         runner = self._build_runner(1, AdapterPool(shape, self._gpu) if shape else None, False)
         longest, most = self._info.max_model_len, self._max_num_tokens
         steps = [(self._max_num_seqs, most, MAX_FIXED_RANK)]
-        steps += [(2, min(tokens, most), LOW_RANK) for tokens in (FEW_ROWS + 1, 3)]
+        many = max(FEW_ROWS, 2 * ATTENDING_ROWS) + 1
+        steps += [(2, min(tokens, most), LOW_RANK) for tokens in (many, 3)]
         for num_seqs, num_tokens, rank in steps:
             # Only the reference kernels take more memory for a longer context.
             context = 0 if self._is_tuned else longest

@@ -54,6 +54,7 @@ class Compiler:
             self.reports[id(compiled)] = {
                 "kernel": compiled.name,
                 "case": self.case,
+                "architecture": compiled.metadata.target.arch,
                 "options": {key: value for key, value in options.items() if key != "grid"},
                 "shared_bytes": compiled.metadata.shared,
                 "tensor_cores": "mma" in ptx,

@@ -9,7 +9,7 @@ import torch
 from transformers import LlamaConfig
 
 from benchmarks import workloads
-from tests.cuda.interpreter import CUDA
+from tests.cuda.interpreter import CUDA, HAS_GPU
 from tests.support import ROOT
 from vllm_lora_cuda.platform import open_gpu
 from vllm_lora_kernels.cuda.pool import AdapterPool
@@ -21,9 +21,11 @@ pytestmark = [*CUDA, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
 def run(monkeypatch):
     from benchmarks.gpu import __main__, kernels, timing
 
-    for name, value in {"PROMPT_TOKENS": 3, "OUTPUT_TOKENS": 2, "NUM_ADAPTERS": 3}.items():
+    # The accuracy check compares typical errors, so it needs some dozens of tokens.
+    sizes = {"PROMPT_TOKENS": 2, "OUTPUT_TOKENS": 16 if HAS_GPU else 2, "NUM_ADAPTERS": 3}
+    for name, value in sizes.items():
         monkeypatch.setattr(workloads, name, value)
-    for name, adapters in {"base": [None], "identical": [0, 0], "distinct": [0, 1, 2] * 2}.items():
+    for name, adapters in {"base": [None], "identical": [0, 0], "distinct": [0, 1, 2] * 10}.items():
         monkeypatch.setitem(workloads.WORKLOADS, name, adapters)
     cases = {"decode": (1, [0, 1], [4, 20]), "prefill": (40, [0, 0, 1], [3, 16])}
     monkeypatch.setattr(kernels, "CASES", cases)
@@ -44,7 +46,7 @@ def run(monkeypatch):
 def test_every_table_is_filled_and_the_twin_model_agrees(run, capsys):
     assert run("kernels", "decode", "peft")
     rows = [line.split(" | ")[0][2:] for line in capsys.readouterr().out.splitlines()]
-    assert {"decode", "prefill", "vllm-lora", "PEFT"} <= set(rows)
+    assert {"decode", "prefill", "skewed", "distinct, top-p", "vllm-lora", "PEFT"} <= set(rows)
     assert all(rows.count(workload) == 2 for workload in workloads.WORKLOADS)
 
 

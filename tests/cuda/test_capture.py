@@ -34,7 +34,7 @@ def test_a_graphs_work_is_the_same_for_every_step_it_serves(h100, tmp_path, rank
 
     def trace(runner, rows, is_adapted, token_ids, layout, segments):
         batch = stage(runner, rows, is_adapted, token_ids, layout, segments)
-        with h100.recording() as calls:
+        with torch.inference_mode(), h100.recording() as calls:
             runner._model(batch)
         traces[rows, is_adapted].append(describe(calls))
         mixes.add(tuple((s.start, s.stop, s.weights.max_rank) for s in segments))
@@ -55,7 +55,7 @@ def test_a_graphs_work_is_the_same_for_every_step_it_serves(h100, tmp_path, rank
 def test_the_shrink_runs_beside_the_base_product(h100, tmp_path):
     runner = large_llm(tmp_path, max_num_seqs=1).llm_engine._worker._runner
     h100.calls.clear()
-    with h100.recording() as calls:
+    with torch.inference_mode(), h100.recording() as calls:
         runner.capture(has_lora=True)
     # The warm-up before a capture does the same work: four projections, for seven modules.
     shrinks = [index for index, name in enumerate(names(calls)) if name == "_shrink"]

@@ -11,8 +11,8 @@ from tests.support import ROOT, run_python
 
 pytestmark = [*CUDA, pytest.mark.xdist_group("compilation")]
 
-# sm_80 allows a program 163 KiB and sm_90 227, but consumer cards (sm_86, sm_89) only this.
-SHARED_BYTES = 99 * 1024
+# sm_80 itself allows 163 KiB, but consumer cards (sm_86, sm_89) get the same tiles and allow 99.
+SHARED_BYTES = {80: 99 * 1024, 90: 227 * 1024}
 
 
 @pytest.fixture(scope="module")
@@ -52,7 +52,7 @@ def test_every_kernel_and_tile_is_covered(reports):
 
 def test_each_fits_the_card(reports):
     for report in reports:
-        assert report["shared_bytes"] <= SHARED_BYTES, report
+        assert report["shared_bytes"] <= SHARED_BYTES[report["architecture"]], report
         assert report["registers"] * 32 * report["options"]["num_warps"] <= 2**16, report
 
 

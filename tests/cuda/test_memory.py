@@ -7,6 +7,7 @@ import torch
 
 from tests.cuda.interpreter import CUDA
 from tests.cuda.large_model import large_adapter, large_llm
+from tests.support import drain
 from vllm_lora import SamplingParams
 from vllm_lora.core.residency import Residency
 from vllm_lora.request import Adapter
@@ -46,6 +47,20 @@ def test_the_fullest_steps_just_fit_the_share(counted, tmp_path, utilization, to
     assert allowed - 2 * RESERVE_BYTES < counted.peak <= allowed
 
 
+def test_the_reference_kernels_fit_it_with_a_long_prompt(counted, tmp_path):
+    sizes = {"gpu_memory_utilization": 0.2, "hf_overrides": {"max_position_embeddings": 2**16}}
+    # Widening a large head would hide the attention's own peak.
+    sizes["hf_overrides"]["vocab_size"] = 1000
+    llm = large_llm(tmp_path, kernels="reference", **sizes)
+    cached = [5] * 60_000
+    scheduler = llm.llm_engine._scheduler
+    llm.llm_engine.add_request("long", cached + [6] * 600, SamplingParams(max_tokens=1))
+    while scheduler.waiting or scheduler.running[0].num_computed < len(cached):
+        scheduler.schedule()  # Skips the work on the start of the prompt.
+    assert drain(llm.llm_engine)[-1].finished
+    assert counted.peak <= 0.2 * 80 * GIB
+
+
 def test_memory_that_others_hold_is_left_to_them(counted, tmp_path):
     counted.used_by_others = 70 * GIB
     assert capacity(large_llm(tmp_path)).num_blocks * BLOCK_BYTES > 3 * GIB
@@ -72,6 +87,15 @@ def test_stated_sizes_are_obeyed(counted, tmp_path):
     assert found.num_blocks == 60 * GIB // BLOCK_BYTES
     assert 9.5 * GIB < found.adapter_bytes < 10 * GIB
     assert capacity(large_llm(tmp_path, num_gpu_blocks_override=7, **sizes)).num_blocks == 7
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [{"kv_cache_memory_bytes": 70 * GIB}, {"num_gpu_blocks_override": 70 * GIB // BLOCK_BYTES}],
+    ids=str,
+)
+def test_adapters_leave_room_for_a_stated_cache(counted, tmp_path, setting):
+    assert capacity(large_llm(tmp_path, **setting)).num_blocks == 70 * GIB // BLOCK_BYTES
 
 
 @pytest.mark.parametrize(

@@ -214,10 +214,12 @@ def test_reference_kernels_on_the_gpu(cuda_llm, oracle, mixed):
 def test_the_allocator_stays_within_the_share(make_llm, oracle, mixed):
     gc.collect()
     torch.cuda.empty_cache()
-    before, allowed = torch.cuda.memory_reserved(), 0.2 * torch.cuda.mem_get_info()[1]
+    reserved, allocated = torch.cuda.memory_reserved(), torch.cuda.memory_allocated()
+    allowed = 0.2 * torch.cuda.mem_get_info()[1]
     llm = make_llm(device="cuda", gpu_memory_utilization=0.2)
     oracle.check(llm.generate(random_prompts(LENGTHS), greedy(), lora_request=mixed), mixed)
-    assert allowed - 2**30 < torch.cuda.memory_reserved() - before <= allowed
+    assert torch.cuda.memory_allocated() - allocated > allowed - 2**30
+    assert torch.cuda.memory_reserved() - reserved <= allowed
 
 
 @needs_gpu

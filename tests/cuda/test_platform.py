@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from tests.cuda.interpreter import CUDA, needs_interpreter
+from tests.cuda.large_model import large_llm
 from tests.cuda.simulator import SimulatedCuda
 from tests.support import greedy, run_python
 from vllm_lora import LLM
@@ -64,6 +65,14 @@ def test_the_interpreter_serves_only_when_named_and_not_in_bfloat16(make_llm):
     assert type(make_llm(device="auto").llm_engine._worker).__name__ == "CpuWorker"
     with pytest.raises(ValueError, match="bfloat16 under TRITON_INTERPRET"):
         make_llm(device="cuda", dtype="bfloat16")
+
+
+@pytest.mark.parametrize("name", ["lora_dtype", "kv_cache_dtype"])
+def test_a_type_that_loses_the_tensor_cores_is_pointed_out(h100, tmp_path, caplog, name):
+    large_llm(tmp_path, max_num_seqs=1, **{name: "bfloat16"})
+    assert "tensor cores" not in caplog.text
+    large_llm(tmp_path, max_num_seqs=1, **{name: "float32"})
+    assert f"{name} differs from dtype" in caplog.text
 
 
 def test_an_old_gpu_gets_the_reference_kernels(cuda_llm, oracle, adapters, monkeypatch, caplog):

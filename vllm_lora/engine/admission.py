@@ -3,6 +3,7 @@
 import logging
 import random
 import time
+from array import array
 from collections.abc import Mapping
 from typing import Any
 
@@ -77,6 +78,9 @@ class Admission:
             num_prompt_tokens=len(token_ids),
             ending_token_ids=(*eos_token_ids, *stop_token_ids),
             bad_words=self._bad_words(params.bad_words or []),
+            penalised_token_ids=array(
+                "q", set(token_ids) if params.repetition_penalty != 1 else ()
+            ),
         )
         return Request(
             request_id=request_id,

@@ -44,7 +44,9 @@ def apply_edits(logits: Tensor, sequences: Sequence[SequenceStep], transfers: Tr
         if params.logit_bias:
             biased.add(row, list(params.logit_bias), list(params.logit_bias.values()))
         if params.repetition_penalty != 1:
-            repeated.add(row, sequence.token_ids, params.repetition_penalty)
+            # A token that is listed twice is given the same value twice.
+            repeated.add(row, rules.penalised_token_ids, params.repetition_penalty)
+            repeated.add(row, generated, params.repetition_penalty)
         if params.frequency_penalty or params.presence_penalty:
             seen, counts = np.unique(generated, return_counts=True)
             counted.add(row, seen, counts * params.frequency_penalty + params.presence_penalty)

@@ -24,9 +24,16 @@ def truncate(logits: Tensor, params: Sequence[SamplingParams], transfers: Transf
     if any(p.min_p for p in params):
         scaled.masked_fill_(scaled < floors, -torch.inf)
 
-    top_k_rows = [row for row, p in enumerate(params) if 0 < p.top_k < vocab_size]
-    top_p_rows = [r for r, p in enumerate(params) if p.top_p < 1 and not 0 < p.top_k < vocab_size]
-    for rows, cut in (top_k_rows, _cut_to_top_k_and_top_p), (top_p_rows, _cut_to_top_p):
+    # Rows are cut together, at the cost of the dearest, so like goes with like.
+    groups: list[list[int]] = [[], [], []]
+    small_k, large_k, only_p = groups
+    for row, p in enumerate(params):
+        if 0 < p.top_k < vocab_size:
+            (small_k if p.top_k <= _LIKELY_NUCLEUS else large_k).append(row)
+        elif p.top_p < 1:
+            only_p.append(row)
+    for rows in groups:
+        cut = _cut_to_top_p if rows is only_p else _cut_to_top_k_and_top_p
         if len(rows) == len(params):
             cut(scaled, params, transfers)
         elif rows:

@@ -66,12 +66,13 @@ def attend(qkv: Tensor, cache: KVCache, plan: AttentionPlan, scale: float, windo
 
 
 def _launch_shape(is_decode: bool, dims: int, has_tensor_cores: bool) -> tuple[int, int, int, int]:
-    """Pairs and keys in a product, warps and pipeline stages: within 99 KiB of shared memory."""
+    """Pairs and keys in a product, warps and pipeline stages. The block table's look-up takes half
+    of the stages, so it needs five for keys and values to load while the last are multiplied."""
     if not has_tensor_cores:
         return 16, 32 if dims <= 128 else 16, 8, 1
     if is_decode:
-        return 16, 64 if dims <= 128 else 32, 4, 3
-    return (128, 64, 8, 3) if dims <= 128 else (64, 32, 8, 3)
+        return 16, 64 if dims <= 128 else 32, 4, 5
+    return (128, 64, 8, 5) if dims <= 128 else (64, 32, 8, 3)  # Five overfill a consumer card.
 
 
 @triton.jit(do_not_specialize=["window"])

@@ -8,6 +8,9 @@ from torch.nn import functional
 
 from vllm_lora_kernels.ops import KVCache, PagedLayout, Segment, Slices
 
+# Rows that attend at a time: each holds a score for every head and every position.
+ATTENDING_ROWS = 32
+
 
 class ReferenceOps:
     """Weights keep their type in memory and are widened at each use; activations are fp32."""
@@ -97,13 +100,15 @@ class ReferenceOps:
         queries = queries.unflatten(1, (num_kv_heads, -1))  # [T, G, H / G, D]
         out = torch.empty_like(queries, memory_format=torch.contiguous_format)
         for sequence, table in enumerate(torch.from_numpy(plan.block_tables)):
-            rows = slice(*plan.query_starts[sequence : sequence + 2])
-            positions = torch.from_numpy(plan.positions[rows])
-            context = torch.arange(int(positions[-1]) + 1)
+            start, stop = plan.query_starts[sequence : sequence + 2].tolist()
+            context = torch.arange(plan.positions[stop - 1] + 1)
             where = table[context // block_size], context % block_size
-            scores = torch.einsum("tghd,cgd->ghtc", queries[rows], cache.keys[where].float())
-            age = positions[:, None] - context
-            unseen = ((age < 0) | (age >= (window or len(context)))).to(qkv.device)
-            weights = (scores * scale).masked_fill(unseen, -torch.inf).softmax(-1)
-            out[rows] = torch.einsum("ghtc,cgd->tghd", weights, cache.values[where].float())
+            keys, values = cache.keys[where].float(), cache.values[where].float()
+            for first in range(start, stop, ATTENDING_ROWS):
+                rows = slice(first, min(first + ATTENDING_ROWS, stop))
+                age = torch.from_numpy(plan.positions[rows])[:, None] - context
+                unseen = ((age < 0) | (age >= (window or len(context)))).to(qkv.device)
+                scores = torch.einsum("tghd,cgd->ghtc", queries[rows], keys) * scale
+                weights = scores.masked_fill_(unseen, -torch.inf).softmax(-1)
+                out[rows] = torch.einsum("ghtc,cgd->tghd", weights, values)
         return out.flatten(1)
