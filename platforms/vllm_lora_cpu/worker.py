@@ -37,8 +37,9 @@ class CpuWorker(TorchWorker):
         store: AdapterStore | None,
         kv_bytes: int | None,
     ) -> None:
-        self._config, self._info, self._store, self._kv_bytes = config, info, store, kv_bytes
-        self._adapters = HostAdapters(store) if store else None
+        self._config, self._info, self._kv_bytes = config, info, kv_bytes
+        if store and config.lora:
+            self._adapters = HostAdapters(store, config.lora.max_loras)
 
     def load(self) -> Capacity:
         config, ops, device = self._config, _choose_ops(self._config.kernels), torch.device("cpu")
@@ -56,9 +57,7 @@ class CpuWorker(TorchWorker):
             max_num_seqs=max_num_seqs,
             max_num_batched_tokens=config.scheduler.max_num_batched_tokens
             or _MAX_NUM_BATCHED_TOKENS,
-            max_adapters=config.lora.max_loras if config.lora else None,
-            adapter_bytes=self._store.max_bytes if self._store else None,
-            keeps_idle_adapters=False,  # The store keeps them, and knows better what to drop.
+            **self._adapters.limits if self._adapters else {},
         )
 
     def _num_blocks(self, kv: KVSpec, max_num_seqs: int) -> int:

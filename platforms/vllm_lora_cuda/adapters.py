@@ -14,7 +14,11 @@ class DeviceAdapters(ResidentAdapters):
     abandoned upload to them ends before the next one starts."""
 
     def __init__(self, store: AdapterStore, pool: AdapterPool, gpu: Gpu) -> None:
-        super().__init__()
+        shape, room = pool.shape, pool.shape.num_pages * pool.shape.page_bytes
+        super().__init__(
+            max_adapters=shape.num_slots, adapter_bytes=room, adapter_page_bytes=shape.page_bytes
+        )
+        store.refuse_larger_than(room, "max_gpu_lora_bytes")
         self._store, self._pool, self._gpu = store, pool, gpu
         self._places: dict[str, Place] = {}
 

@@ -92,6 +92,10 @@ class CudaWorker(TorchWorker):
 
         pool = AdapterPool(shape, gpu) if shape else None
         self._runner = self._build_runner(num_blocks, pool, captures=True)
+        if store and pool:
+            self._adapters = DeviceAdapters(store, pool, gpu)
+        elif store and config.lora:  # The reference kernels copy from the host at each use.
+            self._adapters = HostAdapters(store, config.lora.max_loras)
         gpu.wait()  # Uploads, on their own stream, must not overtake the pool's set-up.
         logger.info("%s holds %d KV blocks; the adapter pool is %s.", gpu.name, num_blocks, shape)
         return Capacity(
@@ -99,28 +103,8 @@ class CudaWorker(TorchWorker):
             num_blocks=num_blocks,
             max_num_seqs=self._max_num_seqs,
             max_num_batched_tokens=self._max_num_tokens,
-            **self._hold_adapters(pool),
+            **self._adapters.limits if self._adapters else {},
         )
-
-    def _hold_adapters(self, pool: AdapterPool | None) -> dict[str, Any]:
-        """Returns the fields of `Capacity` that describe them."""
-        store, lora = self._store, self._config.lora
-        if store is None or lora is None:
-            return {}
-        if pool is None:  # The reference kernels copy from the host at each use.
-            self._adapters = HostAdapters(store)
-            return {
-                "max_adapters": lora.max_loras,
-                "adapter_bytes": store.max_bytes,
-                "keeps_idle_adapters": False,
-            }
-        self._adapters, shape = DeviceAdapters(store, pool, self._gpu), pool.shape
-        store.refuse_larger_than(shape.num_pages * shape.page_bytes, "max_gpu_lora_bytes")
-        return {
-            "max_adapters": shape.num_slots,
-            "adapter_bytes": shape.num_pages * shape.page_bytes,
-            "adapter_page_bytes": shape.page_bytes,
-        }
 
     def _rehearse(self, shape: PoolShape | None) -> None:
         """Run the largest step, and a step for each other size of LoRA tile, on empty pools."""

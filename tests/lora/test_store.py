@@ -28,7 +28,7 @@ def test_equal_content_shares_memory_and_blocks(llm, adapters, tmp_path):
     twins = [adapters[0], LoRARequest("twin", 9, copy_adapter(adapters[0], tmp_path).path)]
     outputs = llm.generate([PROMPT] * 2, greedy(), lora_request=twins)
     assert [output.num_cached_tokens for output in outputs] == [0, 32]
-    assert len(llm.llm_engine._worker._store._weights) == 1
+    assert len(llm.llm_engine._worker._adapters._store._weights) == 1
 
 
 @pytest.mark.parametrize("pause", [0, 0.05])
@@ -85,7 +85,7 @@ def test_idle_adapters_leave_memory_before_a_wanted_one(make_llm, adapters, read
 
 def test_host_memory_stays_within_its_bound(make_llm, oracle, adapters, reads):
     engine = make_llm(max_cpu_loras=2).llm_engine
-    store, outputs = engine._worker._store, []
+    store, outputs = engine._worker._adapters._store, []
     for index, adapter in enumerate(adapters * 2):
         engine.add_request(str(index), PROMPT, greedy(), lora_request=adapter)
     while engine.has_unfinished_requests():

@@ -25,7 +25,8 @@ def build_store(model: ModelInfo, config: LoraConfig) -> AdapterStore:
 class ResidentAdapters:
     """Loads run on one thread, in the order they began, while steps go on."""
 
-    def __init__(self) -> None:
+    def __init__(self, **limits: Any) -> None:
+        self.limits = limits  # The fields of `Capacity` that concern adapters.
         self.resident: dict[str, Any] = {}  # By digest: what `Segment.weights` takes.
         self._loading: dict[Adapter, Future[Any]] = {}
         self._loader = ThreadPoolExecutor(1, thread_name_prefix="adapter-loader")
@@ -59,8 +60,11 @@ class ResidentAdapters:
 class HostAdapters(ResidentAdapters):
     """For kernels that read the store's own buffers: a resident adapter is just a pinned one."""
 
-    def __init__(self, store: AdapterStore) -> None:
-        super().__init__()
+    def __init__(self, store: AdapterStore, max_count: int | None) -> None:
+        # The store keeps idle adapters itself, and knows better which to drop.
+        super().__init__(
+            max_adapters=max_count, adapter_bytes=store.max_bytes, keeps_idle_adapters=False
+        )
         self._store = store
 
     def prepare(self, adapter: Adapter) -> bool:
