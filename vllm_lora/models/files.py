@@ -1,14 +1,23 @@
 """A model's files, in a folder or on the Hugging Face Hub."""
 
 import json
+import math
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from huggingface_hub import constants, hf_hub_download
 from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
+from safetensors import SafetensorError, safe_open
 
 from vllm_lora.config import ModelConfig
 from vllm_lora.exceptions import VLLMValidationError
+
+
+class StoredTensor(NamedTuple):
+    path: Path
+    dtype: str  # As safetensors spells it.
+    size: int
 
 
 class ModelFiles:
@@ -61,6 +70,33 @@ class ModelFiles:
 
     def error(self, cause: str) -> VLLMValidationError:
         return VLLMValidationError(f"Cannot load model {self.name!r}: {cause}.", parameter="model")
+
+    @cached_property
+    def tensors(self) -> dict[str, StoredTensor]:
+        """The checkpoint's headers, by tensor name. The first use fetches the weights."""
+        found = {}
+        for path in self._weight_files():
+            try:
+                with safe_open(path, "pt") as file:
+                    for name in file.keys():  # noqa: SIM118 (not a dict)
+                        tensor = file.get_slice(name)
+                        size = math.prod(tensor.get_shape())
+                        found[name] = StoredTensor(path, tensor.get_dtype(), size)
+            except SafetensorError as error:
+                raise self.error(explain_bad_safetensors(path, error)) from error
+        return found
+
+    def _weight_files(self) -> list[Path]:
+        if single := self.find("model.safetensors"):
+            return [single]
+        index = self.find("model.safetensors.index.json")
+        if index is None:
+            advice = "Only safetensors weights are read: save the model again with transformers"
+            return [self.require("model.safetensors", advice)]
+        shards = read_json_object(index).get("weight_map")
+        if not isinstance(shards, dict):
+            raise self.error(f"{index.name} has no weight_map")
+        return [self.require(name) for name in sorted(set(map(str, shards.values())))]
 
 
 def read_json_object(path: Path) -> dict[str, Any]:

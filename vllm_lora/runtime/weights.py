@@ -3,15 +3,13 @@
 import logging
 import math
 from collections import Counter
-from pathlib import Path
-from typing import NamedTuple
 
 import torch
-from safetensors import SafetensorError, safe_open
+from safetensors import safe_open
 from torch import Tensor
 
 from vllm_lora.config import ModelConfig
-from vllm_lora.models.files import ModelFiles, explain_bad_safetensors, read_json_object
+from vllm_lora.models.files import ModelFiles
 from vllm_lora.models.info import ModelInfo
 from vllm_lora.models.layers import CausalLM
 from vllm_lora_kernels.ops import Ops
@@ -28,8 +26,8 @@ def serving_type(info: ModelInfo, config: ModelConfig) -> torch.dtype:
     if config.dummy_weights:
         return info.hf_config.dtype or torch.float32
     sizes: Counter[torch.dtype] = Counter()
-    for stored in _list_tensors(info.files).values():
-        sizes[stored.dtype] += stored.size
+    for stored in info.files.tensors.values():
+        sizes[_FILE_TYPES.get(stored.dtype, torch.float32)] += stored.size
     return max(sizes, key=sizes.__getitem__, default=torch.float32)
 
 
@@ -56,11 +54,10 @@ class Checkpoint:
 
     def __init__(self, files: ModelFiles, dtype: torch.dtype, device: torch.device) -> None:
         self._files, self._dtype, self._device = files, dtype, device
-        self._paths = {name: stored.path for name, stored in _list_tensors(files).items()}
-        self.unread = set(self._paths)
+        self.unread = set(files.tensors)
 
     def __contains__(self, name: str) -> bool:
-        return name in self._paths
+        return name in self._files.tensors
 
     def matrix(self, name: str, rows: int, columns: int) -> Tensor:
         stored = self._read(name, (rows, columns))
@@ -73,10 +70,10 @@ class Checkpoint:
         return self._read(name, (size,)).to(self._device, torch.float32, copy=True)
 
     def _read(self, name: str, shape: tuple[int, ...]) -> Tensor:
-        if name not in self._paths:
+        if name not in self._files.tensors:
             raise self._files.error(f"the checkpoint has no tensor {name}")
         # Opened for each tensor, so that the file's pages leave resident memory as we go.
-        with safe_open(self._paths[name], "pt") as file:
+        with safe_open(self._files.tensors[name].path, "pt") as file:
             tensor = file.get_tensor(name)
         if not tensor.is_floating_point() or tensor.element_size() < 2:
             raise self._files.error(
@@ -106,36 +103,3 @@ class RandomWeights:
 
     def vector(self, name: str, size: int) -> Tensor:
         return torch.full((size,), float(name.endswith(".weight")), device=self._device).float()
-
-
-class _StoredTensor(NamedTuple):
-    path: Path
-    dtype: torch.dtype
-    size: int
-
-
-def _list_tensors(files: ModelFiles) -> dict[str, _StoredTensor]:
-    found = {}
-    for path in _weight_files(files):
-        try:
-            with safe_open(path, "pt") as file:
-                for name in file.keys():  # noqa: SIM118 (not a dict)
-                    tensor = file.get_slice(name)
-                    dtype = _FILE_TYPES.get(tensor.get_dtype(), torch.float32)
-                    found[name] = _StoredTensor(path, dtype, math.prod(tensor.get_shape()))
-        except SafetensorError as error:
-            raise files.error(explain_bad_safetensors(path, error)) from error
-    return found
-
-
-def _weight_files(files: ModelFiles) -> list[Path]:
-    if single := files.find("model.safetensors"):
-        return [single]
-    index = files.find("model.safetensors.index.json")
-    if index is None:
-        advice = "Only safetensors weights are read: save the model again with transformers"
-        return [files.require("model.safetensors", advice)]
-    shards = read_json_object(index).get("weight_map")
-    if not isinstance(shards, dict):
-        raise files.error(f"{index.name} has no weight_map")
-    return [files.require(name) for name in sorted(set(map(str, shards.values())))]
