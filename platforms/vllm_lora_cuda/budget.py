@@ -8,6 +8,7 @@ from vllm_lora.config import EngineConfig
 from vllm_lora.exceptions import VLLMValidationError
 from vllm_lora.runtime.kv_cache import KVSpec
 from vllm_lora_kernels.cuda.gpu import Memory
+from vllm_lora_kernels.cuda.lora_plan import MAX_FIXED_RANK
 from vllm_lora_kernels.cuda.pool import PoolShape
 
 _UTILIZATION = 0.9
@@ -16,7 +17,6 @@ RESERVE_BYTES = 512 * 2**20
 # Of the room. The second applies where max_loras and max_lora_rank say how much is wanted.
 _ADAPTER_SHARE, _STATED_ADAPTER_SHARE = 0.25, 0.5
 _SLOTS = 1024
-_HIGHEST_USUAL_RANK = 512
 _MOST_CACHED_TOKENS = 2**31 - 1  # Kernels number the cache's slots in 32 bits.
 
 
@@ -49,7 +49,7 @@ class Budget:
         slots = lora.max_loras or max(_SLOTS, max_num_seqs)
         shape = PoolShape.within(asked or max(int(room * share), 0), dtype, modules, slots)
         if not asked:
-            rank = lora.max_rank or _HIGHEST_USUAL_RANK
+            rank = lora.max_rank or MAX_FIXED_RANK
             largest = shape.pages_for(rank * sum(map(sum, modules)) * dtype.itemsize)
             shape = shape._replace(num_pages=min(shape.num_pages, shape.num_slots * largest))
         self._take(shape.total_bytes, "adapter pool", "max_gpu_lora_bytes")

@@ -29,13 +29,12 @@ class CudaPlatform:
     def why_unavailable(self) -> str | None:
         import torch
 
-        lacks_triton = self._needs_triton and find_spec("triton") is None
         if torch.version.cuda is None and not (_is_interpreted() and self._is_named):
             return (
                 f"torch {torch.__version__} was built without CUDA. On a machine with an NVIDIA "
                 f"GPU, replace it with a CUDA build and {_INSTALL}"
             )
-        if lacks_triton:
+        if self._needs_triton and find_spec("triton") is None:
             return f"Triton is missing. On Linux, {_INSTALL}"
         if _is_interpreted():
             return None if self._is_named else "TRITON_INTERPRET is set, which is for tests only"

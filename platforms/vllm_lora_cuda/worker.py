@@ -108,7 +108,8 @@ class CudaWorker(TorchWorker):
 
     def _rehearse(self, shape: PoolShape | None) -> None:
         """Run the largest step, and a step for each other size of LoRA tile, on empty pools."""
-        runner = self._build_runner(1, AdapterPool(shape, self._gpu) if shape else None, False)
+        pool = AdapterPool(shape, self._gpu) if shape else None
+        runner = self._build_runner(1, pool, captures=False)  # Its buffers count in the peak.
         longest, most = self._info.max_model_len, self._max_num_tokens
         steps = [(self._max_num_seqs, most, MAX_FIXED_RANK)]
         many = max(FEW_ROWS, 2 * ATTENDING_ROWS) + 1
