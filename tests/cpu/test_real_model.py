@@ -1,14 +1,11 @@
 """SmolLM2-135M-Instruct with the example adapters."""
 
 import json
-import os
-import subprocess
-import sys
 
 import pytest
 from huggingface_hub import hf_hub_download
 
-from tests.support import ROOT, Oracle, greedy, save_adapter
+from tests.support import ROOT, Oracle, greedy, run_python, save_adapter
 from vllm_lora import LLM
 from vllm_lora.lora.request import LoRARequest
 
@@ -57,10 +54,8 @@ def test_matches_peft(real_oracle, mixed, settings, tolerance):
 def test_the_demo_runs_offline_from_the_cache():
     LLM(MODEL)
     flags = [f"--lora={adapter.name}={adapter.path}" for adapter in EXAMPLES]
-    command = [sys.executable, "-m", "vllm_lora", "generate", MODEL, "--chat", "--prompt", MESSAGE]
-    printed = subprocess.check_output(
-        command + flags, env=os.environ | {"HF_HUB_OFFLINE": "1"}, text=True
-    )
+    command = ["-m", "vllm_lora", "generate", MODEL, "--chat", "--prompt", MESSAGE]
+    printed = run_python(*command, *flags, HF_HUB_OFFLINE="1")
     answers = dict(line[1:].split("] ", 1) for line in printed.splitlines() if line.startswith("["))
     assert answers["sql"] == "SELECT * FROM payments WHERE order_id = 1042 AND amount = 49;"
     assert json.loads(answers["json"]) == {"intent": "wrong_charge", "order": 1042, "amount": 49}
