@@ -4,15 +4,32 @@ Shapes use T for the rows (tokens) of a step, S for its sequences, H and G for q
 key/value heads, and D for the head size. Our kernels all accumulate in fp32.
 """
 
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
-from torch import Tensor, dtype
+from torch import Tensor, dtype, uint8
 
 NO_WINDOW = 2**30  # An attention window that no context fills.
+
+
+class Stored(NamedTuple):
+    """Where a tensor lies in an adapter's buffer."""
+
+    start: int  # In bytes.
+    shape: tuple[int, ...]
+    dtype: dtype
+
+    @property
+    def stop(self) -> int:
+        return self.start + math.prod(self.shape) * self.dtype.itemsize
+
+    def rows(self, start: int, stop: int) -> "Stored":
+        row_bytes = math.prod(self.shape[1:]) * self.dtype.itemsize
+        return Stored(self.start + start * row_bytes, (stop - start, *self.shape[1:]), self.dtype)
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,13 +37,25 @@ class LoraWeights:
     """One adapter in one flat buffer, each module at its own rank.
 
     Module `m` starts at `offsets[m]` with A as [rank, in], followed by B transposed, as
-    [rank, out]. A module that the adapter leaves alone has rank 0.
+    [rank, out]. A module that the adapter leaves alone has rank 0. After the modules come any
+    values that `changes` describes, which the model's layers apply and the kernels ignore.
     """
 
     data: Tensor
     offsets: NDArray[np.int64]
     ranks: NDArray[np.int64]
     scales: NDArray[np.float32]
+    changes: Any = None
+    _views: dict[Stored, Tensor] = field(default_factory=dict, init=False)
+
+    def read(self, stored: Stored) -> Tensor:
+        if (view := self._views.get(stored)) is None:
+            raw = self.data.view(uint8)[stored.start : stored.stop]
+            view = self._views[stored] = raw.view(stored.dtype).view(stored.shape)
+        return view
+
+    def gather(self, matrix: Stored, rows: Tensor) -> Tensor:
+        return self.read(matrix).index_select(0, rows.to(self.data.device))
 
     def factors(self, module: int, in_features: int, out_features: int) -> tuple[Tensor, Tensor]:
         """Views of A and of B transposed."""
@@ -88,6 +117,9 @@ class Ops(Protocol):
     def linear(self, x: Tensor, weight: Any, bias: Tensor | None) -> Tensor:
         """x Wᵀ + bias, in fp32."""
 
+    def multiply(self, x: Tensor, matrix: Tensor) -> Tensor:
+        """x matrixᵀ in fp32, for an adapter's own matrix: not packed, and of any float type."""
+
     def plan_lora(self, segments: Sequence[Segment]) -> Any:
         """Work shared by every `project` of a step."""
 
@@ -98,6 +130,11 @@ class Ops(Protocol):
 
     def rms_norm(self, x: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> Tensor:
         """Add `update` to the residual stream `x` in place; return x / rms(x) * weight."""
+
+    def layer_norm(
+        self, x: Tensor, update: Tensor | None, weight: Tensor, bias: Tensor, eps: float
+    ) -> Tensor:
+        """The same with x less its mean, plus the fp32 `bias`."""
 
     def silu_and_mul(self, x: Tensor) -> Tensor:
         """silu(left half of x) * right half of x."""

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from vllm_lora.config import SamplingConfig
 from vllm_lora.models.batch import Batch
-from vllm_lora.models.layers import CausalLM
+from vllm_lora.models.causal_lm import CausalLM
+from vllm_lora.models.changes import in_body
 from vllm_lora.runtime.kv_cache import PagedCache
 from vllm_lora.runtime.runner import ModelRunner
 from vllm_lora_kernels.cuda import attention_plan, lora_plan
@@ -64,17 +65,18 @@ class GraphRunner(ModelRunner):
 
     def _forward(
         self, token_ids: list[int], layout: PagedLayout, segments: list[Segment]
-    ) -> tuple[Tensor, Batch]:
+    ) -> Tensor:
         count = len(token_ids)
         if (
             not self._graphs
             or not len(layout.block_tables) == count <= self._buckets[-1]
             or any(segment.weights.max_rank > lora_plan.MAX_FIXED_RANK for segment in segments)
+            or in_body(segments)
         ):
             return super()._forward(token_ids, layout, segments)
         key = self._buckets[bisect_left(self._buckets, count)], bool(segments)
-        batch = self._stage(*key, token_ids, layout, segments)
-        return self._graphs[key]()[:count], batch
+        self._stage(*key, token_ids, layout, segments)
+        return self._graphs[key]()[:count]
 
     def _stage(
         self,

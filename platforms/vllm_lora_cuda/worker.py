@@ -9,8 +9,8 @@ from vllm_lora import checks
 from vllm_lora.config import EngineConfig
 from vllm_lora.exceptions import VLLMValidationError
 from vllm_lora.lora.store import AdapterStore
+from vllm_lora.models.attention import Attention
 from vllm_lora.models.info import ModelInfo
-from vllm_lora.models.layers import Attention
 from vllm_lora.runtime.adapters import HostAdapters
 from vllm_lora.runtime.kv_cache import KVSpec
 from vllm_lora.runtime.runner import ModelRunner

@@ -7,7 +7,7 @@ import pytest
 from tests.support import drain, greedy, random_prompts
 from vllm_lora import EngineArgs, LLMEngine, SamplingParams
 from vllm_lora.engine.completion import Completion
-from vllm_lora.models.layers import Attention
+from vllm_lora.models.attention import Attention
 from vllm_lora.sampling_params import RequestOutputKind
 
 

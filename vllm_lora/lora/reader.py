@@ -14,8 +14,9 @@ from torch import Tensor
 from vllm_lora.config import LoraConfig
 from vllm_lora.lora.folder import CONFIG_FILE, WEIGHTS_FILE
 from vllm_lora.lora.peft_config import PeftConfig
+from vllm_lora.models.causal_lm import CausalLM
 from vllm_lora.models.files import explain_bad_safetensors, read_json_object
-from vllm_lora.models.layers import CausalLM, Embedding, Head, LinearShape
+from vllm_lora.models.layers import Embedding, Head
 from vllm_lora_kernels.ops import LoraWeights
 
 logger = logging.getLogger(__name__)
@@ -60,7 +61,7 @@ class AdapterReader:
             digest.update(part.data)
         return LoadedAdapter(digest.hexdigest(), weights)
 
-    def _check_key(self, key: str, targeted: dict[str, LinearShape], peft: PeftConfig) -> None:
+    def _check_key(self, key: str, targeted: dict[str, tuple[int, int]], peft: PeftConfig) -> None:
         found = _KEY.fullmatch(key)
         if found is None:
             raise ValueError(
@@ -78,10 +79,10 @@ class AdapterReader:
             )
 
     def _check_factors(
-        self, module: str, shape: LinearShape, tensors: dict[str, Tensor], peft: PeftConfig
+        self, module: str, shape: tuple[int, int], tensors: dict[str, Tensor], peft: PeftConfig
     ) -> None:
         rank = peft.rank(module)
-        expected = (rank, shape.in_features), (shape.out_features, rank)
+        expected = (rank, shape[0]), (shape[1], rank)
         for rank_axis, (key, wanted) in enumerate(zip(_keys(module), expected, strict=True)):
             if key not in tensors:
                 raise ValueError(f"{module} is targeted, but tensor {key!r} is missing")
@@ -113,7 +114,7 @@ class AdapterReader:
         self,
         tensors: dict[str, Tensor],
         peft: PeftConfig,
-        targeted: dict[str, LinearShape],
+        targeted: dict[str, tuple[int, int]],
         folder: Path,
     ) -> LoraWeights:
         ranks = np.array([peft.rank(name) if name in targeted else 0 for name in self._modules])

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from vllm_lora_kernels.ops import KVCache, Ops
+from vllm_lora_kernels.ops import KVCache, Ops, Segment
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,3 +19,4 @@ class Batch:
     kv_caches: Sequence[KVCache]  # One for each layer.
     attention_plan: Any
     lora_plan: Any
+    changed: tuple[Segment, ...] = ()  # Those whose adapters do more than plain LoRA.

@@ -18,6 +18,7 @@ class StoredTensor(NamedTuple):
     path: Path
     dtype: str  # As safetensors spells it.
     size: int
+    version: tuple[int, int]  # Of the file.
 
 
 class ModelFiles:
@@ -76,12 +77,13 @@ class ModelFiles:
         """The checkpoint's headers, by tensor name. The first use fetches the weights."""
         found = {}
         for path in self._weight_files():
+            version = version_of(path)
             try:
                 with safe_open(path, "pt") as file:
                     for name in file.keys():  # noqa: SIM118 (not a dict)
                         tensor = file.get_slice(name)
                         size = math.prod(tensor.get_shape())
-                        found[name] = StoredTensor(path, tensor.get_dtype(), size)
+                        found[name] = StoredTensor(path, tensor.get_dtype(), size, version)
             except SafetensorError as error:
                 raise self.error(explain_bad_safetensors(path, error)) from error
         return found
@@ -97,6 +99,11 @@ class ModelFiles:
         if not isinstance(shards, dict):
             raise self.error(f"{index.name} has no weight_map")
         return [self.require(name) for name in sorted(set(map(str, shards.values())))]
+
+
+def version_of(path: Path) -> tuple[int, int]:
+    stat = path.stat()
+    return stat.st_size, stat.st_mtime_ns
 
 
 def read_json_object(path: Path) -> dict[str, Any]:

@@ -11,8 +11,8 @@ from transformers import AutoConfig, AutoTokenizer
 from vllm_lora import checks
 from vllm_lora.config import ModelConfig
 from vllm_lora.exceptions import VLLMValidationError
+from vllm_lora.models.causal_lm import CausalLM
 from vllm_lora.models.files import ModelFiles, read_json_object
-from vllm_lora.models.layers import CausalLM
 from vllm_lora.models.llama import LlamaForCausalLM
 from vllm_lora.models.rotary import context_length
 

@@ -1,18 +1,26 @@
-"""The layers that architectures are built from. Adapters are applied here and nowhere else.
+"""The layers that hold weights. Adapters are applied here and nowhere else.
 
 A layer is built with shapes only; `load` fills it. Its place in the module tree is its name in
 the checkpoint.
 """
 
-from collections.abc import Mapping
-from typing import Any, ClassVar, NamedTuple, Protocol
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from vllm_lora.models.batch import Batch
-from vllm_lora_kernels.ops import Ops, Slices
+from vllm_lora.models.changes import (
+    HEAD,
+    Change,
+    change_lookup,
+    change_product,
+    changes_to,
+    own_or,
+)
+from vllm_lora_kernels.ops import Ops, Segment, Slices
 
 
 class WeightSource(Protocol):
@@ -25,125 +33,214 @@ class WeightSource(Protocol):
         """In fp32, on the device."""
 
 
-class LinearShape(NamedTuple):
-    in_features: int
+class Part(NamedTuple):
+    """A module of the checkpoint, as an adapter sees it. One layer may fuse several."""
+
+    layer: str  # The path of the layer that holds it.
+    kind: Literal["linear", "embedding", "head", "norm"]
+    in_features: int  # For an embedding, its number of rows.
     out_features: int
+    has_bias: bool = False
+    first_output: int = 0
+    is_transposed: bool = False  # Its weight is stored as [in, out].
+    weight_offset: float = 0  # What a norm adds to its stored weight.
+
+    @property
+    def weight_shape(self) -> tuple[int, ...]:
+        if self.kind == "norm":
+            return (self.out_features,)
+        shape = self.out_features, self.in_features
+        return shape[::-1] if self.is_transposed else shape
 
 
-class Linear(nn.Module):
+class Layer(nn.Module):
+    path: str  # Set when the model loads.
+
+    def parts(self, path: str) -> dict[str, Part]:
+        """The checkpoint's modules that this layer, found at `path`, stands for."""
+        raise NotImplementedError
+
+
+class Linear(Layer):
     """One projection, or several that share their input, named as the checkpoint names them."""
 
-    def __init__(self, in_features: int, outputs: int | Mapping[str, int], bias: bool) -> None:
+    def __init__(
+        self,
+        in_features: int,
+        outputs: int | Mapping[str, int],
+        bias: bool,
+        *,
+        transposed: bool = False,
+    ) -> None:
         super().__init__()
-        self._in_features, self._outputs, self._has_bias = in_features, outputs, bias
+        self._in_features, self._outputs = in_features, outputs
+        self._has_bias, self._is_transposed = bias, transposed
 
-    def parts(self, path: str) -> dict[str, LinearShape]:
-        """The checkpoint's modules that this layer, found at `path`, stands for."""
-        if isinstance(self._outputs, int):
-            return {path: LinearShape(self._in_features, self._outputs)}
-        parent = path.rpartition(".")[0]
-        return {
-            f"{parent}.{name}": LinearShape(self._in_features, width)
-            for name, width in self._outputs.items()
-        }
+    def parts(self, path: str) -> dict[str, Part]:
+        parent, dot, own_name = path.rpartition(".")
+        widths = {own_name: self._outputs} if isinstance(self._outputs, int) else self._outputs
+        parts, first = {}, 0
+        for name, width in widths.items():
+            fields = self._in_features, width, self._has_bias, first, self._is_transposed
+            parts[parent + dot + name] = Part(path, "linear", *fields)
+            first += width
+        return parts
 
-    def load(self, path: str, source: WeightSource, ops: Ops, first_module: int) -> None:
-        widths = {name: shape.out_features for name, shape in self.parts(path).items()}
-        matrices = [
-            source.matrix(f"{name}.weight", n, self._in_features) for name, n in widths.items()
-        ]
-        self._weight = ops.pack(torch.cat(matrices))
+    def load(self, source: WeightSource, ops: Ops, first_module: int) -> None:
+        parts = self.parts(self.path)
+        matrices = [source.matrix(f"{name}.weight", *p.weight_shape) for name, p in parts.items()]
+        if self._is_transposed:
+            matrices = [matrix.T for matrix in matrices]
+        self._weight = ops.pack(torch.cat(matrices).contiguous())
         self._bias = None
         if self._has_bias:
-            biases = [source.vector(f"{name}.bias", n) for name, n in widths.items()]
+            biases = [source.vector(f"{name}.bias", p.out_features) for name, p in parts.items()]
             self._bias = torch.cat(biases).to(ops.activation_type)
-        self._slices = Slices(first_module, np.cumsum([0, *widths.values()]))
+        self._slices = Slices(first_module, np.cumsum([0, *map(len, matrices)]))
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
-        return batch.ops.project(x, self._weight, self._bias, self._slices, batch.lora_plan)
+        y = batch.ops.project(x, self._weight, self._bias, self._slices, batch.lora_plan)
+        if batch.changed:
+            for segment, change in changes_to(self.path, batch.changed):
+                rows = slice(segment.start, segment.stop)
+                own, bias = y[rows], self._bias if change.needs_bare_product else None
+                if bias is not None:
+                    own.sub_(bias)
+                change_product(own, x[rows], bias, change, segment, batch.ops)
+        return y
 
 
-class Embedding(nn.Module):
+class Embedding(Layer):
+    """A table whose rows are multiplied by `scale`, an adapter's part in them included."""
+
     weight: Any
 
-    def __init__(self, vocab_size: int, hidden_size: int) -> None:
+    def __init__(self, num_rows: int, hidden_size: int, *, scale: float = 1) -> None:
         super().__init__()
-        self.shape = vocab_size, hidden_size
+        self.shape, self._scale = (num_rows, hidden_size), scale
 
-    def forward(self, batch: Batch) -> Tensor:
-        return batch.ops.embed(batch.token_ids, self.weight)
+    def parts(self, path: str) -> dict[str, Part]:
+        return {path: Part(path, "embedding", *self.shape, is_transposed=True)}
+
+    def forward(self, ids: Tensor, batch: Batch) -> Tensor:
+        # An adapter's added tokens lie past the table.
+        y = batch.ops.embed(ids.clamp(max=self.shape[0] - 1) if batch.changed else ids, self.weight)
+        for segment, change in changes_to(self.path, batch.changed):
+            rows = slice(segment.start, segment.stop)
+            change_lookup(y[rows], ids[rows], change, segment)
+        return y if self._scale == 1 else y.mul_(self._scale)
 
 
-class Head(nn.Module):
+class Head(Layer):
+    """Hidden states to logits, which a `soft_cap` c turns into c tanh(logits / c)."""
+
     weight: Any
+    bias: Tensor | None = None
 
-    def __init__(self, tied: bool) -> None:
+    def __init__(
+        self,
+        hidden_size: int,
+        vocab_size: int,
+        *,
+        tied: bool,
+        bias: bool = False,
+        soft_cap: float | None = None,
+    ) -> None:
         super().__init__()
-        self.tied = tied
+        self.part = Part(HEAD, "head", hidden_size, vocab_size, bias)
+        self.tied, self._soft_cap = tied, soft_cap
 
-    def forward(self, hidden: Tensor, batch: Batch) -> Tensor:
-        return batch.ops.linear(hidden, self.weight, None)
+    def parts(self, path: str) -> dict[str, Part]:
+        return {HEAD: self.part}
+
+    def forward(self, hidden: Tensor, ops: Ops, segments: Sequence[Segment]) -> list[Tensor]:
+        """The logits of consecutive runs of rows. A run ends where the vocabulary's size changes,
+        so a request never sees another adapter's tokens."""
+        changed = list(changes_to(HEAD, tuple(s for s in segments if s.weights.changes)))
+        base_size = self.part.out_features
+        if sum(s.stop - s.start for s, c in changed if _replaces_all(s, c)) == len(hidden):
+            logits = hidden.new_empty(len(hidden), base_size, dtype=torch.float32)
+        else:
+            logits = ops.linear(hidden, self.weight, None)
+        runs, run_start, unbiased = [], 0, 0
+        for segment, change in changed:
+            start, stop, size = segment.start, segment.stop, segment.weights.changes.vocab_size
+            own = logits[start:stop]
+            if size != base_size:
+                own = nn.functional.pad(own, (0, size - base_size)).contiguous()
+                runs += logits[run_start:start], own
+                run_start = stop
+            change_product(own, hidden[start:stop], self.bias, change, segment, ops)
+            self._add_bias(logits[unbiased:start])
+            unbiased = stop
+        self._add_bias(logits[unbiased:])
+        runs = [run for run in (*runs, logits[run_start:]) if len(run)]
+        if cap := self._soft_cap:
+            for run in runs:
+                run.div_(cap).tanh_().mul_(cap)
+        return runs
+
+    def _add_bias(self, logits: Tensor) -> None:
+        if self.bias is not None and len(logits):
+            logits.add_(self.bias)
 
 
-class RMSNorm(nn.Module):
-    def __init__(self, size: int, eps: float) -> None:
+def _replaces_all(segment: Segment, change: Change) -> bool:
+    return bool(change.rows and change.rows.ids.shape[0] == segment.weights.changes.vocab_size)
+
+
+class Norm(Layer):
+    _bias: Tensor | None = None
+
+    def __init__(self, size: int, eps: float, has_bias: bool, offset: float) -> None:
         super().__init__()
-        self._size, self._eps = size, eps
+        self._size, self._eps, self._has_bias, self._offset = size, eps, has_bias, offset
 
-    def load(self, path: str, source: WeightSource) -> None:
-        self._weight = source.vector(f"{path}.weight", self._size)
+    def parts(self, path: str) -> dict[str, Part]:
+        part = Part(path, "norm", self._size, self._size, self._has_bias)
+        return {path: part._replace(weight_offset=self._offset)}
+
+    def load(self, source: WeightSource) -> None:
+        self._weight = source.vector(f"{self.path}.weight", self._size) + self._offset
+        if self._has_bias:
+            self._bias = source.vector(f"{self.path}.bias", self._size)
 
     def forward(self, residual: Tensor, update: Tensor | None, batch: Batch) -> Tensor:
-        """Adds `update` to `residual` in place, and normalises the sum."""
-        return batch.ops.rms_norm(residual, update, self._weight, self._eps)
+        """Adds `update` to the fp32 `residual` in place, and normalises the sum. A token may have
+        several rows, as when each head is normalised."""
+        y = self._normalise(batch.ops, residual, update, self._weight, self._bias)
+        if batch.changed:
+            each = len(y) // len(batch.token_ids)
+            for segment, change in changes_to(self.path, batch.changed):
+                rows = slice(segment.start * each, segment.stop * each)
+                weight = own_or(self._weight, change.norm_weight, segment, y)
+                bias = own_or(self._bias, change.bias, segment, y)
+                y[rows] = self._normalise(batch.ops, residual[rows], None, weight, bias)
+        return y
+
+    def _normalise(
+        self, ops: Ops, x: Tensor, update: Tensor | None, weight: Any, bias: Any
+    ) -> Tensor:
+        raise NotImplementedError
 
 
-class Attention(nn.Module):
-    """Rotary, causal, grouped-query attention over this layer's part of the paged cache."""
+class RMSNorm(Norm):
+    """x / rms(x) * (weight + offset)."""
 
-    def __init__(self, layer: int, num_kv_heads: int, head_size: int) -> None:
-        super().__init__()
-        self._layer, self.num_kv_heads, self.head_size = layer, num_kv_heads, head_size
+    def __init__(self, size: int, eps: float, *, offset: float = 0) -> None:
+        super().__init__(size, eps, False, offset)
 
-    def forward(self, qkv: Tensor, cos_sin: Tensor, batch: Batch) -> Tensor:
-        ops, cache = batch.ops, batch.kv_caches[self._layer]
-        ops.write_kv(qkv, cos_sin, cache, batch.attention_plan)
-        return ops.attention(qkv, cache, batch.attention_plan, self.head_size**-0.5)
+    def _normalise(
+        self, ops: Ops, x: Tensor, update: Tensor | None, weight: Any, bias: Any
+    ) -> Tensor:
+        return ops.rms_norm(x, update, weight, self._eps)
 
 
-class CausalLM(nn.Module):
-    """An architecture: built from a transformers config, `forward(batch)` gives [T, hidden]."""
+class LayerNorm(Norm):
+    def __init__(self, size: int, eps: float) -> None:
+        super().__init__(size, eps, True, 0)
 
-    default_lora_targets: ClassVar[tuple[str, ...]]  # PEFT's, for a config that names none.
-    lm_head: Head
-
-    def layers_of(self, kind: type[Any]) -> dict[str, Any]:
-        return {path: layer for path, layer in self.named_modules() if isinstance(layer, kind)}
-
-    def linear_modules(self) -> dict[str, LinearShape]:
-        """What an adapter can target. A module's place in this order is its index in kernels."""
-        return {
-            name: shape
-            for path, layer in self.layers_of(Linear).items()
-            for name, shape in layer.parts(path).items()
-        }
-
-    def load(self, source: WeightSource, ops: Ops) -> None:
-        self._load_embedding_and_head(source, ops)
-        first_module = 0
-        for path, linear in self.layers_of(Linear).items():
-            linear.load(path, source, ops, first_module)
-            first_module += len(linear.parts(path))
-        for path, norm in self.layers_of(RMSNorm).items():
-            norm.load(path, source)
-
-    def _load_embedding_and_head(self, source: WeightSource, ops: Ops) -> None:
-        [(path, embedding)] = self.layers_of(Embedding).items()
-        names = [f"{path}.weight", "lm_head.weight"]
-        if self.lm_head.tied:  # Either name may hold the shared matrix.
-            names = [name for name in names if name in source] or names[:1]
-        tables = [source.matrix(name, *embedding.shape) for name in names]
-        embedding.weight = self.lm_head.weight = ops.pack(tables[0])
-        # As in transformers, a head that was saved with its own values is not tied.
-        if len(tables) == 2 and not (self.lm_head.tied and torch.equal(*tables)):
-            self.lm_head.weight = ops.pack(tables[1])
+    def _normalise(
+        self, ops: Ops, x: Tensor, update: Tensor | None, weight: Any, bias: Any
+    ) -> Tensor:
+        return ops.layer_norm(x, update, weight, bias, self._eps)

@@ -5,8 +5,10 @@ from typing import Any
 from torch import Tensor, nn
 
 from vllm_lora import checks
+from vllm_lora.models.attention import Attention
 from vllm_lora.models.batch import Batch
-from vllm_lora.models.layers import Attention, CausalLM, Embedding, Head, Linear, RMSNorm
+from vllm_lora.models.causal_lm import CausalLM
+from vllm_lora.models.layers import Embedding, Head, Linear, RMSNorm
 from vllm_lora.models.rotary import Rotary
 
 
@@ -63,7 +65,7 @@ class LlamaModel(nn.Module):
         self.norm = RMSNorm(config.hidden_size, config.rms_norm_eps)
 
     def forward(self, batch: Batch) -> Tensor:
-        residual, update = self.embed_tokens(batch), None
+        residual, update = self.embed_tokens(batch.token_ids, batch), None
         cos_sin = self.rotary.cos_sin(batch.positions)
         for block in self.layers:
             update = block(residual, update, cos_sin, batch)
@@ -76,7 +78,7 @@ class LlamaForCausalLM(CausalLM):
     def __init__(self, config: Any) -> None:
         super().__init__()
         self.model = LlamaModel(config)
-        self.lm_head = Head(tied=config.tie_word_embeddings)
+        self.lm_head = Head(config.hidden_size, config.vocab_size, tied=config.tie_word_embeddings)
 
     def forward(self, batch: Batch) -> Tensor:
         return self.model(batch)

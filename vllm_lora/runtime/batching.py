@@ -32,10 +32,13 @@ def paged_layout(sequences: list[SequenceStep], block_size: int) -> PagedLayout:
     return PagedLayout(query_starts, positions, slots, tables)
 
 
-def lora_segments(sequences: list[SequenceStep], adapters: Mapping[str, Any]) -> list[Segment]:
+def lora_segments(
+    sequences: list[SequenceStep], adapters: Mapping[str, Any], rows_each: int | None = None
+) -> list[Segment]:
+    """A sequence has a row for each of its tokens in the step, or else `rows_each`."""
     segments, start = [], 0
     for (digest, scale), members in groupby(sequences, key=_adapter_and_scale):
-        stop = start + sum(member.stop - member.start for member in members)
+        stop = start + sum(rows_each or member.stop - member.start for member in members)
         if digest:
             segments.append(Segment(start, stop, adapters[digest], scale))
         start = stop

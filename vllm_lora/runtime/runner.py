@@ -8,7 +8,8 @@ from torch import Tensor
 
 from vllm_lora.config import SamplingConfig
 from vllm_lora.models.batch import Batch
-from vllm_lora.models.layers import CausalLM
+from vllm_lora.models.causal_lm import CausalLM
+from vllm_lora.models.changes import in_body
 from vllm_lora.runtime import batching
 from vllm_lora.runtime.kv_cache import PagedCache
 from vllm_lora.runtime.sampler import Sampler
@@ -53,26 +54,38 @@ class ModelRunner:
         self._copy_blocks(step.copies)
         sequences = batching.group_by_adapter(step.sequences)
         layout = batching.paged_layout(sequences, self._cache.block_size)
-        hidden, batch = self._forward(
-            batching.flat_token_ids(sequences), layout, batching.lora_segments(sequences, adapters)
-        )
+        segments = batching.lora_segments(sequences, adapters)
+        hidden = self._forward(batching.flat_token_ids(sequences), layout, segments)
+        if not any(segment.weights.changes for segment in segments):
+            adapters = {}  # None of them can concern the head.
         sampling, last_rows = [], []
         for sequence, first_row in zip(sequences, layout.query_starts.tolist(), strict=False):
             if sequence.scored_positions:
                 result = results[sequence.sequence_id]
-                yield from self._score_prompt(hidden[first_row:], batch, sequence, result)
+                yield from self._score_prompt(hidden[first_row:], adapters, sequence, result)
             if sequence.samples:
                 sampling.append(sequence)
                 last_rows.append(first_row + sequence.stop - sequence.start - 1)
         if sampling:
             if len(sampling) < len(hidden):
                 hidden = hidden.index_select(0, self._transfers.send(last_rows))
-            logits = self._model.lm_head(hidden, batch)
-            yield self._sampler.sample(logits, sampling, [results[s.sequence_id] for s in sampling])
+            for logits in self._logits(hidden, sampling, 1, adapters):
+                run, sampling = sampling[: len(logits)], sampling[len(logits) :]
+                yield self._sampler.sample(logits, run, [results[s.sequence_id] for s in run])
+
+    def _logits(
+        self,
+        hidden: Tensor,
+        sequences: list[SequenceStep],
+        rows_each: int,
+        adapters: Mapping[str, Any],
+    ) -> list[Tensor]:
+        segments = batching.lora_segments(sequences, adapters, rows_each) if adapters else []
+        return self._model.lm_head(hidden, self._ops, segments)
 
     def _forward(
         self, token_ids: list[int], layout: PagedLayout, segments: list[Segment]
-    ) -> tuple[Tensor, Batch]:
+    ) -> Tensor:
         """The final hidden state of each row."""
         batch = Batch(
             token_ids=self._transfers.send(token_ids),
@@ -81,8 +94,9 @@ class ModelRunner:
             kv_caches=self._cache.layers,
             attention_plan=self._ops.plan_attention(layout),
             lora_plan=self._ops.plan_lora(segments),
+            changed=in_body(segments),
         )
-        return self._model(batch), batch
+        return self._model(batch)
 
     def _copy_blocks(self, copies: list[tuple[int, int]]) -> None:
         if copies:
@@ -92,15 +106,18 @@ class ModelRunner:
                     blocks[targets] = blocks[sources]
 
     def _score_prompt(
-        self, hidden: Tensor, batch: Batch, sequence: SequenceStep, result: SequenceResult
+        self,
+        hidden: Tensor,
+        adapters: Mapping[str, Any],
+        sequence: SequenceStep,
+        result: SequenceResult,
     ) -> Iterator[Callable[[], None]]:
         """`hidden` starts at the sequence's first row."""
         positions, count = sequence.scored_positions, sequence.rules.params.prompt_logprobs or 0
         for start in positions[::_SCORING_ROWS]:
             stop = min(start + _SCORING_ROWS, positions.stop)
-            logits = self._model.lm_head(
-                hidden[start - sequence.start : stop - sequence.start], batch
-            )
+            rows = hidden[start - sequence.start : stop - sequence.start]
+            [logits] = self._logits(rows, [sequence], len(rows), adapters)
             yield self._sampler.score_prompt(
                 logits, sequence.token_ids[start + 1 : stop + 1], count, result
             )

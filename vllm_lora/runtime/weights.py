@@ -5,13 +5,12 @@ import math
 from collections import Counter
 
 import torch
-from safetensors import safe_open
 from torch import Tensor
 
 from vllm_lora.config import ModelConfig
-from vllm_lora.models.files import ModelFiles
+from vllm_lora.models.causal_lm import CausalLM
+from vllm_lora.models.checkpoint import Checkpoint
 from vllm_lora.models.info import ModelInfo
-from vllm_lora.models.layers import CausalLM
 from vllm_lora_kernels.ops import Ops
 
 logger = logging.getLogger(__name__)
@@ -39,51 +38,31 @@ def load_model(
     if config.dummy_weights:
         model.load(RandomWeights(dtype, device, config.seed), ops)
         return model
-    checkpoint = Checkpoint(info.files, dtype, device)
-    model.load(checkpoint, ops)
-    # Older checkpoints store the rotary frequencies, which follow from the config.
-    if unused := sorted(name for name in checkpoint.unread if not name.endswith(".inv_freq")):
+    checkpoint = Checkpoint(info.files, model.backbone)
+    model.load(StoredWeights(checkpoint, dtype, device), ops)
+    if unused := checkpoint.unread():
         logger.warning(
             "config.json has no place for %d tensors, such as %r.", len(unused), unused[0]
         )
     return model
 
 
-class Checkpoint:
-    """One safetensors file or its shards."""
-
-    def __init__(self, files: ModelFiles, dtype: torch.dtype, device: torch.device) -> None:
-        self._files, self._dtype, self._device = files, dtype, device
-        self.unread = set(files.tensors)
+class StoredWeights:
+    def __init__(self, checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device) -> None:
+        self._checkpoint, self._dtype, self._device = checkpoint, dtype, device
 
     def __contains__(self, name: str) -> bool:
-        return name in self._files.tensors
+        return name in self._checkpoint
 
     def matrix(self, name: str, rows: int, columns: int) -> Tensor:
-        stored = self._read(name, (rows, columns))
+        stored = self._checkpoint.read(name, (rows, columns))
         converted = stored.to(self._dtype)
         if converted is not stored and converted.isinf().any():
-            raise self._files.error(f"{name} overflows {self._dtype}. Use dtype='auto'")
+            raise self._checkpoint.files.error(f"{name} overflows {self._dtype}. Use dtype='auto'")
         return converted
 
     def vector(self, name: str, size: int) -> Tensor:
-        return self._read(name, (size,)).to(self._device, torch.float32, copy=True)
-
-    def _read(self, name: str, shape: tuple[int, ...]) -> Tensor:
-        if name not in self._files.tensors:
-            raise self._files.error(f"the checkpoint has no tensor {name}")
-        # Opened for each tensor, so that the file's pages leave resident memory as we go.
-        with safe_open(self._files.tensors[name].path, "pt") as file:
-            tensor = file.get_tensor(name)
-        if not tensor.is_floating_point() or tensor.element_size() < 2:
-            raise self._files.error(
-                f"{name} is {tensor.dtype}; quantised weights are not supported"
-            )
-        if tensor.shape != shape:
-            actual = tuple(tensor.shape)
-            raise self._files.error(f"{name} has shape {actual}, but config.json implies {shape}")
-        self.unread.discard(name)
-        return tensor
+        return self._checkpoint.read(name, (size,)).to(self._device, torch.float32, copy=True)
 
 
 class RandomWeights:

@@ -48,6 +48,11 @@ class CpuOps:
             y = y[:, : weight.out_features].contiguous()
         return y if bias is None else y.add_(bias)
 
+    def multiply(self, x: Tensor, matrix: Tensor) -> Tensor:
+        y, threads = _empty(len(x), len(matrix)), self._threads_for(matrix)
+        linear.linear_unpacked(threads, y.numpy(), x.numpy(), as_array(matrix))
+        return y
+
     def plan_lora(self, segments: Sequence[Segment]) -> list[LoraGroup]:
         return lora.plan(segments)
 

@@ -10,11 +10,12 @@ from vllm_lora_kernels.cpu.jit import as_array, kernel
 from vllm_lora_kernels.cpu.primitives import address_of, pointer, share
 from vllm_lora_kernels.cpu.target import PANEL_WIDTH, TILE_ROWS
 from vllm_lora_kernels.cpu.threads import Part
-from vllm_lora_kernels.cpu.tiles import multiply_panel
+from vllm_lora_kernels.cpu.tiles import multiply_panel, multiply_transposed
 
 # A block of activations and two panels share a second-level cache. Tuned on AMD Zen 5 (1 MB).
 _ROW_BLOCK = 96
 _DEPTH_BLOCK = 768
+_UNPACKED_BLOCK = 32  # Rows of an unpacked matrix that all activations pass while they are cached.
 
 
 class PackedWeight(NamedTuple):
@@ -74,3 +75,16 @@ def linear(part: Part, y: np.ndarray, x: np.ndarray, panels: np.ndarray) -> None
                     k > 0,
                     ahead,
                 )
+
+
+@kernel
+def linear_unpacked(part: Part, y: np.ndarray, x: np.ndarray, matrix: np.ndarray) -> None:
+    """y[T, out] = x[T, in] @ matrix[out, in]ᵀ. Each thread takes an equal run of outputs."""
+    (first, last), in_features = share(len(matrix), part), x.shape[1]
+    for start in range(first, last, _UNPACKED_BLOCK):
+        multiply_transposed(
+            (pointer(y, start), y.shape[1]),
+            (pointer(x, 0), in_features),
+            (pointer(matrix, start * in_features), in_features),
+            (len(x), min(_UNPACKED_BLOCK, last - start), in_features),
+        )

@@ -34,6 +34,11 @@ class CudaOps:
         y = x @ weight.T if x.dtype == torch.float32 else self._gpu.product_in_fp32(x, weight.T)
         return y if bias is None else y.add_(bias)
 
+    def multiply(self, x: Tensor, matrix: Tensor) -> Tensor:
+        if x.dtype != matrix.dtype:  # Neither is rounded.
+            x, matrix = x.float(), matrix.float()
+        return self.linear(x, matrix, None)
+
     def plan_lora(self, segments: Sequence[Segment], fixed: Fixed | None = None) -> LoraPlan | None:
         """None, which launches nothing, unless there is an adapter or the plan is `fixed`."""
         if fixed is None and all(segment.start == segment.stop for segment in segments):

@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Collection
-from typing import NamedTuple
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from vllm_lora_kernels.ops import LoraWeights
+from vllm_lora_kernels.ops import LoraWeights, Stored
 from vllm_lora_kernels.transfers import Transfers
 
 # A page is at least this many of the widest rows, which bounds the overlap to about 3%.
@@ -80,12 +82,48 @@ class Place(NamedTuple):
     pages: list[int]
 
 
-class PooledAdapter(NamedTuple):
-    """What `Segment.weights` is to the CUDA kernels."""
+@dataclass(frozen=True, eq=False)
+class PooledAdapter:
+    """What `Segment.weights` is to the CUDA kernels, and to layers that apply its `changes`."""
 
     slot: int
     max_rank: int
     adapted: int  # Bit m is set if module m has a rank.
+    changes: Any = None
+    _pool: Any = None
+    _pages: Any = None
+    _views: dict[Stored, Tensor] = field(default_factory=dict, init=False)
+
+    def read(self, stored: Stored) -> Tensor:
+        """A view if it lies in one page, and otherwise a copy."""
+        if (view := self._views.get(stored)) is not None:
+            return view
+        pages, size = self._pool.pages.view(torch.uint8), self._pool.shape.page_bytes
+        first, offset = divmod(stored.start, size)
+        end = stored.stop - first * size
+        if is_view := end <= pages.shape[1]:
+            raw = pages[self._pages[first]]
+        else:
+            listed = self._page_list()[first : first - (-end // size)]
+            raw = pages[:, :size].index_select(0, listed).view(-1)
+        tensor = raw[offset:end].view(stored.dtype).view(stored.shape)
+        if is_view:
+            self._views[stored] = tensor
+        return tensor
+
+    def gather(self, matrix: Stored, rows: Tensor) -> Tensor:
+        """Rows are fetched in units so small that none crosses from one page to the next."""
+        pages, size = self._pool.pages.view(torch.uint8), self._pool.shape.page_bytes
+        row_bytes = matrix.rows(0, 1).stop - matrix.start
+        unit = math.gcd(matrix.start, row_bytes, size, pages.shape[1])
+        within = torch.arange(matrix.start, matrix.start + row_bytes, unit, device=rows.device)
+        offsets = (rows[:, None] * row_bytes + within).view(-1)
+        places = self._page_list().index_select(0, offsets // size).long() * pages.shape[1]
+        units = pages.view(-1, unit).index_select(0, (places + offsets % size) // unit)
+        return units.view(len(rows), row_bytes).view(matrix.dtype)
+
+    def _page_list(self) -> Tensor:
+        return self._pool.slots[self.slot, MODULE_FIELDS * self._pool.shape.num_modules :]
 
 
 class AdapterPool:
@@ -121,4 +159,5 @@ class AdapterPool:
         slot = np.concatenate([np.stack(fields, axis=1).ravel(), place.pages]).astype(np.int32)
         send_into(self.slots[place.slot], torch.from_numpy(slot))
         adapted = sum(1 << module for module in np.flatnonzero(weights.ranks).tolist())
-        return PooledAdapter(place.slot, int(weights.ranks.max()), adapted)
+        max_rank = int(weights.ranks.max())
+        return PooledAdapter(place.slot, max_rank, adapted, weights.changes, self, place.pages)

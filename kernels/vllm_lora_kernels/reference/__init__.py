@@ -29,6 +29,9 @@ class ReferenceOps:
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         return functional.linear(x, weight.float(), bias)
 
+    def multiply(self, x: Tensor, matrix: Tensor) -> Tensor:
+        return self.linear(x, matrix, None)
+
     def plan_lora(self, segments: Sequence[Segment]) -> Sequence[Segment]:
         return segments
 

@@ -1,0 +1,73 @@
+"""What every architecture has in common: its modules by name, and the loading of its weights."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+import torch
+from torch import nn
+
+from vllm_lora.models.changes import HEAD
+from vllm_lora.models.layers import Embedding, Head, Layer, Linear, Norm, Part, WeightSource
+from vllm_lora_kernels.ops import Ops
+
+
+class CausalLM(nn.Module):
+    """An architecture: built from a transformers config, `forward(batch)` gives [T, hidden].
+
+    Its first `Embedding` is that of the tokens.
+    """
+
+    default_lora_targets: ClassVar[tuple[str, ...]] = ()  # PEFT's, for a config that names none.
+    lm_head: Head
+
+    def older_names(self) -> Mapping[str, tuple[str, ...]]:
+        """For adapters made on an earlier release of the architecture: each module of that
+        release, and the modules here whose outputs, side by side, are its own."""
+        return {}
+
+    @property
+    def backbone(self) -> str:
+        """The prefix that names lack if they were saved from the model without its head."""
+        outermost, dot, _ = next(iter(self.layers_of(Embedding))).partition(".")
+        return outermost + dot if dot else ""
+
+    def layers_of(self, kind: type[Any]) -> dict[str, Any]:
+        return {path: layer for path, layer in self.named_modules() if isinstance(layer, kind)}
+
+    def parts(self) -> dict[str, Part]:
+        """Every module of the checkpoint that has weights."""
+        layers = self.layers_of(Layer).items()
+        return {name: part for path, layer in layers for name, part in layer.parts(path).items()}
+
+    def linear_modules(self) -> dict[str, tuple[int, int]]:
+        """(in, out) of those that the LoRA kernels serve, in the order that numbers them there."""
+        parts = self.parts().items()
+        return {n: (p.in_features, p.out_features) for n, p in parts if p.kind == "linear"}
+
+    def load(self, source: WeightSource, ops: Ops) -> None:
+        for path, layer in self.layers_of(Layer).items():
+            layer.path = path
+        (path, tokens), *others = self.layers_of(Embedding).items()
+        self._load_embedding_and_head(path, tokens, source, ops)
+        for path, embedding in others:
+            embedding.weight = ops.pack(source.matrix(f"{path}.weight", *embedding.shape))
+        first_module = 0
+        for linear in self.layers_of(Linear).values():
+            linear.load(source, ops, first_module)
+            first_module += len(linear.parts(linear.path))
+        for norm in self.layers_of(Norm).values():
+            norm.load(source)
+
+    def _load_embedding_and_head(
+        self, path: str, embedding: Embedding, source: WeightSource, ops: Ops
+    ) -> None:
+        head, names = self.lm_head, [f"{path}.weight", f"{HEAD}.weight"]
+        if head.tied:  # Either name may hold the shared matrix.
+            names = [name for name in names if name in source] or names[:1]
+        tables = [source.matrix(name, *embedding.shape) for name in names]
+        embedding.weight = head.weight = ops.pack(tables[0])
+        # As in transformers, a head that was saved with its own values is not tied.
+        if len(tables) == 2 and not (head.tied and torch.equal(*tables)):
+            head.weight = ops.pack(tables[1])
+        if head.part.has_bias:
+            head.bias = source.vector(f"{HEAD}.bias", head.part.out_features)

@@ -1,0 +1,150 @@
+"""What an adapter does to a layer beyond plain LoRA, and how that is applied to its rows.
+
+The values lie in the adapter's buffer, after its LoRA factors, so they share its memory and its
+bounds on every device. Throughout, λ is the request's `lora_scale`.
+"""
+
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from vllm_lora_kernels.ops import Ops, Segment, Stored
+
+HEAD = "lm_head"
+# These bound the temporaries: a matrix may have to be copied out of a pool's pages, or widened.
+_BLOCK_VALUES, _BLOCK_TOKENS = 2**23, 512
+
+
+class Rows(NamedTuple):
+    """Rows of a weight that the adapter has its own values for."""
+
+    ids: Stored  # Ascending.
+    values: Stored
+    first: int | None  # The lowest id, if the ids are consecutive.
+
+
+class LowRank(NamedTuple):
+    """Adds (constant + slope λ) x Aᵀ Bᵀ to the outputs from `first_output` on."""
+
+    a: Stored  # [rank, in]; for an embedding, transposed.
+    b: Stored  # [rank, out]
+    first_output: int
+    constant: float
+    slope: float
+
+
+class Change(NamedTuple):
+    """The layer gives gain(λ) ⊙ (x Wᵀ + low-rank terms) + bias + λ lora_bias, with `rows` in W.
+
+    Vectors are fp32 and cover all the layer's outputs.
+    """
+
+    rows: Rows | None = None
+    low_ranks: tuple[LowRank, ...] = ()
+    # DoRA's gain is g / √(1 + p (λ - 1) + q (λ - 1)²). These are g, and p stacked on q.
+    gain: Stored | None = None
+    gain_terms: Stored | None = None
+    bias: Stored | None = None
+    lora_bias: Stored | None = None
+    norm_weight: Stored | None = None
+
+    @property
+    def needs_bare_product(self) -> bool:
+        """If not, it only adds, and can be applied after the base model's bias."""
+        return bool(self.rows or self.gain or self.bias)
+
+
+class Changes(NamedTuple):
+    layers: Mapping[str, Change]  # By the layer's path.
+    vocab_size: int
+    # Whether a layer before the head changes at λ = 1, and at any other λ.
+    reaches_body: tuple[bool, bool]
+
+
+def changes_to(path: str, segments: tuple[Segment, ...]) -> Iterator[tuple[Segment, Change]]:
+    for segment in segments:
+        if change := segment.weights.changes.layers.get(path):
+            yield segment, change
+
+
+def in_body(segments: list[Segment]) -> tuple[Segment, ...]:
+    """The segments that need more than plain LoRA before the head."""
+    return tuple(
+        segment
+        for segment in segments
+        if (changes := segment.weights.changes) and changes.reaches_body[segment.scale != 1]
+    )
+
+
+def own_or(
+    base: Tensor | None, own: Stored | None, segment: Segment, like: Tensor
+) -> Tensor | None:
+    return _read(own, segment, like) if own else base
+
+
+def change_product(
+    y: Tensor, x: Tensor, bias: Tensor | None, change: Change, segment: Segment, ops: Ops
+) -> None:
+    """Turn a segment's `y`, which is x Wᵀ and its plain LoRA, into the layer's output in place.
+    `bias` is the base model's, if `y` still lacks it."""
+    if change.rows or change.low_ranks:
+        for start in range(0, len(y), _BLOCK_TOKENS):
+            block = slice(start, start + _BLOCK_TOKENS)
+            if change.rows:
+                _replace_outputs(y[block], x[block], change.rows, segment, ops)
+            for term in change.low_ranks:
+                if strength := term.constant + term.slope * segment.scale:
+                    shrunk = ops.multiply(x[block], _read(term.a, segment, x))
+                    _expand(y[block], shrunk, strength, term, segment)
+    _apply_gain(y, change, segment)
+    if (bias := own_or(bias, change.bias, segment, y)) is not None:
+        y.add_(bias)
+    if change.lora_bias:
+        y.add_(_read(change.lora_bias, segment, y), alpha=segment.scale)
+
+
+def change_lookup(y: Tensor, ids: Tensor, change: Change, segment: Segment) -> None:
+    """The same for an embedding, whose `y` holds the base model's rows for `ids`."""
+    gather, ids = segment.weights.gather, ids.long()
+    if change.rows:
+        own_ids = _read(change.rows.ids, segment, y)
+        places = torch.searchsorted(own_ids, ids).clamp_(max=len(own_ids) - 1)
+        is_own = own_ids.index_select(0, places) == ids
+        y.copy_(gather(change.rows.values, places).to(y).where(is_own[:, None], y))
+    for term in change.low_ranks:
+        strength = term.constant + term.slope * segment.scale
+        _expand(y, gather(term.a, ids).to(y), strength, term, segment)
+    _apply_gain(y, change, segment)
+
+
+def _replace_outputs(y: Tensor, x: Tensor, rows: Rows, segment: Segment, ops: Ops) -> None:
+    count, width = rows.values.shape
+    step = max(_BLOCK_VALUES // width, 1)
+    for start in range(0, count, step):
+        stop = min(start + step, count)
+        product = ops.multiply(x, _read(rows.values.rows(start, stop), segment, x))
+        if rows.first is None:
+            y.index_copy_(1, _read(rows.ids.rows(start, stop), segment, y), product.to(y.dtype))
+        else:
+            y[:, rows.first + start : rows.first + stop] = product
+
+
+def _expand(y: Tensor, shrunk: Tensor, strength: float, term: LowRank, segment: Segment) -> None:
+    b = _read(term.b, segment, y)
+    y.narrow(1, term.first_output, b.shape[1]).add_(shrunk @ b.float(), alpha=strength)
+
+
+def _apply_gain(y: Tensor, change: Change, segment: Segment) -> None:
+    if change.gain and change.gain_terms:
+        gain = _read(change.gain, segment, y)
+        if excess := segment.scale - 1:
+            p, q = _read(change.gain_terms, segment, y)
+            gain = gain * (1 + excess * (p + excess * q)).rsqrt()
+        y.mul_(gain)
+
+
+def _read(stored: Stored, segment: Segment, like: Tensor) -> Tensor:
+    # Only the reference kernels on a GPU leave adapters on the host.
+    return segment.weights.read(stored).to(like.device)

@@ -1,0 +1,46 @@
+"""A model's tensors as its files hold them."""
+
+from safetensors import safe_open
+from torch import Tensor
+
+from vllm_lora.models.files import ModelFiles, version_of
+
+# Older checkpoints store rotary frequencies and causal masks, which follow from the config.
+_DERIVED = (".inv_freq", ".attn.bias", ".attn.masked_bias")
+
+
+class Checkpoint:
+    """One safetensors file or its shards. Its names may lack the prefix `backbone`."""
+
+    def __init__(self, files: ModelFiles, backbone: str) -> None:
+        self.files, self._backbone = files, backbone
+        self._names_read: set[str] = set()
+
+    def __contains__(self, name: str) -> bool:
+        return self._spelling(name) in self.files.tensors
+
+    def unread(self) -> list[str]:
+        names = self.files.tensors.keys() - self._names_read
+        return sorted(name for name in names if not name.endswith(_DERIVED))
+
+    def read(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        """It may be a view of the file."""
+        name, error = self._spelling(name), self.files.error
+        if name not in self.files.tensors:
+            raise error(f"the checkpoint has no tensor {name}")
+        stored = self.files.tensors[name]
+        if version_of(stored.path) != stored.version:
+            raise error(f"{stored.path.name} has changed since the engine started. Restart it")
+        # Opened for each tensor, so that the file's pages leave resident memory as we go.
+        with safe_open(stored.path, "pt") as file:
+            tensor = file.get_tensor(name)
+        if not tensor.is_floating_point() or tensor.element_size() < 2:
+            raise error(f"{name} is {tensor.dtype}; quantised weights are not supported")
+        if tensor.shape != shape:
+            raise error(f"{name} has shape {tuple(tensor.shape)}, but config.json implies {shape}")
+        self._names_read.add(name)
+        return tensor
+
+    def _spelling(self, name: str) -> str:
+        bare = name.removeprefix(self._backbone)
+        return bare if name not in self.files.tensors and bare in self.files.tensors else name
