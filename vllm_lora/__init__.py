@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from vllm_lora.engine.arg_utils import EngineArgs
     from vllm_lora.engine.llm_engine import LLMEngine
     from vllm_lora.entrypoints.llm import LLM
+    from vllm_lora.models import register_model
 
 __all__ = [
     "LLM",
@@ -24,6 +25,7 @@ __all__ = [
     "TextPrompt",
     "TokensPrompt",
     "__version__",
+    "register_model",
 ]
 
 # Imported on first use: torch and transformers take seconds, and `--help` needs neither.
@@ -31,6 +33,7 @@ _LAZY_MODULES = {
     "EngineArgs": "vllm_lora.engine.arg_utils",
     "LLMEngine": "vllm_lora.engine.llm_engine",
     "LLM": "vllm_lora.entrypoints.llm",
+    "register_model": "vllm_lora.models",
 }
 
 

@@ -7,13 +7,15 @@ key/value heads, and D for the head size. Our kernels all accumulate in fp32.
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor, dtype, uint8
 
 NO_WINDOW = 2**30  # An attention window that no context fills.
+
+Nonlinearity = Literal["silu", "gelu", "gelu_tanh"]
 
 
 class Stored(NamedTuple):
@@ -129,15 +131,18 @@ class Ops(Protocol):
         """x Wᵀ + bias, plus for each segment and slice: segment scale * module scale * x Aᵀ Bᵀ."""
 
     def rms_norm(self, x: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> Tensor:
-        """Add `update` to the residual stream `x` in place; return x / rms(x) * weight."""
+        """Add `update` to the residual stream `x` in place; return x / rms(x) * weight.
+
+        With no `update`, `x` is only read, and may be any activation.
+        """
 
     def layer_norm(
         self, x: Tensor, update: Tensor | None, weight: Tensor, bias: Tensor, eps: float
     ) -> Tensor:
         """The same with x less its mean, plus the fp32 `bias`."""
 
-    def silu_and_mul(self, x: Tensor) -> Tensor:
-        """silu(left half of x) * right half of x."""
+    def activate(self, x: Tensor, function: Nonlinearity, is_gated: bool) -> Tensor:
+        """function(x) or, if gated, function(left half of x) * right half of x."""
 
     def allocate_kv(
         self, num_blocks: int, block_size: int, num_heads: int, head_size: int, kv_dtype: dtype
@@ -147,11 +152,11 @@ class Ops(Protocol):
     def plan_attention(self, layout: PagedLayout) -> Any:
         """Work shared by every `write_kv` and `attention` of a step."""
 
-    def write_kv(self, qkv: Tensor, cos_sin: Tensor, cache: KVCache, plan: Any) -> None:
+    def write_kv(self, qkv: Tensor, cos_sin: Tensor | None, cache: KVCache, plan: Any) -> None:
         """Rotate the queries in place, and store each row's rotated keys and its values.
 
         `cos_sin` is [T, R] in fp32: R / 2 cosines, then R / 2 sines. Element i of a head pairs
-        with element i + R / 2, and those from R up are left alone.
+        with element i + R / 2, and those from R up are left alone. With None, nothing turns.
 
         A head with a number past the cache type's range is stored as NaN keys and zero values.
         That reaches the logits of every row that attends to it, and of no other. An infinite key
@@ -159,9 +164,16 @@ class Ops(Protocol):
         """
 
     def attention(
-        self, qkv: Tensor, cache: KVCache, plan: Any, scale: float, window: int | None = None
+        self,
+        qkv: Tensor,
+        cache: KVCache,
+        plan: Any,
+        scale: float,
+        window: int | None = None,
+        soft_cap: float | None = None,
     ) -> Tensor:
         """Causal softmax(scale * q kᵀ) v over the cache, which holds this step too: [T, H * D].
 
-        With a `window`, a row sees that many positions at most, its own included.
+        With a `window`, a row sees that many positions at most, its own included. A `soft_cap` c
+        turns each scaled score s into c tanh(s / c).
         """

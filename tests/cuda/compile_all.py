@@ -13,6 +13,7 @@ import sys
 import tempfile
 from pathlib import Path
 from types import SimpleNamespace
+from typing import get_args
 
 import numpy as np
 import pytest
@@ -26,13 +27,24 @@ from tests.support import greedy
 from vllm_lora_kernels.cuda.gpu import Gpu
 from vllm_lora_kernels.cuda.ops import CudaOps
 from vllm_lora_kernels.cuda.pool import AdapterPool, PooledAdapter, PoolShape
-from vllm_lora_kernels.ops import PagedLayout, Segment, Slices
+from vllm_lora_kernels.ops import Nonlinearity, PagedLayout, Segment, Slices
 
 FP16, BF16, FP32 = torch.float16, torch.bfloat16, torch.float32
 # Activations, then the cache and adapters. Every other mixed pair takes the last one's path.
 TYPES = [(BF16, BF16), (FP16, FP16), (FP32, FP32), (BF16, FP32)]
-# Query heads, key/value heads and their size: each tile size, padded and not.
-HEADS = [(9, 3, 64), (32, 32, 80), (32, 32, 96), (32, 8, 128), (16, 8, 256)]
+# Query heads, key/value heads, their size, how much of it turns, and a soft cap: each tile size,
+# padded and not.
+HEADS = [
+    (9, 3, 64, 64, None),
+    (12, 12, 64, 0, None),  # GPT-2
+    (32, 32, 80, 32, None),  # Phi-2
+    (32, 32, 96, 96, None),  # Phi-3
+    (32, 8, 128, 128, None),
+    (24, 8, 128, 96, None),  # Phi-4-mini
+    (32, 16, 128, 128, 50.0),  # Gemma 2 27B
+    (16, 8, 256, 256, None),
+    (16, 8, 256, 256, 50.0),  # Gemma 2 9B
+]
 
 
 class Compiler:
@@ -100,16 +112,23 @@ def launch_everything(compiler, gpu, dtype, stored):
             empty(rows, 4096), empty(4096, 4096), None, Slices(0, np.array([0, 4096])), plan
         )
     for width in 576, 4096, 8192:
-        for update in None, empty(3, width):
-            ops.rms_norm(empty(3, width, dtype=FP32), update, empty(width, dtype=FP32), 1e-5)
-        ops.silu_and_mul(empty(3, 2 * width))
+        stream, vector = empty(3, width, dtype=FP32), empty(width, dtype=FP32)
+        for x, update in (stream, None), (stream, empty(3, width)), (empty(3, width), None):
+            ops.rms_norm(x, update, vector, 1e-5)
+            ops.layer_norm(x, update, vector, vector, 1e-5)
+        ops.activate(empty(3, 2 * width), "silu", True)
+    ops.rms_norm(empty(3, 128), None, empty(128, dtype=FP32), 1e-5)  # Of heads.
+    ops.layer_norm(empty(3, 80), None, empty(80, dtype=FP32), empty(80, dtype=FP32), 1e-5)
+    for function in get_args(Nonlinearity):
+        for is_gated in False, True:
+            ops.activate(empty(3, 4096 * (1 + is_gated)), function, is_gated)
     positions, tables = np.array([0, 1, 999]), np.zeros((2, 63), np.int64)
     plan = ops.plan_attention(PagedLayout(np.array([0, 2, 3]), positions, positions, tables))
-    for heads, kv_heads, size in HEADS:
+    for heads, kv_heads, size, turning, soft_cap in HEADS:
         qkv = empty(3, (heads + 2 * kv_heads) * size)
         cache = ops.allocate_kv(64, 16, kv_heads, size, stored)
-        ops.write_kv(qkv, empty(3, size, dtype=FP32), cache, plan)
-        ops.attention(qkv, cache, plan, 0.1)
+        ops.write_kv(qkv, empty(3, turning, dtype=FP32) if turning else None, cache, plan)
+        ops.attention(qkv, cache, plan, 0.1, None, soft_cap)
 
 
 def main():

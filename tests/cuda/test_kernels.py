@@ -12,7 +12,6 @@ from tests.kernels.backends import (
     attention_formula,
     layout_of,
     lora_problem,
-    no_rotation,
     rows_of,
 )
 from vllm_lora_kernels.cuda import attention_plan, lora_plan
@@ -97,7 +96,7 @@ def test_blocks_past_the_first_2_to_the_31_values_of_a_cache(backend):
     ops, qkv = backend.ops, backend.randn(20, 3 * 64)
     cache = ops.allocate_kv(num_blocks, 16, 1, 64, backend.dtype)
     plan = ops.plan_attention(layout_of(num_blocks - np.array([[1, 2]]), 16, [(0, 20)]))
-    ops.write_kv(backend.put(qkv), backend.put(no_rotation(20)), cache, plan)
+    ops.write_kv(backend.put(qkv), None, cache, plan)
     assert torch.equal(cache.values[-1, 0].cpu(), qkv[:16, 128:])
     out = ops.attention(backend.put(qkv), cache, plan, 0.1)
     backend.check(out, attention_formula(qkv, 1, 1, backend.dtype, 0.1))
@@ -123,13 +122,14 @@ def test_attention_writes_nothing_for_a_buckets_padding(backend, monkeypatch):
         part.fill_(7)
     past, last = [(0, 599), (0, 2)], [(599, 600), (2, 3)]
     plan = ops.plan_attention(layout_of(tables, 16, past))
-    ops.write_kv(backend.put(rows_of(sequences, past)), backend.put(no_rotation(601)), cache, plan)
+    ops.write_kv(backend.put(rows_of(sequences, past)), None, cache, plan)
     before = [part.clone() for part in cache]
 
     fixed = stale_buffer(backend, 8, attention_plan.fixed_buffer_size(backend.gpu, 8, 38))
     plan = ops.plan_attention(layout_of(tables, 16, last), fixed)
     qkv = backend.put(torch.cat([rows_of(sequences, last), backend.randn(6, 64)]))
-    ops.write_kv(qkv, backend.put(no_rotation(8)), cache, plan)
+    no_turn = torch.tensor([1.0, 0.0]).repeat(8, 1)
+    ops.write_kv(qkv, backend.put(no_turn), cache, plan)
     for old, new in zip(before, cache, strict=True):
         assert (old != new).any(dim=-1).nonzero().tolist() == [[37, 0, 7], [38, 0, 2]]
     monkeypatch.setattr(torch.Tensor, "new_empty", lambda t, *s, **o: t.new_full(s, 7, **o))

@@ -118,14 +118,12 @@ def rows_of(sequences, spans):
     return torch.cat([rows[slice(*span)] for rows, span in zip(sequences, spans, strict=True)])
 
 
-def no_rotation(num_rows):
-    return torch.tensor([1.0, 0.0]).repeat(num_rows, 1)
-
-
-def attention_formula(rows, heads, kv_heads, kv_dtype, scale, window=None):
+def attention_formula(rows, heads, kv_heads, kv_dtype, scale, window=None, soft_cap=None):
     """For one whole sequence."""
     q, k, v = rows.unflatten(1, (heads + 2 * kv_heads, -1)).split([heads, kv_heads, kv_heads], 1)
     k, v = (part.to(kv_dtype).double().repeat_interleave(heads // kv_heads, 1) for part in (k, v))
-    weights = (torch.einsum("thd,chd->htc", q.double(), k) * scale).exp().tril()
-    weights = weights.triu(1 - (window or len(rows)))
+    scores = torch.einsum("thd,chd->htc", q.double(), k) * scale
+    if soft_cap:
+        scores = soft_cap * (scores / soft_cap).tanh()
+    weights = scores.exp().tril().triu(1 - (window or len(rows)))
     return torch.einsum("htc,chd->thd", weights / weights.sum(-1, keepdim=True), v).flatten(1)

@@ -11,7 +11,6 @@ from tests.kernels.backends import (
     attention_formula,
     layout_of,
     lora_problem,
-    no_rotation,
     rows_of,
 )
 from vllm_lora_kernels.ops import Slices
@@ -60,6 +59,15 @@ def test_linear(backend, dtype):
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_multiply(backend, dtype):
+    """The matrix keeps its own type, whatever the activations'."""
+    for rows, depth, outputs in (1, 1, 1), (5, 3, 70), (13, 33, 7), (7, 64, 128), (38, 577, 131):
+        x, matrix = backend.randn(rows, depth), (torch.randn(outputs, depth) / depth**0.5).to(dtype)
+        product = backend.ops.multiply(backend.put(x), backend.put(matrix))
+        backend.check(product, x.double() @ matrix.double().T, FP32)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_embed(backend, dtype):
     table, token_ids = torch.randn(203, 19).to(backend.weight_type(dtype)), torch.randperm(203)
     rows = backend.ops.embed(backend.put(token_ids), backend.ops.pack(table))
@@ -93,39 +101,50 @@ def test_lora_with_mixed_ranks_types_and_base_rows(backend, in_features, widths)
     assert torch.equal(y[base_rows], base[base_rows])
 
 
+@pytest.mark.parametrize("kind", ["rms_norm", "layer_norm"])
 @pytest.mark.parametrize("width", [1, 37, 576, 4100])
-def test_rms_norm(backend, width):
-    x, update, weight = (
-        backend.put(torch.randn(5, width)),
-        backend.randn(5, width),
-        torch.randn(width),
-    )
-    for addend in (None, update):
-        total = x.cpu().double() + (0 if addend is None else addend)
-        expected = total / (total.square().mean(-1, keepdim=True) + 1e-2).sqrt() * weight
-        normed = backend.ops.rms_norm(x, backend.put(addend), backend.put(weight), 1e-2)
-        backend.check(normed, expected)
-        backend.check(x, total, FP32)
+def test_norm(backend, kind, width):
+    """Of an activation, of the residual stream, and of the stream with an update."""
+    weight, bias = torch.randn(2, width)
+    vectors = [backend.put(weight)] + [backend.put(bias)] * (kind == "layer_norm")
+    stream, other = backend.put(torch.randn(5, width) + 3), backend.randn(5, width)
+    for x, update in (backend.put(other), None), (stream, None), (stream, other):
+        total = x.cpu().double() + (0 if update is None else update)
+        centred = total - total.mean(-1, keepdim=True) if kind == "layer_norm" else total
+        expected = centred / (centred.square().mean(-1, keepdim=True) + 1e-2).sqrt() * weight
+        normed = getattr(backend.ops, kind)(x, backend.put(update), *vectors, 1e-2)
+        backend.check(normed, expected + bias if kind == "layer_norm" else expected)
+        backend.check(x, total, x.dtype)
 
 
-@pytest.mark.parametrize("width", [101, 2100])
-def test_silu_and_mul(backend, width):
-    x = backend.randn(7, 2 * width) * 4
-    x[0, :4], x[0, width : width + 4] = torch.tensor([-1e4, -90, 90, 1e4]), 1.5
-    gate, up = x.double().chunk(2, dim=-1)
-    backend.check(backend.ops.silu_and_mul(backend.put(x)), gate * torch.sigmoid(gate) * up)
+FORMULAS = {
+    "silu": lambda x: x * x.sigmoid(),
+    "gelu": lambda x: x * (1 + (x / 2**0.5).erf()) / 2,
+    "gelu_tanh": lambda x: x * (1 + ((2 / np.pi) ** 0.5 * (x + 0.044715 * x**3)).tanh()) / 2,
+}
 
 
-def attend(backend, cache, layout, qkv, scale, window=None, cos_sin=None):
+@pytest.mark.parametrize("is_gated", [False, True], ids=["plain", "gated"])
+@pytest.mark.parametrize("function", FORMULAS)
+def test_activate(backend, function, is_gated):
+    for width in 101, 2100:
+        gate, up = backend.randn(2, 7, width) * 4
+        gate[0, :4], up[0, :4] = torch.tensor([-1e4, -90, 90, 1e4]), 1.5
+        x = torch.cat([gate, up], dim=1) if is_gated else gate
+        expected = FORMULAS[function](gate.double()) * (up if is_gated else 1)
+        backend.check(backend.ops.activate(backend.put(x), function, is_gated), expected)
+
+
+def attend(backend, cache, layout, qkv, scale, window=None, soft_cap=None, cos_sin=None):
     ops, qkv = backend.ops, backend.put(qkv)
     plan = ops.plan_attention(layout)
-    ops.write_kv(
-        qkv, backend.put(no_rotation(len(qkv)) if cos_sin is None else cos_sin), cache, plan
-    )
-    return ops.attention(qkv, cache, plan, scale, window)
+    ops.write_kv(qkv, backend.put(cos_sin), cache, plan)
+    return ops.attention(qkv, cache, plan, scale, window, soft_cap)
 
 
-@pytest.mark.parametrize(("head_size", "rotated"), [(64, 64), (10, 10), (80, 32), (96, 96)])
+@pytest.mark.parametrize(
+    ("head_size", "rotated"), [(64, 64), (10, 10), (80, 32), (96, 96), (128, 96), (256, 256)]
+)
 def test_queries_and_keys_are_rotated(backend, head_size, rotated):
     qkv, angles = backend.randn(20, 8 * head_size), torch.randn(20, rotated // 2)
     turned = qkv.double().view(20, 8, head_size)
@@ -174,20 +193,35 @@ def test_attention_over_scattered_blocks(
         backend.check(out, rows_of(expected, spans))
 
 
-@pytest.mark.parametrize("window", [None, 20, 300])
-def test_decoding_a_long_context_beside_a_short_one(backend, window):
+@pytest.mark.parametrize(("head_size", "soft_cap", "window"), [(20, 2, 9), (256, 50.0, None)])
+def test_soft_capped_attention(backend, head_size, soft_cap, window):
+    """A prompt and then a decode. One query's scores lie far beyond the cap, on both sides."""
+    rows, scale = backend.randn(38, 4 * head_size), 2 / head_size**0.5
+    rows[30, :head_size] *= 4096
+    expected = attention_formula(rows, 2, 1, backend.dtype, scale, window, soft_cap)
+    cache = backend.ops.allocate_kv(3, 16, 1, head_size, backend.dtype)
+    for span in (0, 37), (37, 38):
+        layout = layout_of(np.array([[2, 0, 1]]), 16, [span])
+        out = attend(backend, cache, layout, rows[slice(*span)], scale, window, soft_cap)
+        backend.check(out, expected[slice(*span)])
+
+
+@pytest.mark.parametrize(("window", "soft_cap"), [(None, None), (20, None), (300, None), (None, 2)])
+def test_decoding_a_long_context_beside_a_short_one(backend, window, soft_cap):
     """18 query heads share the key/value head, and scores reach past what float16 can hold."""
     sequences = [backend.randn(length, 20 * 16) for length in (700, 5)]
-    expected = [attention_formula(s, 18, 1, backend.dtype, 0.25, window) for s in sequences]
+    expected = [
+        attention_formula(s, 18, 1, backend.dtype, 0.25, window, soft_cap) for s in sequences
+    ]
     for rows in sequences:
         rows[:, : 19 * 16] *= 128
     tables = np.random.default_rng(0).permutation(88).reshape(2, 44)
     ops, cache = backend.ops, backend.ops.allocate_kv(88, 16, 1, 16, backend.dtype)
     past, last = [(0, 699), (0, 4)], [(699, 700), (4, 5)]
     plan = ops.plan_attention(layout_of(tables, 16, past))
-    ops.write_kv(backend.put(rows_of(sequences, past)), backend.put(no_rotation(703)), cache, plan)
+    ops.write_kv(backend.put(rows_of(sequences, past)), None, cache, plan)
     layout = layout_of(tables, 16, last)
-    out = attend(backend, cache, layout, rows_of(sequences, last), 0.25 / 128**2, window)
+    out = attend(backend, cache, layout, rows_of(sequences, last), 0.25 / 128**2, window, soft_cap)
     backend.check(out, rows_of(expected, last))
 
 

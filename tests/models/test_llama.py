@@ -126,7 +126,7 @@ BROKEN = {
     ),
     "quantised": lambda m: edit_json(m / "config.json", quantization_config={"bits": 4}),
     "eos_token_id": lambda m: edit_json(m / "generation_config.json", eos_token_id="1"),
-    "hidden_act": lambda m: edit_json(m / "config.json", hidden_act="gelu"),
+    "hidden_act": lambda m: edit_json(m / "config.json", hidden_act="relu"),
     "rope_type": lambda m: edit_json(m / "config.json", rope_scaling={"rope_type": "proportional"}),
     "config.json implies": lambda m: edit_json(m / "config.json", intermediate_size=64),
     "Only safetensors": lambda m: (m / "model.safetensors").rename(m / "pytorch_model.bin"),

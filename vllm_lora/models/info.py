@@ -1,27 +1,25 @@
 """What is known of a model before its weights are read."""
 
-import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoConfig, AutoTokenizer
+from transformers import CONFIG_MAPPING, AutoConfig, AutoTokenizer, PretrainedConfig
 
 from vllm_lora import checks
 from vllm_lora.config import ModelConfig
 from vllm_lora.exceptions import VLLMValidationError
+from vllm_lora.models import registry
 from vllm_lora.models.causal_lm import CausalLM
 from vllm_lora.models.files import ModelFiles, read_json_object
-from vllm_lora.models.llama import LlamaForCausalLM
-from vllm_lora.models.rotary import context_length
-
-ARCHITECTURES: Mapping[str, type[CausalLM]] = {"llama": LlamaForCausalLM}
+from vllm_lora.models.rotary import Rotary
 
 
 @dataclass(frozen=True)
 class ModelInfo:
     files: ModelFiles
+    model_class: type[CausalLM]
     hf_config: Any
     generation_config: Mapping[str, Any]
     tokenizer: Any  # None under skip_tokenizer_init.
@@ -33,57 +31,79 @@ class ModelInfo:
 
     def build(self) -> CausalLM:
         """The model's layers, with no weights in them."""
-        return ARCHITECTURES[self.hf_config.model_type](self.hf_config)
+        return self.model_class(self.hf_config)
 
 
 def describe_model(config: ModelConfig) -> ModelInfo:
     files = ModelFiles(config)
-    hf_config = _read_config(files, config.hf_overrides)
-    longest = context_length(hf_config)
+    model_class, hf_config = _read_config(files, config.hf_overrides)
+    # Building refuses settings that the architecture lacks, before any large download.
+    rotaries = model_class(hf_config).layers_of(Rotary).values()
+    for name in "vocab_size", "max_position_embeddings":
+        checks.integer(name, getattr(hf_config, name, None), 1)
+    longest = min((r.context_length for r in rotaries), default=hf_config.max_position_embeddings)
     if config.max_model_len and config.max_model_len > longest:
         checks.reject("max_model_len", config.max_model_len, f"at most the model's {longest}")
     generation_path = files.find("generation_config.json")
-    info = ModelInfo(
+    return ModelInfo(
         files=files,
+        model_class=model_class,
         hf_config=hf_config,
         generation_config=read_json_object(generation_path) if generation_path else {},
-        tokenizer=None,
+        tokenizer=_load_tokenizer(config, hf_config),
         max_model_len=config.max_model_len or longest,
     )
-    info.build()  # Refuses settings that the architecture lacks, before any large download.
-    return dataclasses.replace(info, tokenizer=_load_tokenizer(config, hf_config))
 
 
-def _read_config(files: ModelFiles, overrides: Any) -> Any:
+def _read_config(files: ModelFiles, overrides: Any) -> tuple[type[CausalLM], Any]:
     settings = _with_older_rope_keys(read_json_object(files.config_path))
     if not callable(overrides):
         settings |= _with_older_rope_keys(overrides)
-    model_type = settings.pop("model_type", None)
-    architecture = ARCHITECTURES.get(str(model_type))
-    names = settings.get("architectures")
-    if architecture is None or (names and not str(names[0]).endswith("ForCausalLM")):
-        supported = ", ".join(known.__name__ for known in ARCHITECTURES.values())
-        raise files.error(f"{names or model_type} is not supported. Supported: {supported}")
     if settings.get("quantization_config"):
-        raise files.error("quantised checkpoints are not supported. Use the 16-bit model")
+        cause = "quantised checkpoints are not supported. Use 16-bit or float32 weights of one of"
+        raise files.error(f"{cause}: {registry.supported()}")
+    model_type = str(settings.pop("model_type", None))
+    names = [str(n) for n in checks.items("architectures", settings.get("architectures") or ())]
+    if model_type not in CONFIG_MAPPING and not settings.get("auto_map"):
+        # Neither transformers nor the checkpoint has code for this type: trust the architecture.
+        model_type = registry.model_type_of(names, model_type)
+    model_class = registry.find(names, model_type)
+    if model_class is None:
+        raise files.error(
+            f"{' or '.join(names) or 'a model'} with model_type {model_type!r} is not supported. "
+            f"Supported: {registry.supported()}. Add another with vllm_lora.register_model"
+        )
+    if settings.get("is_causal") is False:
+        checks.refuse("is_causal=False", "Only causal attention is implemented.")
+    if settings.get("per_layer_config"):
+        checks.refuse("per_layer_config", "All layers must share one configuration.")
     try:
-        hf_config = AutoConfig.for_model(model_type, **settings)
+        if model_type in CONFIG_MAPPING:
+            hf_config = AutoConfig.for_model(model_type, **settings)
+        else:
+            hf_config = PretrainedConfig(**{"eos_token_id": None} | settings)
+            hf_config.model_type = model_type
         hf_config.name_or_path = files.name
     except Exception as error:  # transformers raises many kinds for a bad value.
         raise files.error("config.json is not valid: " + " ".join(str(error).split())) from error
-    return (overrides(hf_config) or hf_config) if callable(overrides) else hf_config
+    return model_class, (overrides(hf_config) or hf_config) if callable(overrides) else hf_config
 
 
 def _with_older_rope_keys(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """Spell `rope_parameters` as `rope_scaling` and `rope_theta`, which transformers 4 and 5 both
-    read. An override of one then leaves the other as the checkpoint has it."""
+    """Spell `rope_parameters` as `rope_scaling` and keys of the config itself, which transformers
+    4 and 5 both read. An override of one then leaves the others as the checkpoint has them."""
     settings = dict(settings)
     newer = settings.pop("rope_parameters", None)
-    if scaling := dict(settings.get("rope_scaling") or newer or {}):
-        if "rope_theta" in scaling:
-            settings["rope_theta"] = scaling.pop("rope_theta")
-        if scaling:
-            settings["rope_scaling"] = scaling
+    scaling = dict(settings.get("rope_scaling") or newer or {})
+    for key in scaling.keys() & {"rope_theta", "partial_rotary_factor"}:
+        settings[key] = scaling.pop(key)
+    # In transformers 4, Phi-3 takes either no scaling or just a type and two lists of factors.
+    kind = scaling.get("rope_type", scaling.get("type"))
+    if kind == "longrope" and "original_max_position_embeddings" in settings:
+        scaling["type"] = scaling.pop("rope_type", kind)
+        scaling.pop("original_max_position_embeddings", None)
+    if scaling:
+        settings["rope_scaling"] = None if kind == "default" else scaling
     return settings
 
 

@@ -1,10 +1,11 @@
-"""Llama, and the models that share its architecture."""
+"""Llama. Its relatives subclass it, and assemble their blocks from its parts."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from torch import Tensor, nn
 
-from vllm_lora import checks
+from vllm_lora.models.activation import Activation
 from vllm_lora.models.attention import Attention
 from vllm_lora.models.batch import Batch
 from vllm_lora.models.causal_lm import CausalLM
@@ -13,40 +14,39 @@ from vllm_lora.models.rotary import Rotary
 
 
 class LlamaAttention(nn.Module):
-    def __init__(self, config: Any, layer: int) -> None:
+    def __init__(
+        self, config: Any, attention: Attention, *, qkv_bias: bool = False, o_bias: bool = False
+    ) -> None:
         super().__init__()
-        heads, kv_heads = config.num_attention_heads, config.num_key_value_heads
-        if heads % kv_heads:
-            checks.reject("num_key_value_heads", kv_heads, f"a divisor of the {heads} heads")
-        q_size, kv_size = heads * config.head_dim, kv_heads * config.head_dim
+        q_size, kv_size = attention.q_size, attention.kv_size
         parts = {"q_proj": q_size, "k_proj": kv_size, "v_proj": kv_size}
-        self.qkv_proj = Linear(config.hidden_size, parts, config.attention_bias)
-        self.attention = Attention(layer, kv_heads, config.head_dim)
-        self.o_proj = Linear(q_size, config.hidden_size, config.attention_bias)
+        self.qkv_proj = Linear(config.hidden_size, parts, qkv_bias)
+        self.attention = attention
+        self.o_proj = Linear(q_size, config.hidden_size, o_bias)
 
     def forward(self, x: Tensor, cos_sin: Tensor, batch: Batch) -> Tensor:
         return self.o_proj(self.attention(self.qkv_proj(x, batch), cos_sin, batch), batch)
 
 
 class LlamaMLP(nn.Module):
-    def __init__(self, config: Any) -> None:
+    def __init__(self, config: Any, *, bias: bool = False, activation: str = "hidden_act") -> None:
         super().__init__()
-        checks.choice("hidden_act", config.hidden_act, ("silu", "swish"))
         parts = {"gate_proj": config.intermediate_size, "up_proj": config.intermediate_size}
-        self.gate_up_proj = Linear(config.hidden_size, parts, config.mlp_bias)
-        self.down_proj = Linear(config.intermediate_size, config.hidden_size, config.mlp_bias)
+        self.gate_up_proj = Linear(config.hidden_size, parts, bias)
+        self.activation = Activation(config, activation, gated=True)
+        self.down_proj = Linear(config.intermediate_size, config.hidden_size, bias)
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
-        return self.down_proj(batch.ops.silu_and_mul(self.gate_up_proj(x, batch)), batch)
+        return self.down_proj(self.activation(self.gate_up_proj(x, batch), batch), batch)
 
 
 class LlamaBlock(nn.Module):
-    def __init__(self, config: Any, layer: int) -> None:
+    def __init__(self, config: Any, self_attn: nn.Module, mlp: nn.Module) -> None:
         super().__init__()
         self.input_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps)
-        self.self_attn = LlamaAttention(config, layer)
+        self.self_attn = self_attn
         self.post_attention_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps)
-        self.mlp = LlamaMLP(config)
+        self.mlp = mlp
 
     def forward(
         self, residual: Tensor, update: Tensor | None, cos_sin: Tensor, batch: Batch
@@ -57,12 +57,20 @@ class LlamaBlock(nn.Module):
 
 
 class LlamaModel(nn.Module):
-    def __init__(self, config: Any) -> None:
+    def __init__(
+        self,
+        config: Any,
+        blocks: Iterable[nn.Module],
+        *,
+        partial_rotary: bool = False,
+        embedding_scale: float = 1,
+        norm_offset: float = 0,
+    ) -> None:
         super().__init__()
-        self.embed_tokens = Embedding(config.vocab_size, config.hidden_size)
-        self.rotary = Rotary(config, config.head_dim)
-        self.layers = nn.ModuleList(LlamaBlock(config, i) for i in range(config.num_hidden_layers))
-        self.norm = RMSNorm(config.hidden_size, config.rms_norm_eps)
+        self.embed_tokens = Embedding(config.vocab_size, config.hidden_size, scale=embedding_scale)
+        self.rotary = Rotary(config, partial=partial_rotary)
+        self.layers = nn.ModuleList(blocks)
+        self.norm = RMSNorm(config.hidden_size, config.rms_norm_eps, offset=norm_offset)
 
     def forward(self, batch: Batch) -> Tensor:
         residual, update = self.embed_tokens(batch.token_ids, batch), None
@@ -77,8 +85,14 @@ class LlamaForCausalLM(CausalLM):
 
     def __init__(self, config: Any) -> None:
         super().__init__()
-        self.model = LlamaModel(config)
+        blocks = (self.block(config, layer) for layer in range(config.num_hidden_layers))
+        self.model = LlamaModel(config, blocks)
         self.lm_head = Head(config.hidden_size, config.vocab_size, tied=config.tie_word_embeddings)
+
+    def block(self, config: Any, layer: int) -> nn.Module:
+        bias = config.attention_bias
+        self_attn = LlamaAttention(config, Attention(config, layer), qkv_bias=bias, o_bias=bias)
+        return LlamaBlock(config, self_attn, LlamaMLP(config, bias=config.mlp_bias))
 
     def forward(self, batch: Batch) -> Tensor:
         return self.model(batch)

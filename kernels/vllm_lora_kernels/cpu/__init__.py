@@ -17,7 +17,7 @@ from vllm_lora_kernels.cpu.linear import PackedWeight
 from vllm_lora_kernels.cpu.lora import LoraGroup
 from vllm_lora_kernels.cpu.target import PANEL_WIDTH
 from vllm_lora_kernels.cpu.threads import find_openmp
-from vllm_lora_kernels.ops import NO_WINDOW, KVCache, PagedLayout, Segment, Slices
+from vllm_lora_kernels.ops import NO_WINDOW, KVCache, Nonlinearity, PagedLayout, Segment, Slices
 
 logger = logging.getLogger(__name__)
 
@@ -79,10 +79,19 @@ class CpuOps:
         )
         return out
 
-    def silu_and_mul(self, x: Tensor) -> Tensor:
+    def layer_norm(
+        self, x: Tensor, update: Tensor | None, weight: Tensor, bias: Tensor, eps: float
+    ) -> Tensor:
+        if update is not None:
+            x += update
+        out, threads = torch.empty_like(x), self._threads_for(x)
+        rowwise.layer_norm(threads, out.numpy(), x.numpy(), weight.numpy(), bias.numpy(), eps)
+        return out
+
+    def activate(self, x: Tensor, function: Nonlinearity, is_gated: bool) -> Tensor:
         rows = x.numpy()
-        out = _empty(len(rows), rows.shape[1] // 2)
-        rowwise.silu_and_mul(self._threads_for(x), out.numpy(), rows)
+        out = _empty(len(rows), rows.shape[1] // 2 if is_gated else rows.shape[1])
+        rowwise.activation(function, is_gated)(self._threads_for(x), out.numpy(), rows)
         return out
 
     def allocate_kv(
@@ -101,11 +110,14 @@ class CpuOps:
     def plan_attention(self, layout: PagedLayout) -> AttentionPlan:
         return attention.plan(layout)
 
-    def write_kv(self, qkv: Tensor, cos_sin: Tensor, cache: KVCache, plan: AttentionPlan) -> None:
+    def write_kv(
+        self, qkv: Tensor, cos_sin: Tensor | None, cache: KVCache, plan: AttentionPlan
+    ) -> None:
         rows, keys, values = qkv.numpy(), as_array(cache.keys), as_array(cache.values)
         threads, (_, num_kv_heads, _, head_size) = self._threads_for(qkv), values.shape
-        num_turning = rows.shape[1] // head_size - num_kv_heads
-        rowwise.rotate(threads, rows, cos_sin.numpy(), num_turning, head_size)
+        if cos_sin is not None:
+            num_turning = rows.shape[1] // head_size - num_kv_heads
+            rowwise.rotate(threads, rows, cos_sin.numpy(), num_turning, head_size)
         limit = torch.finfo(cache.keys.dtype).max
         attention.write_kv(threads, rows, keys, values, plan.slots, limit)
 
@@ -116,6 +128,7 @@ class CpuOps:
         plan: AttentionPlan,
         scale: float,
         window: int | None = None,
+        soft_cap: float | None = None,
     ) -> Tensor:
         rows, keys, values = qkv.numpy(), as_array(cache.keys), as_array(cache.values)
         out = _empty(len(rows), rows.shape[1] - 2 * values.shape[1] * values.shape[3])
@@ -129,6 +142,7 @@ class CpuOps:
             plan.block_tables,
             scale,
             window or NO_WINDOW,
+            float(soft_cap or 0),
         )
         return out
 

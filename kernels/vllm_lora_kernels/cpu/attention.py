@@ -78,9 +78,11 @@ def attend(
     block_tables: np.ndarray,
     scale: float,
     window: int,
+    soft_cap: float,
 ) -> None:
     """out[T, H * D] = softmax(scale * q kᵀ) v, with fp32 scores. One task is one chunk of tokens
-    against one key/value head, with all the query heads that share it."""
+    against one key/value head, with all the query heads that share it. A `soft_cap` of 0 is
+    none."""
     _, num_kv_heads, block_size, head_size = values.shape
     group_width = out.shape[1] // num_kv_heads
     group = group_width // head_size
@@ -122,7 +124,7 @@ def attend(
         for row in range(rows):
             stop = position + row // group + 1
             visible, computed = (max(stop - window, 0), stop), (first_block * block_size, context)
-            totals[row] = _exponentiate(scores, row * stride, visible, computed)
+            totals[row] = _exponentiate(scores, row * stride, visible, computed, soft_cap)
         for block in range(first_block, num_blocks):
             start = (block_tables[sequence, block] * num_kv_heads + head) * page
             multiply(
@@ -144,7 +146,11 @@ def attend(
 
 @routine
 def _exponentiate(
-    rows: np.ndarray, offset: int, visible: tuple[int, int], computed: tuple[int, int]
+    rows: np.ndarray,
+    offset: int,
+    visible: tuple[int, int],
+    computed: tuple[int, int],
+    soft_cap: float,
 ) -> np.float32:
     """Turn the `visible` range of the row at `offset` into softmax numerators, and the rest of
     its `computed` range into zeros. Returns the denominator."""
@@ -155,6 +161,11 @@ def _exponentiate(
     padded = -(-count // _SCORE_ALIGN) * _SCORE_ALIGN
     for index in range(count, padded):
         scores[index] = scores[0]
+    if soft_cap:
+        cap, rate = np.float32(soft_cap), np.float32(2 / soft_cap)
+        for index in range(padded):
+            power = exp(scores[index] * rate)  # tanh u = 1 - 2 / (1 + e²ᵘ)
+            scores[index] = cap - (cap + cap) / (np.float32(1) + power)
     highest = largest(scores, padded)
     for index in range(padded):
         scores[index] = exp(scores[index] - highest)

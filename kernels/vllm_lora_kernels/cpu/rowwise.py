@@ -1,10 +1,15 @@
 """Kernels that treat each row alone. They are plain loops, which LLVM vectorises."""
 
+import functools
+import math
+from collections.abc import Callable
+
 import numpy as np
 
-from vllm_lora_kernels.cpu.jit import kernel
+from vllm_lora_kernels.cpu.jit import kernel, routine
 from vllm_lora_kernels.cpu.primitives import exp, pointer, share
 from vllm_lora_kernels.cpu.threads import Part
+from vllm_lora_kernels.ops import Nonlinearity
 
 
 @kernel
@@ -32,13 +37,55 @@ def rms_norm(
 
 
 @kernel
-def silu_and_mul(part: Part, out: np.ndarray, x: np.ndarray) -> None:
-    width = out.shape[1]
+def layer_norm(
+    part: Part, out: np.ndarray, x: np.ndarray, weight: np.ndarray, bias: np.ndarray, eps: float
+) -> None:
+    width = x.shape[1]
     for row in range(*share(len(x), part)):
-        gate = pointer(x, 2 * row * width)
+        total, squares = np.float32(0), np.float32(0)
         for column in range(width):
-            silu = gate[column] / (np.float32(1) + exp(-gate[column]))
-            out[row, column] = silu * gate[width + column]
+            total += x[row, column]
+        mean = total / np.float32(width)
+        for column in range(width):
+            squares += (x[row, column] - mean) * (x[row, column] - mean)
+        factor = np.float32(1 / np.sqrt(squares / width + eps) if squares < np.inf else np.nan)
+        for column in range(width):
+            out[row, column] = (x[row, column] - mean) * factor * weight[column] + bias[column]
+
+
+@routine
+def _silu(x: np.float32) -> np.float32:
+    return x / (np.float32(1) + exp(-x))
+
+
+@routine
+def _gelu(x: np.float32) -> np.float32:
+    return x * np.float32(0.5) * np.float32(math.erfc(x * np.float32(-math.sqrt(0.5))))
+
+
+@routine
+def _gelu_tanh(x: np.float32) -> np.float32:
+    # (1 + tanh u) / 2 is the sigmoid of 2 u.
+    twice = np.float32(math.sqrt(8 / math.pi)) * (x + np.float32(0.044715) * x * x * x)
+    return x / (np.float32(1) + exp(-twice))
+
+
+@functools.cache
+def activation(name: Nonlinearity, is_gated: bool) -> Callable[..., None]:
+    """A kernel for each case, so that its loop has no branch."""
+    function = {"silu": _silu, "gelu": _gelu, "gelu_tanh": _gelu_tanh}[name]
+
+    def activate(part: Part, out: np.ndarray, x: np.ndarray) -> None:
+        width = out.shape[1]
+        for row in range(*share(len(x), part)):
+            inputs = pointer(x, row * x.shape[1])
+            for column in range(width):
+                value = function(inputs[column])
+                out[row, column] = value * inputs[width + column] if is_gated else value
+
+    # Compiled code is cached and linked by name.
+    activate.__name__ = activate.__qualname__ = f"gated_{name}" if is_gated else name
+    return kernel(activate)
 
 
 @kernel

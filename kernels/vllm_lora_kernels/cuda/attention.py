@@ -22,7 +22,14 @@ from vllm_lora_kernels.cuda.common import add_product, options, uses_tensor_core
 from vllm_lora_kernels.ops import KVCache
 
 
-def attend(qkv: Tensor, cache: KVCache, plan: AttentionPlan, scale: float, window: int) -> Tensor:
+def attend(
+    qkv: Tensor,
+    cache: KVCache,
+    plan: AttentionPlan,
+    scale: float,
+    window: int,
+    soft_cap: float | None,
+) -> Tensor:
     _, kv_heads, block_size, head_size = cache.keys.shape
     heads = qkv.shape[1] // head_size - 2 * kv_heads
     dims = max(16, 1 << (head_size - 1).bit_length())
@@ -46,6 +53,7 @@ def attend(qkv: Tensor, cache: KVCache, plan: AttentionPlan, scale: float, windo
                 plan.block_tables,
                 scale * math.log2(math.e),
                 window,
+                soft_cap * math.log2(math.e) if soft_cap else None,
                 HEADS=heads,
                 KV_HEADS=kv_heads,
                 HEAD_SIZE=head_size,
@@ -87,6 +95,7 @@ def _attend(
     block_tables: tl.tensor,
     scale_log2: tl.tensor,
     window: tl.tensor,
+    cap_log2: tl.tensor,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     HEAD_SIZE: tl.constexpr,
@@ -141,8 +150,11 @@ def _attend(
         key_tile = tl.load(keys + places, mask, other=0.0)
         value_tile = tl.load(values + places, mask, other=0.0)
         scores = add_product(tl.zeros((PAIRS, KEYS), tl.float32), queries, tl.trans(key_tile))
+        scores *= scale_log2
+        if cap_log2 is not None:  # tanh u = 1 - 2 / (1 + e²ᵘ)
+            scores = cap_log2 - 2 * cap_log2 / (1 + tl.exp(scores * (2 / cap_log2)))
         age = positions - context[None, :]
-        scores = tl.where((age >= 0) & (age < window), scores * scale_log2, -float("inf"))
+        scores = tl.where((age >= 0) & (age < window), scores, -float("inf"))
         new_highest = tl.maximum(highest, tl.max(scores, 1))
         decay = tl.exp2(highest - new_highest)
         shares = tl.exp2(scores - new_highest[:, None])

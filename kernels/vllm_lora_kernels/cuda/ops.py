@@ -14,7 +14,7 @@ from vllm_lora_kernels.cuda.gpu import Gpu
 from vllm_lora_kernels.cuda.lora_plan import LoraPlan
 from vllm_lora_kernels.cuda.pool import AdapterPool
 from vllm_lora_kernels.cuda.tables import Fixed
-from vllm_lora_kernels.ops import NO_WINDOW, KVCache, PagedLayout, Segment, Slices
+from vllm_lora_kernels.ops import NO_WINDOW, KVCache, Nonlinearity, PagedLayout, Segment, Slices
 
 
 class CudaOps:
@@ -66,10 +66,15 @@ class CudaOps:
         return y
 
     def rms_norm(self, x: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> Tensor:
-        return rowwise.rms_norm(x, update, weight, eps, self.activation_type)
+        return rowwise.norm(x, update, weight, None, eps, self.activation_type)
 
-    def silu_and_mul(self, x: Tensor) -> Tensor:
-        return rowwise.silu_and_mul(x)
+    def layer_norm(
+        self, x: Tensor, update: Tensor | None, weight: Tensor, bias: Tensor, eps: float
+    ) -> Tensor:
+        return rowwise.norm(x, update, weight, bias, eps, self.activation_type)
+
+    def activate(self, x: Tensor, function: Nonlinearity, is_gated: bool) -> Tensor:
+        return rowwise.activate(x, function, is_gated)
 
     def allocate_kv(
         self,
@@ -86,7 +91,9 @@ class CudaOps:
     def plan_attention(self, layout: PagedLayout, fixed: Fixed | None = None) -> AttentionPlan:
         return attention_plan.plan(self._gpu, layout, fixed)
 
-    def write_kv(self, qkv: Tensor, cos_sin: Tensor, cache: KVCache, plan: AttentionPlan) -> None:
+    def write_kv(
+        self, qkv: Tensor, cos_sin: Tensor | None, cache: KVCache, plan: AttentionPlan
+    ) -> None:
         rowwise.write_kv(qkv, cos_sin, cache, plan.slots)
 
     def attention(
@@ -96,5 +103,7 @@ class CudaOps:
         plan: AttentionPlan,
         scale: float,
         window: int | None = None,
+        soft_cap: float | None = None,
     ) -> Tensor:
-        return attention.attend(qkv, cache, plan, scale, min(window or NO_WINDOW, NO_WINDOW))
+        window = min(window or NO_WINDOW, NO_WINDOW)
+        return attention.attend(qkv, cache, plan, scale, window, soft_cap)

@@ -6,38 +6,45 @@ import triton.language as tl
 from torch import Tensor
 
 from vllm_lora_kernels.cuda.common import options
-from vllm_lora_kernels.ops import KVCache
+from vllm_lora_kernels.ops import KVCache, Nonlinearity
 
 _TILE_VALUES = 2048
 
 
-def rms_norm(
-    x: Tensor, update: Tensor | None, weight: Tensor, eps: float, dtype: torch.dtype
+def norm(
+    x: Tensor,
+    update: Tensor | None,
+    weight: Tensor,
+    bias: Tensor | None,
+    eps: float,
+    dtype: torch.dtype,
 ) -> Tensor:
+    """Layer norm or, with no `bias`, RMS norm."""
     (num_rows, width), out = x.shape, torch.empty_like(x, dtype=dtype)
     grid, rows, columns = _tile(num_rows, width)
     warps = 4 if columns <= _TILE_VALUES else 16
-    _rms_norm[(grid,)](
-        out, x, update, weight, eps, num_rows, width, rows, columns, **options(warps)
+    _norm[(grid,)](
+        out, x, update, weight, bias, eps, num_rows, width, rows, columns, **options(warps)
     )
     return out
 
 
-def silu_and_mul(x: Tensor) -> Tensor:
-    num_rows, width = len(x), x.shape[1] // 2
+def activate(x: Tensor, function: Nonlinearity, is_gated: bool) -> Tensor:
+    num_rows, width = len(x), x.shape[1] // 2 if is_gated else x.shape[1]
     out = x.new_empty(num_rows, width)
     grid, rows, columns = _tile(num_rows, min(width, _TILE_VALUES))
-    _silu_and_mul[(grid, -(-width // columns))](
-        out, x, num_rows, width, rows, columns, **options(8)
+    _activate[(grid, -(-width // columns))](
+        out, x, num_rows, width, rows, columns, FUNCTION=function, IS_GATED=is_gated, **options(8)
     )
     return out
 
 
-def write_kv(qkv: Tensor, cos_sin: Tensor, cache: KVCache, slots: Tensor) -> None:
+def write_kv(qkv: Tensor, cos_sin: Tensor | None, cache: KVCache, slots: Tensor) -> None:
     _, kv_heads, block_size, head_size = cache.keys.shape
     heads = qkv.shape[1] // head_size - 2 * kv_heads
     grid, rows, dims = _tile(len(qkv), head_size)
-    _write_kv[(grid, heads + kv_heads)](
+    first_head = heads if cos_sin is None else 0  # Queries that do not turn need no work.
+    _write_kv[(grid, heads + kv_heads - first_head)](
         qkv,
         cos_sin,
         *cache,
@@ -48,7 +55,8 @@ def write_kv(qkv: Tensor, cos_sin: Tensor, cache: KVCache, slots: Tensor) -> Non
         KV_HEADS=kv_heads,
         HEAD_SIZE=head_size,
         BLOCK_SIZE=block_size,
-        HALF=cos_sin.shape[1] // 2,
+        FIRST_HEAD=first_head,
+        HALF=0 if cos_sin is None else cos_sin.shape[1] // 2,
         ROWS=rows,
         DIMS=dims,
         **options(8),
@@ -63,11 +71,12 @@ def _tile(num_rows: int, width: int) -> tuple[int, int, int]:
 
 
 @triton.jit(do_not_specialize=["num_rows"])
-def _rms_norm(
+def _norm(
     out: tl.tensor,
     x: tl.tensor,
     update: tl.tensor,
     weight: tl.tensor,
+    bias: tl.tensor,
     eps: tl.tensor,
     num_rows: tl.tensor,
     WIDTH: tl.constexpr,
@@ -79,32 +88,48 @@ def _rms_norm(
     places = rows * WIDTH + columns
     mask = (rows < num_rows) & (columns < WIDTH)
     gains = tl.load(weight + columns, columns < WIDTH)
-    total = tl.load(x + places, mask, other=0.0)
+    total = tl.load(x + places, mask, other=0.0).to(tl.float32)
     if update is not None:
         total += tl.load(update + places, mask, other=0.0).to(tl.float32)
-    inverse = tl.rsqrt(tl.sum(total * total, 1) / WIDTH + eps)
-    tl.store(out + places, total * inverse[:, None] * gains, mask)
+    centred = total
+    if bias is not None:
+        centred = tl.where(mask, total - (tl.sum(total, 1) / WIDTH)[:, None], 0.0)
+    inverse = tl.rsqrt(tl.sum(centred * centred, 1) / WIDTH + eps)
+    normed = centred * inverse[:, None] * gains
+    if bias is not None:
+        normed += tl.load(bias + columns, columns < WIDTH)
+    tl.store(out + places, normed, mask)
     if update is not None:
         tl.debug_barrier()  # No thread may overwrite what another has yet to read.
         tl.store(x + places, total, mask)
 
 
 @triton.jit(do_not_specialize=["num_rows"])
-def _silu_and_mul(
+def _activate(
     out: tl.tensor,
     x: tl.tensor,
     num_rows: tl.tensor,
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
+    FUNCTION: tl.constexpr,
+    IS_GATED: tl.constexpr,
 ) -> None:
     rows = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
     columns = (tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS))[None, :]
     mask = (rows < num_rows) & (columns < WIDTH)
-    gates = x + rows * (2 * WIDTH) + columns
-    gate = tl.load(gates, mask).to(tl.float32)
-    up = tl.load(gates + WIDTH, mask).to(tl.float32)
-    tl.store(out + rows * WIDTH + columns, gate / (1 + tl.exp(-gate)) * up, mask)
+    inputs = x + rows * (2 * WIDTH if IS_GATED else WIDTH) + columns
+    value = tl.load(inputs, mask).to(tl.float32)
+    if FUNCTION == "silu":
+        value = value / (1 + tl.exp(-value))
+    elif FUNCTION == "gelu":
+        value = value * 0.5 * (1 + tl.erf(value * 0.7071067811865476))
+    else:  # (1 + tanh u) / 2 is the sigmoid of 2 u, and the first factor is √(8 / π).
+        twice = 1.5957691216057308 * (value + 0.044715 * value * value * value)
+        value = value / (1 + tl.exp(-twice))
+    if IS_GATED:
+        value *= tl.load(inputs + WIDTH, mask).to(tl.float32)
+    tl.store(out + rows * WIDTH + columns, value, mask)
 
 
 @triton.jit(do_not_specialize=["num_rows"])
@@ -120,24 +145,26 @@ def _write_kv(
     KV_HEADS: tl.constexpr,
     HEAD_SIZE: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
+    FIRST_HEAD: tl.constexpr,
     HALF: tl.constexpr,
     ROWS: tl.constexpr,
     DIMS: tl.constexpr,
 ) -> None:
     """A program rotates one head of some rows: a query in place, or a key into the cache."""
     rows = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
-    head = tl.program_id(1)
+    head = FIRST_HEAD + tl.program_id(1)
     dims = tl.arange(0, DIMS)[None, :]
     slot = tl.load(slots + rows, rows < num_rows, other=-1)
     mask = (slot >= 0) & (dims < HEAD_SIZE)
-    turns = (slot >= 0) & (dims < 2 * HALF)
     source = qkv + (rows * (HEADS + 2 * KV_HEADS) + head) * HEAD_SIZE
-    own = tl.load(source + dims, mask, other=0.0).to(tl.float32)
-    partner = tl.load(source + (dims + HALF) % (2 * HALF), turns, other=0.0).to(tl.float32)
-    angles = cos_sin + rows * (2 * HALF) + dims % HALF
-    cos = tl.load(angles, turns, other=1.0)
-    sin = tl.load(angles + HALF, turns, other=0.0)
-    turned = own * cos + tl.where(dims < HALF, -partner, partner) * sin
+    turned = tl.load(source + dims, mask, other=0.0).to(tl.float32)
+    if cos_sin is not None:
+        turns = (slot >= 0) & (dims < 2 * HALF)
+        partner = tl.load(source + (dims + HALF) % (2 * HALF), turns, other=0.0).to(tl.float32)
+        angles = cos_sin + rows * (2 * HALF) + dims % HALF
+        cos = tl.load(angles, turns, other=1.0)
+        sin = tl.load(angles + HALF, turns, other=0.0)
+        turned = turned * cos + tl.where(dims < HALF, -partner, partner) * sin
     if head < HEADS:
         tl.debug_barrier()  # No thread may overwrite what another has yet to read.
         tl.store(source + dims, turned, mask)

@@ -1,15 +1,22 @@
 """Every operation in plain torch: the specification, and the fallback on any device."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from vllm_lora_kernels.ops import KVCache, PagedLayout, Segment, Slices
+from vllm_lora_kernels.ops import KVCache, Nonlinearity, PagedLayout, Segment, Slices
 
 # Rows that attend at a time: each holds a score for every head and every position.
 ATTENDING_ROWS = 32
+
+_FUNCTIONS: dict[Nonlinearity, Callable[[Tensor], Tensor]] = {
+    "silu": functional.silu,
+    "gelu": functional.gelu,
+    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+}
 
 
 class ReferenceOps:
@@ -59,9 +66,18 @@ class ReferenceOps:
             x += update
         return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps) * weight
 
-    def silu_and_mul(self, x: Tensor) -> Tensor:
+    def layer_norm(
+        self, x: Tensor, update: Tensor | None, weight: Tensor, bias: Tensor, eps: float
+    ) -> Tensor:
+        if update is not None:
+            x += update
+        return self.rms_norm(x - x.mean(-1, keepdim=True), None, weight, eps) + bias
+
+    def activate(self, x: Tensor, function: Nonlinearity, is_gated: bool) -> Tensor:
+        if not is_gated:
+            return _FUNCTIONS[function](x)
         gate, up = x.chunk(2, dim=-1)
-        return functional.silu(gate) * up
+        return _FUNCTIONS[function](gate) * up
 
     def allocate_kv(
         self,
@@ -77,13 +93,16 @@ class ReferenceOps:
     def plan_attention(self, layout: PagedLayout) -> PagedLayout:
         return layout
 
-    def write_kv(self, qkv: Tensor, cos_sin: Tensor, cache: KVCache, plan: PagedLayout) -> None:
+    def write_kv(
+        self, qkv: Tensor, cos_sin: Tensor | None, cache: KVCache, plan: PagedLayout
+    ) -> None:
         num_heads, head_size = cache.keys.shape[2:]
         heads = qkv.view(len(qkv), -1, head_size)
-        turning = heads[:, :-num_heads, : cos_sin.shape[1]]
-        cos, sin = cos_sin[:, None].chunk(2, dim=-1)
-        first, second = turning.chunk(2, dim=-1)
-        turning.copy_(torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1))
+        if cos_sin is not None:
+            turning = heads[:, :-num_heads, : cos_sin.shape[1]]
+            cos, sin = cos_sin[:, None].chunk(2, dim=-1)
+            left, right = turning.chunk(2, dim=-1)
+            turning.copy_(torch.cat([left * cos - right * sin, right * cos + left * sin], dim=-1))
         new = heads[:, -2 * num_heads :].unflatten(1, (2, num_heads))
         fits = new.abs().amax(dim=(1, 3))[..., None] <= torch.finfo(cache.keys.dtype).max
         slots = torch.from_numpy(plan.slots)
@@ -97,6 +116,7 @@ class ReferenceOps:
         plan: PagedLayout,
         scale: float,
         window: int | None = None,
+        soft_cap: float | None = None,
     ) -> Tensor:
         block_size, num_kv_heads, head_size = cache.keys.shape[1:]
         queries = qkv.view(len(qkv), -1, head_size)[:, : -2 * num_kv_heads]
@@ -112,6 +132,8 @@ class ReferenceOps:
                 age = torch.from_numpy(plan.positions[rows])[:, None] - context
                 unseen = ((age < 0) | (age >= (window or len(context)))).to(qkv.device)
                 scores = torch.einsum("tghd,cgd->ghtc", queries[rows], keys) * scale
+                if soft_cap:
+                    scores.div_(soft_cap).tanh_().mul_(soft_cap)
                 weights = scores.masked_fill_(unseen, -torch.inf).softmax(-1)
                 out[rows] = torch.einsum("ghtc,cgd->tghd", weights, values)
         return out.flatten(1)
