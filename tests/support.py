@@ -1,6 +1,9 @@
 """Tiny random models and adapters, written by transformers and PEFT, and PEFT as the oracle."""
 
+import copy
+import dataclasses
 import json
+import math
 import os
 import random
 import shutil
@@ -24,6 +27,8 @@ from vllm_lora.lora.request import LoRARequest
 ROOT = Path(__file__).parent.parent
 VOCAB_SIZE = 333
 BOS, EOS = 0, 1
+# Beside an adapter: the size that its user would resize the vocabulary to before loading it.
+RESIZED = "resized_to.txt"
 CORPUS = ["the quick brown fox jumps over the lazy dog", "naïve café, 日本語のテキスト 🙂 and more"]
 CHAT_TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}[{{ m.role }}] {{ m.content }}\n{% endfor %}"
@@ -72,16 +77,31 @@ def save_model(folder, dtype=torch.float32, max_shard_size="1GB", **overrides):
     return str(folder)
 
 
-def save_adapter(model, folder, seed=0, dtype=torch.float32, **settings):
+def train(model, seed=0, vocab_size=None, **settings):
+    """A PEFT model in which everything trainable has moved from where it starts."""
     settings = {"r": 4, "lora_alpha": 8, "target_modules": "all-linear"} | settings
     torch.manual_seed(seed)
-    base = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
-    peft_model = get_peft_model(base, LoraConfig(task_type="CAUSAL_LM", **settings))
+    base = model
+    if not isinstance(model, torch.nn.Module):
+        base = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+    if vocab_size:
+        base.resize_token_embeddings(vocab_size, mean_resizing=False)
+    peft_model = get_peft_model(base, LoraConfig(task_type="CAUSAL_LM", **copy.deepcopy(settings)))
     for name, parameter in peft_model.named_parameters():
-        if "lora_B" in name:
-            parameter.data.normal_(std=0.1)
-    peft_model.to(dtype).save_pretrained(folder)
+        if parameter.requires_grad and "lora_A" not in name:
+            parameter.data += torch.randn_like(parameter) * (0.02 if "embedding_A" in name else 0.1)
+    return peft_model
+
+
+def save_adapter(model, folder, seed=0, dtype=torch.float32, vocab_size=None, **settings):
+    train(model, seed, vocab_size, **settings).to(dtype).save_pretrained(folder)
+    if vocab_size:
+        (Path(folder) / RESIZED).write_text(str(vocab_size))
     return LoRARequest(Path(folder).name, seed + 1, folder)
+
+
+def scaled(adapter, scale):
+    return dataclasses.replace(adapter, lora_scale=scale)
 
 
 def copy_adapter(adapter, folder):
@@ -130,11 +150,24 @@ class Oracle:
         self._folder, self._dtype, self._models = model, dtype, {}
 
     def model(self, adapter=None):
-        path = adapter and adapter.path
-        if path not in self._models:
-            base = AutoModelForCausalLM.from_pretrained(self._folder, dtype=self._dtype)
-            self._models[path] = (PeftModel.from_pretrained(base, path) if path else base).eval()
-        return self._models[path]
+        key = adapter and (adapter.path, adapter.lora_scale)
+        if key not in self._models:
+            # Only the eager attention applies Gemma 2's soft cap.
+            base = AutoModelForCausalLM.from_pretrained(
+                self._folder, dtype=self._dtype, attn_implementation="eager"
+            )
+            self._models[key] = (self._adapt(base, *key) if adapter else base).eval()
+        return self._models[key]
+
+    @staticmethod
+    def _adapt(base, path, scale):
+        if (Path(path) / RESIZED).exists():
+            size = int((Path(path) / RESIZED).read_text())
+            base.resize_token_embeddings(size, mean_resizing=False)
+        config = LoraConfig.from_pretrained(path)
+        config.lora_alpha *= scale
+        config.alpha_pattern = {key: alpha * scale for key, alpha in config.alpha_pattern.items()}
+        return PeftModel.from_pretrained(base, path, config=config)
 
     @torch.no_grad()
     def logits(self, token_ids, adapter=None):
@@ -160,5 +193,9 @@ class Oracle:
                 elif is_greedy:
                     torch.testing.assert_close(ours, expected.amax(-1), rtol=0, atol=tolerance)
                 if adapter is not None:
-                    without = self.output_logprobs(output, sample, None)
-                    assert (expected - without).abs().max() > 0.2, "the adapter has no effect"
+                    assert self._effect(output, sample, expected) > 0.2, "the adapter has no effect"
+
+    def _effect(self, output, sample, expected):
+        if expected.shape[1] != self.model().config.vocab_size:
+            return math.inf
+        return (expected - self.output_logprobs(output, sample, None)).abs().max()

@@ -1,7 +1,7 @@
 """A request after validation: what the front doors hand to the engine."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from vllm_lora.sampling_params import SamplingParams
@@ -17,6 +17,10 @@ class Adapter:
     digest: str
     num_bytes: int
     folder: str  # Where this content was last seen.
+    weights_file: str = "adapter_model.safetensors"
+    # None for either of these is the base model's.
+    vocab_size: int | None = None
+    tokenizer: Any = field(default=None, compare=False, repr=False)
 
 
 @dataclass(frozen=True)

@@ -22,8 +22,7 @@ class CpuPlatform:
     def build_resolver(self, config: EngineConfig, model: "ModelInfo") -> "AdapterStore":
         from vllm_lora.runtime.adapters import build_store
 
-        assert config.lora is not None
-        return build_store(model, config.lora)
+        return build_store(model, config)
 
     def build_worker(
         self, config: EngineConfig, model: "ModelInfo", resolver: "AdapterStore | None"

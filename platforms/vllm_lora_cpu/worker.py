@@ -7,11 +7,11 @@ import torch
 
 from vllm_lora.config import EngineConfig
 from vllm_lora.exceptions import VLLMValidationError
+from vllm_lora.host_memory import available_host_bytes
 from vllm_lora.lora.store import AdapterStore
 from vllm_lora.models.info import ModelInfo
 from vllm_lora.runtime.adapters import HostAdapters
 from vllm_lora.runtime.kv_cache import KVSpec
-from vllm_lora.runtime.memory import available_host_bytes
 from vllm_lora.runtime.runner import ModelRunner
 from vllm_lora.runtime.weights import load_model, serving_type
 from vllm_lora.runtime.worker import TorchWorker

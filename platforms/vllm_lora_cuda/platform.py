@@ -51,7 +51,7 @@ class CudaPlatform:
 
         assert config.lora is not None
         name = str(adapter_type(config, model)).removeprefix("torch.")
-        return build_store(model, replace(config.lora, dtype=name))
+        return build_store(model, replace(config, lora=replace(config.lora, dtype=name)))
 
     def build_worker(
         self, config: EngineConfig, model: "ModelInfo", resolver: "AdapterStore | None"

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from vllm_lora.core.residency import Residency
 from vllm_lora.core.scheduler import Scheduler
 from vllm_lora.core.sequence import Sequence
 from vllm_lora.request import Adapter
@@ -21,7 +22,7 @@ class Simulation:
     def __init__(self, seed=0, prefix_caching=True, **limits):
         sizes = {"block_size": 4, "num_blocks": 99, "max_num_seqs": 8, "max_num_batched_tokens": 64}
         self.capacity = Capacity(**sizes | limits)
-        self.scheduler = Scheduler(self.capacity, self, prefix_caching)
+        self.scheduler = Scheduler(self.capacity, Residency(self.capacity, self), prefix_caching)
         self.rng, self.ids = random.Random(seed), itertools.count()
         self.live, self.finished, self.blocks = {}, [], {}
         self.resident, self.loading = {}, set()

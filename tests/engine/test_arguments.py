@@ -24,7 +24,7 @@ from vllm_lora.utils import FlexibleArgumentParser
         ("kv_cache_dtype", "fp8"),
         ("speculative_config", {"method": "ngram"}),
         ("speculative_model", "[ngram]"),
-        ("enable_lora_bias", True),
+        ("lora_target_modules", ["q_proj"]),
         ("lora_target_modules", ["q_proj"]),
         ("task", "embed"),
         ("dtype", "int8"),

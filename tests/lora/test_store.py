@@ -15,7 +15,9 @@ from vllm_lora.lora.request import LoRARequest
 @pytest.fixture
 def reads(monkeypatch):
     folders, read = [], AdapterReader.read
-    monkeypatch.setattr(AdapterReader, "read", lambda r, f: folders.append(f) or read(r, f))
+    monkeypatch.setattr(
+        AdapterReader, "read", lambda r, f, *rest: folders.append(f.folder) or read(r, f, *rest)
+    )
     return folders
 
 

@@ -2,7 +2,7 @@
 
 import math
 from collections import OrderedDict
-from collections.abc import Container
+from collections.abc import Container, Mapping
 from enum import Enum, auto
 
 from vllm_lora.request import Adapter
@@ -24,6 +24,15 @@ class Residency:
         self._sizes: OrderedDict[str, int] = OrderedDict()  # Least recently used first.
         self._num_bytes = 0
         self._loading: set[str] = set()
+        self.pinned: dict[str, Adapter] = {}  # Once in, these are never evicted for room.
+
+    def holds(self, digest: str) -> bool:
+        return digest in self._sizes
+
+    def fits(self, sizes: Mapping[str, int]) -> bool:
+        """Whether adapters of these sizes, by digest, could be resident together."""
+        num_bytes = sum(map(self._in_pages, sizes.values()))
+        return len(sizes) <= self._max_count and num_bytes <= self._max_bytes
 
     def is_ready(self, digest: str) -> bool:
         return digest in self._sizes and digest not in self._loading
@@ -31,7 +40,7 @@ class Residency:
     def request(self, adapter: Adapter, in_use: Container[str | None]) -> AdapterState:
         """Bring an adapter in if room can be made without evicting one that is `in_use`."""
         if adapter.digest not in self._sizes:
-            num_bytes = -(-adapter.num_bytes // self._page_bytes) * self._page_bytes
+            num_bytes = self._in_pages(adapter.num_bytes)
             victims = self._victims(num_bytes, in_use)
             if victims is None:
                 return AdapterState.NO_ROOM
@@ -59,11 +68,18 @@ class Residency:
         for digest in list(self._sizes):
             self.evict(digest)
 
+    def _in_pages(self, num_bytes: int) -> int:
+        return -(-num_bytes // self._page_bytes) * self._page_bytes
+
     def _victims(self, num_bytes: int, in_use: Container[str | None]) -> list[str] | None:
         victims: list[str] = []
         excess_count = len(self._sizes) + 1 - self._max_count
         excess_bytes = self._num_bytes + num_bytes - self._max_bytes
-        idle = (d for d in self._sizes if d not in in_use and d not in self._loading)
+        idle = (
+            digest
+            for digest in self._sizes
+            if not (digest in in_use or digest in self._loading or digest in self.pinned)
+        )
         while len(victims) < excess_count or excess_bytes > 0:
             digest = next(idle, None)
             if digest is None:

@@ -5,7 +5,7 @@ from bisect import bisect_left, insort
 from vllm_lora.core.kv_manager import KVManager
 from vllm_lora.core.residency import AdapterState, Residency
 from vllm_lora.core.sequence import Sequence
-from vllm_lora.step import AdapterHost, Capacity, SequenceStep, Step
+from vllm_lora.step import Capacity, SequenceStep, Step
 
 # How many requests that wait for an adapter one step will look past.
 _LOOKAHEAD = 256
@@ -18,11 +18,11 @@ class Scheduler:
     live sequences again.
     """
 
-    def __init__(self, capacity: Capacity, host: AdapterHost, prefix_caching: bool) -> None:
+    def __init__(self, capacity: Capacity, adapters: Residency, prefix_caching: bool) -> None:
         self._capacity = capacity
         prefix_caching = prefix_caching and capacity.shares_blocks
         self.kv = KVManager(capacity.num_blocks, capacity.block_size, prefix_caching)
-        self.adapters = Residency(capacity, host)
+        self.adapters = adapters
         self.waiting: list[Sequence] = []
         self.running: list[Sequence] = []
         self.num_preemptions = 0

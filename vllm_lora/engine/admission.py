@@ -31,11 +31,11 @@ class Admission:
         capacity: Capacity,
         resolver: AdapterResolver | None,
     ) -> None:
-        self._tokenizer, self._resolver = model.tokenizer, resolver
+        self._resolver = resolver
         self._max_logprobs = config.sampling.max_logprobs
         self._use_priority = config.scheduler.use_priority
         self._seeds = random.Random(config.model.seed)
-        self._eos_token_ids = _eos_token_ids(model)
+        self._listed_eos_ids = _listed_eos_ids(model)
         # A sequence's last token is never fed back, so it takes no room in the cache.
         self._longest_that_fits = capacity.num_blocks * capacity.block_size + 1
         self.max_model_len = model.max_model_len
@@ -49,95 +49,10 @@ class Admission:
             )
             if config.model.max_model_len is None:
                 self.max_model_len, note = self._longest_that_fits, f", or {_MORE_KV}"
-        self.prompts = PromptEncoder(model.tokenizer, model.vocab_size, self.max_model_len, note)
+        self._prompts = PromptEncoder(model.tokenizer, model.vocab_size, self.max_model_len, note)
 
-    def check(
-        self,
-        request_id: str,
-        prompt: Any,
-        params: SamplingParams,
-        arrival_time: float | None,
-        lora_request: LoRARequest | None,
-        tokenization_kwargs: Mapping[str, Any] | None,
-        priority: int,
-    ) -> Request:
-        """Raises `ValueError`. The result shares nothing that the caller can change."""
-        arrival_time = time.time() if arrival_time is None else arrival_time
-        params = self._check_params(params)
-        if not isinstance(tokenization_kwargs, Mapping | None):
-            checks.reject("tokenization_kwargs", tokenization_kwargs, "a dict")
-        options = {"truncate_prompt_tokens": params.truncate_prompt_tokens}
-        text, token_ids, salt = self.prompts.encode(
-            prompt, {**options, **(tokenization_kwargs or {})}
-        )
-        priority = checks.integer("priority", priority)
-        stop_token_ids, eos_token_ids = params.stop_token_ids or [], self._eos_token_ids
-        active_eos_ids = [] if params.ignore_eos else eos_token_ids
-        rules = SamplingRules(
-            params=params,
-            num_prompt_tokens=len(token_ids),
-            ending_token_ids=(*eos_token_ids, *stop_token_ids),
-            bad_words=self._bad_words(params.bad_words or []),
-            penalised_token_ids=array(
-                "q", set(token_ids) if params.repetition_penalty != 1 else ()
-            ),
-        )
-        return Request(
-            request_id=request_id,
-            prompt=text,
-            prompt_token_ids=token_ids,
-            rules=rules,
-            max_tokens=self._max_tokens(len(token_ids), params.max_tokens),
-            eos_token_id=active_eos_ids[0] if active_eos_ids else None,
-            stop_token_ids=frozenset([*stop_token_ids, *active_eos_ids[1:]]),
-            tokenizer=self._tokenizer if params.detokenize else None,
-            lora_request=lora_request,
-            adapter=self._adapter(lora_request),
-            lora_scale=1.0,
-            seed=self._seeds.getrandbits(63) if params.seed is None else params.seed,
-            cache_salt=salt,
-            priority=priority if self._use_priority else 0,
-            arrival_time=arrival_time,
-        )
-
-    def _check_params(self, params: SamplingParams) -> SamplingParams:
-        if not isinstance(params, SamplingParams):
-            checks.reject("sampling_params", params, "a vllm_lora.SamplingParams")
-        params = params.clone()
-        for name in ("stop_token_ids", "allowed_token_ids", "logit_bias"):
-            self.prompts.check_token_ids(name, list(getattr(params, name) or []))
-        for name in ("logprobs", "prompt_logprobs"):
-            count = getattr(params, name)
-            if count and self._max_logprobs >= 0 and not 0 <= count <= self._max_logprobs:
-                checks.reject(name, count, f"from 0 to max_logprobs ({self._max_logprobs})")
-        if params.stop:
-            self.prompts.require_tokenizer("stop strings")
-        return params
-
-    def _bad_words(self, words: list[str]) -> tuple[tuple[int, ...], ...]:
-        """Each word as it is tokenised at the start of a text and after a space."""
-        spellings = {space + word.lstrip() for word in words for space in ("", " ") if word.strip()}
-        spellings |= {word for word in words if not word.strip()}
-        encoded = (
-            self.prompts.require_tokenizer("bad_words").encode(spelling, add_special_tokens=False)
-            for spelling in spellings
-        )
-        return tuple(
-            tuple(self.prompts.check_token_ids("bad_words", ids)) for ids in encoded if ids
-        )
-
-    def _max_tokens(self, num_prompt_tokens: int, wanted: int | None) -> int:
-        room = self._longest_that_fits - num_prompt_tokens
-        max_tokens = min(wanted or max(room, 1), self.max_model_len - num_prompt_tokens)
-        if max_tokens > room:
-            raise VLLMValidationError(
-                f"A prompt of {num_prompt_tokens} tokens and {max_tokens} more is too long for the "
-                f"KV cache, which fits {self._longest_that_fits}. Ask for fewer, or {_MORE_KV}.",
-                parameter="max_tokens",
-            )
-        return max_tokens
-
-    def _adapter(self, lora_request: LoRARequest | None) -> Adapter | None:
+    def resolve(self, lora_request: LoRARequest | None) -> Adapter | None:
+        """Read and check the adapter that a request names. Raises `ValueError`."""
         if lora_request is None:
             return None
         if not isinstance(lora_request, LoRARequest):
@@ -150,11 +65,108 @@ class Admission:
             )
         return self._resolver.resolve(lora_request)
 
+    def prompts_for(self, adapter: Adapter | None) -> PromptEncoder:
+        if adapter is None:
+            return self._prompts
+        return self._prompts.with_vocabulary(adapter.tokenizer, adapter.vocab_size)
 
-def _eos_token_ids(model: ModelInfo) -> list[int]:
-    """The tokenizer's end token first, then any others that the model's files name."""
+    def check(
+        self,
+        request_id: str,
+        prompt: Any,
+        params: SamplingParams,
+        arrival_time: float | None,
+        lora_request: LoRARequest | None,
+        adapter: Adapter | None,
+        tokenization_kwargs: Mapping[str, Any] | None,
+        priority: int,
+    ) -> Request:
+        """`adapter` is what `resolve` gave. Raises `ValueError`. The result shares nothing that the
+        caller can change."""
+        arrival_time = time.time() if arrival_time is None else arrival_time
+        prompts = self.prompts_for(adapter)
+        params = self._check_params(params, prompts)
+        if not isinstance(tokenization_kwargs, Mapping | None):
+            checks.reject("tokenization_kwargs", tokenization_kwargs, "a dict")
+        options = {"truncate_prompt_tokens": params.truncate_prompt_tokens}
+        text, token_ids, salt = prompts.encode(prompt, {**options, **(tokenization_kwargs or {})})
+        priority = checks.integer("priority", priority)
+        stop_token_ids, eos_token_ids = params.stop_token_ids or [], self._eos_token_ids(prompts)
+        active_eos_ids = [] if params.ignore_eos else eos_token_ids
+        rules = SamplingRules(
+            params=params,
+            num_prompt_tokens=len(token_ids),
+            ending_token_ids=(*eos_token_ids, *stop_token_ids),
+            bad_words=_bad_words(params.bad_words or [], prompts),
+            penalised_token_ids=array(
+                "q", set(token_ids) if params.repetition_penalty != 1 else ()
+            ),
+        )
+        return Request(
+            request_id=request_id,
+            prompt=text,
+            prompt_token_ids=token_ids,
+            rules=rules,
+            max_tokens=self._max_tokens(len(token_ids), params.max_tokens),
+            eos_token_id=active_eos_ids[0] if active_eos_ids else None,
+            stop_token_ids=frozenset([*stop_token_ids, *active_eos_ids[1:]]),
+            tokenizer=prompts.tokenizer if params.detokenize else None,
+            lora_request=lora_request,
+            adapter=adapter,
+            lora_scale=checks.number("lora_scale", lora_request.lora_scale)
+            if lora_request
+            else 1.0,
+            seed=self._seeds.getrandbits(63) if params.seed is None else params.seed,
+            cache_salt=salt,
+            priority=priority if self._use_priority else 0,
+            arrival_time=arrival_time,
+        )
+
+    def _check_params(self, params: SamplingParams, prompts: PromptEncoder) -> SamplingParams:
+        if not isinstance(params, SamplingParams):
+            checks.reject("sampling_params", params, "a vllm_lora.SamplingParams")
+        params = params.clone()
+        for name in ("stop_token_ids", "allowed_token_ids", "logit_bias"):
+            prompts.check_token_ids(name, list(getattr(params, name) or []))
+        for name in ("logprobs", "prompt_logprobs"):
+            count = getattr(params, name)
+            if count and self._max_logprobs >= 0 and not 0 <= count <= self._max_logprobs:
+                checks.reject(name, count, f"from 0 to max_logprobs ({self._max_logprobs})")
+        if params.stop:
+            prompts.require_tokenizer("stop strings")
+        return params
+
+    def _eos_token_ids(self, prompts: PromptEncoder) -> list[int]:
+        """The request's own end token first, then the base tokenizer's and the model's."""
+        found = dict.fromkeys(
+            [prompts.eos_token_id, self._prompts.eos_token_id, *self._listed_eos_ids]
+        )
+        return [token for token in found if token is not None and 0 <= token < prompts.vocab_size]
+
+    def _max_tokens(self, num_prompt_tokens: int, wanted: int | None) -> int:
+        room = self._longest_that_fits - num_prompt_tokens
+        max_tokens = min(wanted or max(room, 1), self.max_model_len - num_prompt_tokens)
+        if max_tokens > room:
+            raise VLLMValidationError(
+                f"A prompt of {num_prompt_tokens} tokens and {max_tokens} more is too long for the "
+                f"KV cache, which fits {self._longest_that_fits}. Ask for fewer, or {_MORE_KV}.",
+                parameter="max_tokens",
+            )
+        return max_tokens
+
+
+def _bad_words(words: list[str], prompts: PromptEncoder) -> tuple[tuple[int, ...], ...]:
+    """Each word as it is tokenised at the start of a text and after a space."""
+    spellings = {space + word.lstrip() for word in words for space in ("", " ") if word.strip()}
+    spellings |= {word for word in words if not word.strip()}
+    encoded = (
+        prompts.require_tokenizer("bad_words").encode(spelling, add_special_tokens=False)
+        for spelling in spellings
+    )
+    return tuple(tuple(prompts.check_token_ids("bad_words", ids)) for ids in encoded if ids)
+
+
+def _listed_eos_ids(model: ModelInfo) -> list[int]:
     listed = model.generation_config.get("eos_token_id", model.hf_config.eos_token_id)
-    found = [getattr(model.tokenizer, "eos_token_id", None)]
-    found += listed if isinstance(listed, list) else [listed]
-    checked = [checks.integer("eos_token_id", token) for token in found if token is not None]
-    return [token for token in dict.fromkeys(checked) if 0 <= token < model.vocab_size]
+    found = listed if isinstance(listed, list) else [listed]
+    return [checks.integer("eos_token_id", token) for token in found if token is not None]

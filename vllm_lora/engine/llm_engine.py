@@ -4,14 +4,16 @@ import itertools
 import logging
 import time
 import weakref
-from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from vllm_lora import checks
 from vllm_lora.config import EngineConfig
+from vllm_lora.core.residency import Residency
 from vllm_lora.core.scheduler import Scheduler
 from vllm_lora.engine.admission import Admission
 from vllm_lora.engine.arg_utils import EngineArgs
+from vllm_lora.engine.catalog import AdapterCatalog
 from vllm_lora.engine.completion import Completion
 from vllm_lora.engine.defaults import default_sampling
 from vllm_lora.engine.interrupts import Deferral, deferred_interrupt
@@ -21,6 +23,7 @@ from vllm_lora.inputs import PromptType
 from vllm_lora.lora.request import LoRARequest
 from vllm_lora.models.info import describe_model
 from vllm_lora.outputs import RequestOutput
+from vllm_lora.platforms.interface import AdapterCache
 from vllm_lora.platforms.registry import select_platform
 from vllm_lora.request import Request
 from vllm_lora.sampling_params import SamplingParams
@@ -41,11 +44,18 @@ class LLMEngine:
         weakref.finalize(self, self._worker.close)
         self._capacity = self._worker.load()
         self._prefix_caching = config.cache.prefix_caching
-        self._scheduler = Scheduler(self._capacity, self._worker, self._prefix_caching)
+        self._residency = Residency(self._capacity, self._worker)
+        self._scheduler = Scheduler(self._capacity, self._residency, self._prefix_caching)
+        self._cache = resolver if isinstance(resolver, AdapterCache) else None
+        self._catalog = AdapterCatalog(
+            self._residency,
+            self._cache,
+            self._capacity.keeps_idle_adapters,
+            config.lora.max_cpu_loras if config.lora else None,
+        )
         self.admission = Admission(config, model, self._capacity, resolver)
         self._requests: dict[str, RequestState] = {}
         self._completions: dict[int, Completion] = {}  # The unfinished ones, by sequence id.
-        self._adapter_users: Counter[str] = Counter()  # Unfinished requests, by digest.
         self._sequence_ids = itertools.count()
         self._outbox: list[RequestOutput] = []  # Outlives an interrupted `step`.
 
@@ -74,6 +84,7 @@ class LLMEngine:
                 params,
                 arrival_time,
                 lora_request,
+                self.admission.resolve(lora_request),
                 tokenization_kwargs,
                 priority,
             )
@@ -89,11 +100,11 @@ class LLMEngine:
             )
         state = RequestState(request, self._sequence_ids)
         with deferred_interrupt():
+            if request.adapter and request.lora_request:
+                self._catalog.acquire(request.lora_request.lora_int_id, request.adapter)
             self._requests[request.request_id] = state
             self._completions.update((c.sequence.sequence_id, c) for c in state.completions)
             self._scheduler.add(state.live_sequences())
-            if request.adapter:
-                self._adapter_users[request.adapter.digest] += 1
 
     def abort_request(
         self, request_ids: str | Iterable[str] = (), *, request_id: str | Iterable[str] = ()
@@ -133,7 +144,35 @@ class LLMEngine:
         return len(self._requests) + sum(output.finished for output in self._outbox)
 
     def get_tokenizer(self, lora_request: LoRARequest | None = None) -> Any:
-        return self.admission.prompts.require_tokenizer("get_tokenizer()")
+        """The adapter's own tokenizer if it has one, and otherwise the base model's."""
+        prompts = self.admission.prompts_for(self.admission.resolve(lora_request))
+        return prompts.require_tokenizer("get_tokenizer()")
+
+    def add_lora(self, lora_request: LoRARequest) -> bool:
+        """Check an adapter and bring it into host memory, ahead of its requests."""
+        adapter = self.admission.resolve(lora_request)
+        if adapter is None:
+            checks.reject("lora_request", lora_request, "a vllm_lora LoRARequest")
+        with deferred_interrupt():
+            self._catalog.add(lora_request.lora_int_id, adapter)
+        if self._cache is not None:
+            self._cache.fetch(adapter)
+        return True
+
+    def remove_lora(self, lora_id: int) -> bool:
+        """Forget an id and its pin; returns whether it was known. Its requests still finish."""
+        with deferred_interrupt():
+            return self._catalog.remove(checks.integer("lora_id", lora_id))
+
+    def pin_lora(self, lora_id: int) -> bool:
+        """Keep a loaded adapter on the device until it is removed."""
+        with deferred_interrupt():
+            self._catalog.pin(checks.integer("lora_id", lora_id))
+        return True
+
+    def list_loras(self) -> set[int]:
+        """The ids, added or used by requests, whose adapters are in device or host memory."""
+        return self._catalog.ids()
 
     def reset_prefix_cache(self) -> bool:
         self._scheduler.kv.pool.forget_keys()
@@ -173,7 +212,7 @@ class LLMEngine:
     def _settle_adapters(self, result: StepResult) -> list[RequestState]:
         """Returns the requests that failed with their adapter."""
         for digest in result.ready_adapters:
-            self._scheduler.adapters.mark_ready(digest)
+            self._residency.mark_ready(digest)
         failed = []
         for adapter, cause in result.failed_adapters.items():
             # Requests for the same content in another folder get a load of their own.
@@ -181,7 +220,7 @@ class LLMEngine:
                 if state.request.adapter == adapter:
                     self._fail(state, cause)
                     failed.append(state)
-            self._scheduler.adapters.evict(adapter.digest)
+            self._catalog.fail(adapter, cause)
         return failed
 
     def _report(self, state: RequestState, now: float) -> None:
@@ -193,12 +232,7 @@ class LLMEngine:
     def _forget(self, request: Request) -> None:
         del self._requests[request.request_id]
         if request.adapter:
-            digest = request.adapter.digest
-            self._adapter_users[digest] -= 1
-            if not self._adapter_users[digest]:
-                del self._adapter_users[digest]
-                if not self._capacity.keeps_idle_adapters:
-                    self._scheduler.adapters.evict(digest)
+            self._catalog.release(request.adapter)
 
     def _fail(self, state: RequestState, cause: str) -> None:
         logger.error("Request %r failed. %s", state.request.request_id, cause)
@@ -212,8 +246,9 @@ class LLMEngine:
 
     def _start_over(self) -> None:
         """A step that broke off leaves the cache unknown. The tokens are enough to go on."""
-        self._scheduler.adapters.clear()
-        self._scheduler = Scheduler(self._capacity, self._worker, self._prefix_caching)
+        self._residency.clear()
+        self._catalog.load_pins()
+        self._scheduler = Scheduler(self._capacity, self._residency, self._prefix_caching)
         for state in list(self._requests.values()):
             self._report(state, time.time())
             if live := state.live_sequences():

@@ -22,8 +22,16 @@ class PromptEncoder:
         self, tokenizer: Any, vocab_size: int, max_model_len: int, limit_note: str
     ) -> None:
         """`limit_note` tells the user how to lift `max_model_len`."""
-        self._tokenizer, self._vocab_size = tokenizer, vocab_size
+        self.tokenizer, self.vocab_size = tokenizer, vocab_size
         self._max_model_len, self._limit_note = max_model_len, limit_note
+        self.eos_token_id: int | None = getattr(tokenizer, "eos_token_id", None)
+
+    def with_vocabulary(self, tokenizer: Any, vocab_size: int | None) -> "PromptEncoder":
+        """For an adapter. None for either keeps the base model's."""
+        if tokenizer is None and vocab_size in (None, self.vocab_size):
+            return self
+        own = self.tokenizer if tokenizer is None else tokenizer, vocab_size or self.vocab_size
+        return PromptEncoder(*own, self._max_model_len, self._limit_note)
 
     def encode(self, prompt: Any, options: Mapping[str, Any]) -> Prompt:
         """`options` is vLLM's `tokenization_kwargs`."""
@@ -51,22 +59,22 @@ class PromptEncoder:
     def check_token_ids(self, name: str, token_ids: list[Any]) -> list[int]:
         checked = [t if type(t) is int else checks.integer(name, t) for t in token_ids]
         for token in checked:
-            if not 0 <= token < self._vocab_size:
+            if not 0 <= token < self.vocab_size:
                 raise VLLMValidationError(
                     f"Token id {token} in {name} is out of range: the model's vocabulary has ids "
-                    f"0 to {self._vocab_size - 1}.",
+                    f"0 to {self.vocab_size - 1}.",
                     parameter=name,
                 )
         return checked
 
     def require_tokenizer(self, purpose: str) -> Any:
-        if self._tokenizer is None:
+        if self.tokenizer is None:
             raise VLLMValidationError(
                 f"A tokenizer is needed for {purpose}, but skip_tokenizer_init is set. Unset it, "
                 "or work in token ids.",
                 parameter="skip_tokenizer_init",
             )
-        return self._tokenizer
+        return self.tokenizer
 
     def _tokenize(self, text: Any, add_special_tokens: bool, is_cut: bool) -> list[int]:
         if text == "":  # Empty even where the tokenizer would add a start token.
@@ -80,7 +88,7 @@ class PromptEncoder:
 
     @functools.cached_property
     def _longest_token(self) -> int:
-        return max(map(len, self._tokenizer.get_vocab()))
+        return max(map(len, self.tokenizer.get_vocab()))
 
     def _limit(self, name: str, value: Any) -> int | None:
         """-1 asks for as much as fits."""

@@ -37,10 +37,12 @@ class InertArgs:
     tokenizer_pool_size: int = 0
     use_tqdm_on_load: bool = True
     use_v2_block_manager: bool = True
-    # These only prepare for requests or adapters that are refused by name when they come.
+    # Adapters get what these would allow them, with or without.
+    enable_lora_bias: bool = False
     enable_lora_embedding_modules: bool = False
-    guided_decoding_backend: str | None = None
     lora_extra_vocab_size: int = 256
+    # These only prepare for requests that are refused by name when they come.
+    guided_decoding_backend: str | None = None
     structured_outputs_config: Mapping[str, Any] | None = None
 
 
@@ -55,7 +57,6 @@ class RefusedArgs:
     pipeline_parallel_size: int = 1
     data_parallel_size: int = 1
     cpu_offload_gb: float = 0
-    enable_lora_bias: bool = False
     enable_prompt_adapter: bool = False
     long_lora_scaling_factors: list[float] | None = None
     lora_target_modules: list[str] | None = None

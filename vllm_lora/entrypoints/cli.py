@@ -1,6 +1,8 @@
 """The `vllm-lora` command."""
 
 import argparse
+import dataclasses
+import json
 import sys
 from collections.abc import Sequence
 
@@ -19,13 +21,12 @@ _BASE_LABEL = "base"
 def main(argv: Sequence[str] | None = None) -> int:
     args = _parser().parse_args(argv)
     try:
-        args.run(args)
+        return args.run(args) or 0
     except (ValueError, GenerationError) as error:
         print(f"vllm-lora: error: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130
-    return 0
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -49,7 +50,7 @@ def _parser() -> argparse.ArgumentParser:
         default=[],
         type=_name_and_path,
         metavar="NAME=PATH",
-        help="An adapter's label and folder. Repeat for more.",
+        help="An adapter's label, and its folder or Hub id. Repeat for more.",
     )
     generate.add_argument(
         "--prompt", action="append", required=True, metavar="TEXT", help="Repeat for more."
@@ -58,6 +59,13 @@ def _parser() -> argparse.ArgumentParser:
     generate.add_argument("--max-tokens", type=int, default=64, metavar="N", help="Default: 64.")
     generate.add_argument("--temperature", type=float, default=0, help="Default: 0, greedy.")
     add_flags(generate.add_argument_group("engine"), EngineArgs, skip=("model",))
+
+    summary = "Show an adapter's ranks, targets, features and size, and whether it can be served."
+    inspect = commands.add_parser("inspect", help=summary, description=summary, allow_abbrev=False)
+    inspect.set_defaults(run=_inspect)
+    inspect.add_argument("adapter", metavar="ADAPTER", help="A folder or a Hugging Face Hub id.")
+    inspect.add_argument("--model", help="Check it against this model, whose weights are not read.")
+    inspect.add_argument("--json", action="store_true", help="Print one JSON object.")
 
     summary = "Show which platforms are available here, and why the rest are not."
     commands.add_parser("platforms", help=summary, description=summary).set_defaults(run=_platforms)
@@ -93,6 +101,26 @@ def _generate(args: argparse.Namespace) -> None:
         if len(args.prompt) > 1 and output.lora_request is None:
             print(f"\n> {prompt}" if index else f"> {prompt}")
         print(f"[{labels[index % len(labels)]}] {output.outputs[0].text}")
+
+
+def _inspect(args: argparse.Namespace) -> int:
+    from vllm_lora.lora.inspection import inspect_adapter
+
+    config = EngineArgs(args.model or "none", enable_lora=True).create_engine_config()
+    report = inspect_adapter(args.adapter, config, has_model=bool(args.model))
+    fields = dataclasses.asdict(report)
+    if args.json:
+        print(json.dumps(fields, indent=2))
+    else:
+        problem = fields.pop("problem")
+        unchecked = "" if args.model else ", as far as can be told without --model"
+        del fields["servable"]
+        fields["servable"] = f"no: {problem}" if problem else f"yes{unchecked}"
+        for name, value in fields.items():
+            if value not in (None, []):
+                text = ", ".join(map(str, value)) if isinstance(value, list) else str(value)
+                print(f"{name.replace('_', ' '):<16}{text if text.isprintable() else repr(text)}")
+    return 0 if report.servable else 1
 
 
 def _platforms(args: argparse.Namespace) -> None:

@@ -14,12 +14,13 @@ from vllm_lora import checks
 from vllm_lora.engine.arg_utils import EngineArgs
 from vllm_lora.engine.interrupts import deferred_interrupt
 from vllm_lora.engine.llm_engine import LLMEngine
+from vllm_lora.engine.prompts import PromptEncoder
 from vllm_lora.entrypoints import chat
 from vllm_lora.exceptions import GenerationError, VLLMValidationError
 from vllm_lora.inputs import PromptType
 from vllm_lora.lora.request import LoRARequest
 from vllm_lora.outputs import RequestOutput
-from vllm_lora.request import Request
+from vllm_lora.request import Adapter, Request
 from vllm_lora.sampling_params import RequestOutputKind, SamplingParams
 
 Prompts = PromptType | Sequence[PromptType]
@@ -66,7 +67,9 @@ class LLM:
         given = prompt_token_ids if prompts is None else prompts
         with self._lock, self._aborting_on_failure() as request_ids:
             self._submit(
-                self._check(given, sampling_params, lora_request, priority, tokenization_kwargs),
+                self._check(
+                    _as_list(given), sampling_params, lora_request, priority, tokenization_kwargs
+                ),
                 request_ids,
             )
             return self._collect(request_ids, use_tqdm)
@@ -87,8 +90,7 @@ class LLM:
         priority: Priorities = None,
         tokenization_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
-        """Answer one conversation, or each of a list of them."""
-        tokenizer = self.llm_engine.admission.prompts.require_tokenizer("chat")
+        """Answer one conversation, or each of a list of them, in its adapter's chat template."""
         conversations = checks.items("messages", messages)
         if not conversations or isinstance(conversations[0], Mapping):
             conversations = [conversations]
@@ -99,18 +101,21 @@ class LLM:
             "tools": tools,
             **(chat_template_kwargs or {}),
         }
-        return self.generate(
-            [
-                chat.render(tokenizer, c, chat_template_content_format, options)
-                for c in conversations
-            ],
-            sampling_params,
-            use_tqdm=use_tqdm,
-            lora_request=lora_request,
-            priority=priority,
-            # The template has written any special tokens that belong there.
-            tokenization_kwargs={"add_special_tokens": False, **(tokenization_kwargs or {})},
-        )
+        # The template writes any special tokens that belong there.
+        tokenization = {"add_special_tokens": False, **(tokenization_kwargs or {})}
+
+        def render(conversation: Any, prompts: PromptEncoder) -> str:
+            tokenizer = prompts.require_tokenizer("chat")
+            return chat.render(tokenizer, conversation, chat_template_content_format, options)
+
+        with self._lock, self._aborting_on_failure() as request_ids:
+            self._submit(
+                self._check(
+                    conversations, sampling_params, lora_request, priority, tokenization, render
+                ),
+                request_ids,
+            )
+            return self._collect(request_ids, use_tqdm)
 
     def enqueue(
         self,
@@ -124,7 +129,9 @@ class LLM:
         """Queue prompts for `wait_for_completion`, and return their request ids."""
         with self._lock, self._aborting_on_failure() as request_ids:
             self._submit(
-                self._check(prompts, sampling_params, lora_request, priority, tokenization_kwargs),
+                self._check(
+                    _as_list(prompts), sampling_params, lora_request, priority, tokenization_kwargs
+                ),
                 request_ids,
             )
             self._enqueued += request_ids
@@ -146,19 +153,31 @@ class LLM:
         with self._lock:
             return self.llm_engine.reset_prefix_cache()
 
+    def add_lora(self, lora_request: LoRARequest) -> bool:
+        with self._lock:
+            return self.llm_engine.add_lora(lora_request)
+
+    def remove_lora(self, lora_id: int) -> bool:
+        with self._lock:
+            return self.llm_engine.remove_lora(lora_id)
+
+    def pin_lora(self, lora_id: int) -> bool:
+        with self._lock:
+            return self.llm_engine.pin_lora(lora_id)
+
+    def list_loras(self) -> set[int]:
+        with self._lock:
+            return self.llm_engine.list_loras()
+
     def _check(
         self,
-        prompts: Any,
+        prompts: list[Any],
         params: Params,
         adapters: Adapters,
         priorities: Priorities,
         tokenization_kwargs: Mapping[str, Any] | None,
+        render: Callable[[Any, PromptEncoder], str] | None = None,
     ) -> list[Request]:
-        prompts = (
-            [prompts] if isinstance(prompts, str | Mapping) else checks.items("prompts", prompts)
-        )
-        if prompts and isinstance(prompts[0], numbers.Integral):
-            prompts = [prompts]
         rows = zip(
             prompts,
             _one_each("sampling_params", params, len(prompts)),
@@ -166,19 +185,20 @@ class LLM:
             _one_each("priority", priorities, len(prompts)),
             strict=True,
         )
-        requests, reread = [], set()
-        for index, (prompt, own_params, adapter, priority) in enumerate(rows):
-            if isinstance(adapter, LoRARequest) and adapter.load_inplace:
-                # One forced read serves the whole call.
-                adapter = dataclasses.replace(adapter, load_inplace=adapter.path not in reread)
-                reread.add(adapter.path)
+        requests, admission = [], self.llm_engine.admission
+        resolved: dict[Any, Adapter | None] = {}  # One look at the files serves the whole call.
+        for index, (prompt, own_params, named, priority) in enumerate(rows):
+            key = (named.path, named.load_inplace) if isinstance(named, LoRARequest) else id(named)
             try:
-                request = self.llm_engine.admission.check(
+                if key not in resolved:
+                    resolved[key] = admission.resolve(named)
+                request = admission.check(
                     next(self._request_ids),
-                    prompt,
+                    render(prompt, admission.prompts_for(resolved[key])) if render else prompt,
                     self.get_default_sampling_params() if own_params is None else own_params,
                     None,
-                    adapter,
+                    named,
+                    resolved[key],
                     tokenization_kwargs,
                     priority or 0,
                 )
@@ -245,6 +265,11 @@ class LLM:
             if bar is not None:
                 bar.close()
         return finished
+
+
+def _as_list(prompts: Any) -> list[Any]:
+    prompts = [prompts] if isinstance(prompts, str | Mapping) else checks.items("prompts", prompts)
+    return [prompts] if prompts and isinstance(prompts[0], numbers.Integral) else prompts
 
 
 def _one_each(name: str, value: Any, count: int) -> Sequence[Any]:

@@ -1,124 +1,150 @@
-"""Find an adapter's files, and notice when they change."""
+"""Find an adapter's files on disk, and notice when they change."""
 
+import logging
 import os
 import time
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
-
-from transformers import AutoTokenizer
+from typing import NamedTuple
 
 from vllm_lora.exceptions import LoRAAdapterNotFoundError
-from vllm_lora.models.files import read_json_object
 
+logger = logging.getLogger(__name__)
+
+# Only these names are ever opened: a trainer's folder holds other .bin and .pt files.
 CONFIG_FILE = "adapter_config.json"
-WEIGHTS_FILE = "adapter_model.safetensors"
-ADAPTER_FILES = (CONFIG_FILE, WEIGHTS_FILE)
-_NEW_EMBEDDINGS_FILES = ("new_embeddings.safetensors", "new_embeddings.bin")
-_VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
-_TEMPLATE_FILE = "chat_template.jinja"
-_SETTINGS_FILES = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
-_WATCHED_FILES = (
-    *ADAPTER_FILES,
-    _TEMPLATE_FILE,
-    *_NEW_EMBEDDINGS_FILES,
-    *_VOCABULARY_FILES,
-    *_SETTINGS_FILES,
-)
+WEIGHTS_FILES = "adapter_model.safetensors", "adapter_model.bin"  # The first wins, as in PEFT.
+NEW_EMBEDDINGS_FILES = "new_embeddings.safetensors", "new_embeddings.bin"
+VOCABULARY_FILES = "tokenizer.json", "tokenizer.model", "vocab.json"
+SETTINGS_FILES = "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"
+TEMPLATE_FILE = "chat_template.jinja"
+TOKENIZER_FILES = (*VOCABULARY_FILES, "merges.txt", *SETTINGS_FILES, TEMPLATE_FILE)
+WEIGHTS_SUFFIXES = ".safetensors", ".bin", ".pt", ".pth"
+_MOST_LISTED = 12
 
 Fingerprint = tuple[tuple[str, int, int, int, int], ...]
 
 
-def locate(path: str) -> Path:
-    """The adapter's folder, as an absolute path."""
-    folder = Path(os.path.expanduser(path)).absolute()
-    if folder.is_file():
-        raise ValueError("that is a file. Give the folder that holds it")
-    if not folder.is_dir():
-        raise LoRAAdapterNotFoundError(
-            "the folder was not found. Check the path; an adapter on the Hugging Face Hub must "
-            "first be fetched with huggingface_hub.snapshot_download"
-        )
-    if (folder / "adapter_model.bin").is_file() and not (folder / WEIGHTS_FILE).is_file():
-        raise ValueError(
-            "adapter_model.bin is not supported. Save the adapter again as safetensors"
-        )
-    for name in ADAPTER_FILES:
-        if not (folder / name).is_file():
-            held = sorted(entry.name for entry in folder.iterdir())
-            raise LoRAAdapterNotFoundError(
-                f"{name} was not found; the folder holds {held[:10]}. Give the folder that PEFT's "
-                "save_pretrained wrote"
+class SizeLimit(NamedTuple):
+    """The most that one of an adapter's files may hold, and the argument that would raise it."""
+
+    num_bytes: int
+    setting: str
+
+    def check(self, file_name: str, num_bytes: int) -> None:
+        if num_bytes > self.num_bytes:
+            raise ValueError(
+                f"{file_name} holds {num_bytes} bytes, and the memory for adapters allows files of "
+                f"{self.num_bytes}. Raise {self.setting}"
             )
-    for name in _NEW_EMBEDDINGS_FILES:
-        if (folder / name).exists():
-            raise ValueError(f"added vocabulary ({name}) is not supported")
-    return folder
 
 
-def fingerprint(folder: Path) -> Fingerprint:
-    """Changes whenever a file that matters is rewritten, replaced, added or removed."""
-    found = []
-    for name in _WATCHED_FILES:
-        try:
-            stat = os.stat(os.path.join(folder, name))
-        except FileNotFoundError:
-            continue
-        found.append((name, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns))
-    return tuple(found)
+class AdapterFiles(NamedTuple):
+    folder: Path
+    weights: Path
+
+    @property
+    def config(self) -> Path:
+        return self.folder / CONFIG_FILE
+
+    def new_embeddings(self) -> Path | None:
+        return _first_of(self.folder, NEW_EMBEDDINGS_FILES)
+
+    def fingerprint(self) -> Fingerprint:
+        """Changes whenever a file that matters is rewritten, replaced, added or removed."""
+        found = []
+        for name in (CONFIG_FILE, self.weights.name, *NEW_EMBEDDINGS_FILES, *TOKENIZER_FILES):
+            try:
+                stat = os.stat(os.path.join(self.folder, name))
+            except FileNotFoundError:
+                continue
+            found.append((name, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns))
+        return tuple(found)
 
 
 def is_settled(files: Fingerprint) -> bool:
     """Whether the file clock has ticked since the last write, so that another would show."""
-    changed_ns = max(entry[-1] for entry in files)
+    changed_ns = max((entry[-1] for entry in files), default=0)
     counts_whole_seconds = changed_ns % 10**9 == 0
     return abs(time.time_ns() - changed_ns) > (2e9 if counts_whole_seconds else 2e7)
 
 
-def check_tokenizer(folder: Path, base: Any) -> None:
-    """Trainers leave a tokenizer beside the adapter. One that differs from the base model's would
-    change what prompts mean, so it must not be ignored."""
-    if base is None:
-        return
-    try:
-        if any((folder / name).is_file() for name in _VOCABULARY_FILES):
-            own = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-            vocabulary, end_token, template = own.get_vocab(), own.eos_token, own.chat_template
-        else:
-            vocabulary, end_token, template = _from_loose_files(folder, base)
-    except Exception as error:  # Malformed files raise many kinds.
-        raise ValueError(
-            f"its tokenizer files cannot be read ({error}). Upgrade transformers if a newer "
-            "release saved them, or remove them if they are the base model's"
-        ) from error
-    differences = {
-        "vocabulary": vocabulary != base.get_vocab(),
-        "end token": end_token not in (None, base.eos_token),
-        "chat template": template and _lines(template) != _lines(base.chat_template),
-    }
-    if changed := [name for name, differs in differences.items() if differs]:
-        raise ValueError(
-            f"an adapter's own tokenizer is not supported, and this one has another "
-            f"{' and '.join(changed)}. Start the engine with tokenizer= set to this folder, or "
-            "remove the tokenizer files from it"
+def locate(path: str | Path) -> AdapterFiles:
+    """Links are not resolved: in the Hub's cache, only a link's name tells a file's format."""
+    given, weights = Path(os.path.expanduser(path)).absolute(), None
+    if given.is_dir():
+        folder = _adapter_folder(given)
+    elif not given.is_file():
+        raise LoRAAdapterNotFoundError(
+            "the folder was not found. Give the folder that PEFT's save_pretrained wrote, or a "
+            "Hugging Face Hub id such as org/name"
         )
+    elif given.name == CONFIG_FILE or given.suffix in WEIGHTS_SUFFIXES:
+        folder, weights = given.parent, None if given.name == CONFIG_FILE else given
+    else:
+        raise ValueError("that file is neither its config nor its weights. Give its folder")
+    weights = weights or _first_of(folder, WEIGHTS_FILES)
+    if _first_of(folder, [CONFIG_FILE]) is None:
+        raise _missing(folder, CONFIG_FILE)
+    if weights is None:
+        raise _missing(folder, WEIGHTS_FILES[0])
+    return AdapterFiles(folder, weights)
 
 
-def _from_loose_files(folder: Path, base: Any) -> tuple[dict[str, int], Any, Any]:
-    """The vocabulary, end token and template of settings files laid over the base tokenizer."""
-    config, special, added = (
-        read_json_object(folder / name) if (folder / name).is_file() else {}
-        for name in _SETTINGS_FILES
+def only_candidate(candidates: Iterable[str]) -> str | None:
+    """Of the subfolders that hold an adapter. Which of several is wanted cannot be guessed."""
+    found = sorted(candidates, key=lambda name: (len(name), name))
+    if len(found) > 1:
+        raise ValueError(f"it holds {len(found)} adapters: {_listed(found)}. Give the path of one")
+    return found[0] if found else None
+
+
+def _adapter_folder(folder: Path) -> Path:
+    if os.path.lexists(folder / CONFIG_FILE) or _first_of(folder, WEIGHTS_FILES):
+        return folder
+    if (folder / "snapshots").is_dir():
+        return _adapter_folder(_snapshot(folder))
+    # PEFT saves an adapter that has a name in a subfolder, also inside a checkpoint.
+    for pattern in "*", "checkpoint-*/*":
+        inner = (path for path in folder.glob(pattern) if os.path.isfile(path / CONFIG_FILE))
+        if name := only_candidate(str(path.relative_to(folder)) for path in inner):
+            logger.info("The adapter in %r is %r.", str(folder), name)
+            return folder / name
+    return folder
+
+
+def _snapshot(cache_root: Path) -> Path:
+    """The commit that a repository's folder in the Hub's cache stands for."""
+    commits = {path.name for path in (cache_root / "snapshots").iterdir() if path.is_dir()}
+    ref = cache_root / "refs" / "main"
+    if ref.is_file():
+        commits &= {ref.read_text("utf-8-sig").strip()}
+    if name := only_candidate(f"snapshots/{commit}" for commit in commits):
+        return cache_root / name
+    raise LoRAAdapterNotFoundError("the cache's snapshot was not found. Download the adapter again")
+
+
+def _first_of(folder: Path, names: Iterable[str]) -> Path | None:
+    for path in (folder / name for name in names):
+        if path.is_file():
+            return path
+        if path.is_symlink():
+            raise LoRAAdapterNotFoundError(
+                f"{path.name} is a link whose target was not found. Copy or mount that too; in the "
+                "Hub's cache it is under blobs/"
+            )
+    return None
+
+
+def _missing(folder: Path, name: str) -> LoRAAdapterNotFoundError:
+    held = sorted(entry.name for entry in folder.iterdir())
+    advice = "Give the folder that PEFT's save_pretrained wrote"
+    if "config.json" in held and any(n.startswith(("model", "pytorch_model")) for n in held):
+        advice = "That is a full or merged model: pass it as the model, with no adapter"
+    return LoRAAdapterNotFoundError(
+        f"{name} was not found; the folder holds {_listed(held) or 'nothing'}. {advice}"
     )
-    end_token = config.get("eos_token") or special.get("eos_token")
-    if isinstance(end_token, dict):
-        end_token = end_token.get("content")
-    template = config.get("chat_template")
-    if (folder / _TEMPLATE_FILE).is_file():
-        template = (folder / _TEMPLATE_FILE).read_text(encoding="utf-8-sig")
-    for token_id, token in (config.get("added_tokens_decoder") or {}).items():
-        added[token["content"]] = int(token_id)
-    return base.get_vocab() | added, end_token, template
 
 
-def _lines(template: Any) -> list[str]:
-    return str(template).removeprefix("\ufeff").splitlines()
+def _listed(names: list[str]) -> str:
+    return ", ".join(map(repr, names[:_MOST_LISTED])) + (", ..." * (len(names) > _MOST_LISTED))

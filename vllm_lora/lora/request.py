@@ -17,6 +17,7 @@ class LoRARequest:
     base_model_name: str | None = None
     load_inplace: bool = False  # Read the files again even if they look unchanged.
     _: KW_ONLY
+    lora_scale: float = 1.0  # The adapter's strength, as if its lora_alpha were multiplied by it.
     lora_local_path: InitVar[str | None] = None  # Older vLLM's name for `lora_path`.
     long_lora_max_len: InitVar[int | None] = None
     tensorizer_config_dict: InitVar[dict[str, Any] | None] = None
@@ -37,11 +38,12 @@ class LoRARequest:
             if value:
                 checks.refuse(name)
         self.lora_int_id = checks.integer("lora_int_id", self.lora_int_id)
+        self.lora_scale = checks.number("lora_scale", self.lora_scale)
         if not isinstance(self.load_inplace, bool):  # Older vLLM has another field in its place.
             checks.reject("load_inplace", self.load_inplace, "True or False")
         path = self.lora_path or lora_local_path
         if not path or not isinstance(path, str | os.PathLike):
-            checks.reject("lora_path", path, "the path of the adapter's folder")
+            checks.reject("lora_path", path, "the path of the adapter's folder, or its Hub id")
         self.lora_path = os.fspath(path)
 
     adapter_id = property(lambda self: self.lora_int_id)

@@ -26,9 +26,13 @@ class CausalLM(nn.Module):
         return {}
 
     @property
+    def token_embedding(self) -> str:
+        return next(iter(self.layers_of(Embedding)))
+
+    @property
     def backbone(self) -> str:
         """The prefix that names lack if they were saved from the model without its head."""
-        outermost, dot, _ = next(iter(self.layers_of(Embedding))).partition(".")
+        outermost, dot, _ = self.token_embedding.partition(".")
         return outermost + dot if dot else ""
 
     def layers_of(self, kind: type[Any]) -> dict[str, Any]:

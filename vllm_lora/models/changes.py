@@ -62,6 +62,16 @@ class Changes(NamedTuple):
     # Whether a layer before the head changes at λ = 1, and at any other λ.
     reaches_body: tuple[bool, bool]
 
+    @classmethod
+    def of(cls, layers: Mapping[str, Change], vocab_size: int) -> "Changes":
+        body = [change for path, change in layers.items() if path != HEAD]
+        is_idle_at_one = all(
+            change._replace(low_ranks=()) == Change()
+            and not any(term.constant + term.slope for term in change.low_ranks)
+            for change in body
+        )
+        return cls(layers, vocab_size, (not is_idle_at_one, bool(body)))
+
 
 def changes_to(path: str, segments: tuple[Segment, ...]) -> Iterator[tuple[Segment, Change]]:
     for segment in segments:

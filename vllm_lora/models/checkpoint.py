@@ -6,7 +6,7 @@ from torch import Tensor
 from vllm_lora.models.files import ModelFiles, version_of
 
 # Older checkpoints store rotary frequencies and causal masks, which follow from the config.
-_DERIVED = (".inv_freq", ".attn.bias", ".attn.masked_bias")
+DERIVED_TENSORS = (".inv_freq", ".attn.bias", ".attn.masked_bias")
 
 
 class Checkpoint:
@@ -21,7 +21,7 @@ class Checkpoint:
 
     def unread(self) -> list[str]:
         names = self.files.tensors.keys() - self._names_read
-        return sorted(name for name in names if not name.endswith(_DERIVED))
+        return sorted(name for name in names if not name.endswith(DERIVED_TENSORS))
 
     def read(self, name: str, shape: tuple[int, ...]) -> Tensor:
         """It may be a view of the file."""

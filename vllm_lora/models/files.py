@@ -85,7 +85,7 @@ class ModelFiles:
                         size = math.prod(tensor.get_shape())
                         found[name] = StoredTensor(path, tensor.get_dtype(), size, version)
             except SafetensorError as error:
-                raise self.error(explain_bad_safetensors(path, error)) from error
+                raise self.error(explain_bad_weights(path, error)) from error
         return found
 
     def _weight_files(self) -> list[Path]:
@@ -117,11 +117,11 @@ def read_json_object(path: Path) -> dict[str, Any]:
     return content
 
 
-def explain_bad_safetensors(path: Path, error: Exception) -> str:
+def explain_bad_weights(path: Path, error: object) -> str:
     with path.open("rb") as file:
         if file.read(64).startswith(b"version https://git-lfs"):
             return f"{path.name} is a Git LFS pointer, not the weights. Run `git lfs pull`"
     return (
-        f"{path.name} ({path.stat().st_size} bytes) is truncated or is not a safetensors file "
+        f"{path.name} ({path.stat().st_size} bytes) is truncated or is not a weights file "
         f"({error}). Download or save it again"
     )

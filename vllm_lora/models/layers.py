@@ -162,7 +162,8 @@ class Head(Layer):
             logits = hidden.new_empty(len(hidden), base_size, dtype=torch.float32)
         else:
             logits = ops.linear(hidden, self.weight, None)
-        runs, run_start, unbiased = [], 0, 0
+        runs: list[Tensor] = []
+        run_start = unbiased = 0
         for segment, change in changed:
             start, stop, size = segment.start, segment.stop, segment.weights.changes.vocab_size
             own = logits[start:stop]

@@ -1,6 +1,6 @@
 """What a platform provides. docs/platforms.md walks through writing one."""
 
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
 from vllm_lora.config import EngineConfig
 from vllm_lora.request import Adapter
@@ -14,6 +14,19 @@ if TYPE_CHECKING:
 class AdapterResolver(Protocol):
     def resolve(self, lora_request: "LoRARequest") -> Adapter:
         """Find and check an adapter, or raise `ValueError`. Never called inside a step."""
+
+
+@runtime_checkable
+class AdapterCache(Protocol):
+    """What a resolver also offers if it keeps weights in host memory."""
+
+    def holds(self, digest: str) -> bool: ...
+
+    def fetch(self, adapter: Adapter) -> object:
+        """Bring a resolved adapter back into memory, or raise `ValueError`."""
+
+    def drop(self, digest: str) -> None:
+        """Free an adapter that the worker no longer holds. An unknown one is ignored."""
 
 
 class Worker(AdapterHost, Protocol):

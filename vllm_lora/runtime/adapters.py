@@ -5,11 +5,11 @@ from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from functools import partial
 from typing import Any
 
-from vllm_lora.config import LoraConfig
+from vllm_lora.config import EngineConfig
+from vllm_lora.host_memory import available_host_bytes
 from vllm_lora.lora.store import AdapterStore
 from vllm_lora.models.info import ModelInfo
 from vllm_lora.request import Adapter
-from vllm_lora.runtime.memory import available_host_bytes
 from vllm_lora.step import StepResult
 
 # The part of free host memory that adapters may fill by default.
@@ -17,8 +17,9 @@ _HOST_SHARE = 0.25
 _IDLE_WAIT_SECONDS = 0.05
 
 
-def build_store(model: ModelInfo, config: LoraConfig) -> AdapterStore:
-    max_bytes = config.max_cpu_bytes or int(available_host_bytes() * _HOST_SHARE)
+def build_store(model: ModelInfo, config: EngineConfig) -> AdapterStore:
+    assert config.lora is not None
+    max_bytes = config.lora.max_cpu_bytes or int(available_host_bytes() * _HOST_SHARE)
     return AdapterStore(model, config, max_bytes)
 
 

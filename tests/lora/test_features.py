@@ -1,0 +1,359 @@
+"""Each feature beyond plain LoRA gives PEFT's result, whatever shares its batch."""
+
+import functools
+import json
+import random
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from tests.families import FAMILIES, save_family
+from tests.features import (
+    EMBED,
+    FEWER,
+    GROUPS,
+    HEAD,
+    MORE,
+    TOKENS,
+    on,
+    prompt_for,
+    save_group,
+    whole_batch,
+)
+from tests.support import (
+    VOCAB_SIZE,
+    Oracle,
+    copy_adapter,
+    greedy,
+    random_prompts,
+    save_adapter,
+    scaled,
+    tokens_of,
+    train,
+)
+from vllm_lora import LLM, SamplingParams
+from vllm_lora.lora.request import LoRARequest
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
+WEIGHTS = "adapter_model.safetensors"
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    @functools.cache
+    def save(group):
+        model, plain, features = save_group(group, tmp_path_factory.mktemp(group))
+        return model, Oracle(model), plain, features
+
+    return save
+
+
+def serve(model, **settings):
+    return LLM(model, enable_lora=True, device="cpu", **settings)
+
+
+def weights_of(llm, adapter):
+    engine = llm.llm_engine
+    return engine._cache.fetch(engine.admission.resolve(adapter))
+
+
+@pytest.mark.parametrize(("group", "name"), [(g, name) for g in GROUPS for name in GROUPS[g]])
+def test_a_feature_beside_a_plain_adapter_and_a_base_row(saved, group, name, steps):
+    model, oracle, plain, features = saved(group)
+    chosen = [plain, features[name], None, scaled(features[name], 0.5)]
+    own = prompt_for(GROUPS[group][name], 15)
+    prompts = [prompt_for({}, 3), own, prompt_for({}, 9), own]
+    outputs = serve(model).generate(prompts, greedy(6, prompt_logprobs=0), lora_request=chosen)
+    oracle.check(outputs, chosen)
+    assert {len(step) for step in steps} == {4}
+    scores = [
+        at[token].logprob for token, at in zip(own[1:], outputs[1].prompt_logprobs[1:], strict=True)
+    ]
+    expected = oracle.logits(own, features[name]).log_softmax(-1)[range(len(own) - 1), own[1:]]
+    torch.testing.assert_close(torch.tensor(scores), expected, rtol=0, atol=1e-3)
+
+
+@pytest.mark.parametrize("group", GROUPS)
+@pytest.mark.parametrize(
+    "settings",
+    [{"kernels": "reference"}, {"max_cpu_loras": 3, "max_num_batched_tokens": 23}],
+    ids=["reference", "chunked and reloaded"],
+)
+def test_all_features_in_one_batch(saved, group, settings):
+    model, oracle, plain, features = saved(group)
+    prompts, chosen = whole_batch(group, plain, features, 12)
+    outputs = serve(model, **settings).generate(prompts, greedy(4), lora_request=chosen)
+    oracle.check(outputs, chosen)
+
+
+def test_blocks_of_rows_and_tokens_join_up(saved, monkeypatch):
+    for name, size in ("models.changes._BLOCK_VALUES", 150), ("models.changes._BLOCK_TOKENS", 4):
+        monkeypatch.setattr(f"vllm_lora.{name}", size)
+    monkeypatch.setattr("vllm_lora.lora.maths._BLOCK_VALUES", 500)
+    monkeypatch.setattr("vllm_lora.lora.derivation._COMPARED_ROWS", 50)
+    model, oracle, plain, features = saved("untied")
+    prompts, chosen = whole_batch("untied", plain, features, 6)
+    oracle.check(serve(model).generate(prompts, greedy(2), lora_request=chosen), chosen)
+
+
+def random_settings(rng, modules):
+    embedding, norm = modules["embedding"], modules["norm"]
+    settings = {
+        "r": rng.choice([1, 3, 8]),
+        "use_rslora": rng.random() < 0.3,
+        "bias": rng.choice(["none", "all", "lora_only"]),
+        "init_lora_weights": rng.choice([True, True, "pissa", "olora"]),
+        "ensure_weight_tying": rng.random() < 0.3,
+        "target_modules": rng.sample(modules["linears"], 2),
+        "modules_to_save": rng.sample([*modules["linears"], norm], rng.randrange(2)),
+        **rng.choice([{}, {"use_dora": True}, {"lora_bias": True}]),
+        **rng.choice([{}, {}, {"vocab_size": MORE}, {"vocab_size": FEWER}]),
+    }
+    for side in embedding, HEAD:
+        use = rng.choice(["target_modules", "modules_to_save", "trainable_token_indices", None])
+        if use == "trainable_token_indices":
+            settings.setdefault(use, {})[side] = rng.choice([TOKENS, [7]])
+        elif use:
+            settings[use].append(side)
+    return settings
+
+
+def check_random_combination(seed, folder):
+    """Returns False if PEFT itself cannot run what it saved."""
+    rng = random.Random(seed)
+    family = rng.choice(list(FAMILIES))
+    model = save_family(family, folder / "model", tie_word_embeddings=rng.random() < 0.5)
+    oracle = Oracle(model)
+    names = {
+        name.rpartition(".")[2]: type(m).__name__ for name, m in oracle.model().named_modules()
+    }
+    modules = {
+        "linears": [n for n, kind in names.items() if kind in ("Linear", "Conv1D") and n != HEAD],
+        "embedding": "wte" if family == "gpt2" else EMBED,
+        "norm": rng.choice([name for name, kind in names.items() if "Norm" in kind]),
+    }
+    settings = random_settings(rng, modules)
+    prompts = [prompt_for(settings, 8)] * 2 + [prompt_for({}, 4)]
+    try:
+        adapter = save_adapter(model, folder / "adapter", seed, **settings)
+        chosen = [adapter, scaled(adapter, 1.3), None]
+        oracle.logits(prompts[0], adapter)
+    except (ValueError, TypeError, KeyError, AttributeError, RuntimeError):
+        return False
+    oracle.check(serve(model).generate(prompts, greedy(3), lora_request=chosen), chosen)
+    return True
+
+
+def test_random_combinations(tmp_path):
+    assert sum(check_random_combination(seed, tmp_path / str(seed)) for seed in range(20)) >= 10
+
+
+@pytest.mark.parametrize("group", ["untied", "tied", "phi", "gpt2"])
+def test_a_raw_state_dict_is_the_saved_adapter(saved, group, tmp_path):
+    """It has the adapter's name in its keys, and every weight of the base model too."""
+    model, oracle, _, features = saved(group)
+    llm, chosen = serve(model), []
+    for seed, (name, settings) in enumerate(GROUPS[group].items(), 1):
+        chosen.append(copy_adapter(features[name], tmp_path / name))
+        (tmp_path / name / WEIGHTS).unlink()
+        state = train(model, seed, **settings).state_dict()
+        torch.save(state, tmp_path / name / "adapter_model.bin")
+    prompts = [prompt_for(settings, 5) for settings in GROUPS[group].values()]
+    oracle.check(llm.generate(prompts, greedy(2), lora_request=chosen), list(features.values()))
+
+
+@pytest.mark.parametrize("variant", ["velora_config", "monteclora_config", "nora"])
+def test_variants_that_are_plain_lora_at_inference(llm, model, oracle, tmp_path, variant):
+    settings = {"init_lora_weights": variant} if variant == "nora" else {variant: {}}
+    try:
+        adapter = save_adapter(model, tmp_path, **settings)
+    except (TypeError, ValueError):
+        pytest.skip("this PEFT lacks the variant")
+    oracle.check(llm.generate("hello", greedy(4), lora_request=adapter), [adapter])
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_features_saved_in_16_bits(llm, model, oracle, tmp_path, dtype):
+    settings = on(EMBED, use_dora=True, modules_to_save=[HEAD, "norm", "up_proj"])
+    adapter = save_adapter(model, tmp_path, dtype=dtype, **settings)
+    oracle.check(llm.generate(prompt_for({}, 9), greedy(4), lora_request=adapter), [adapter])
+
+
+def test_scales_share_memory_and_a_batch_but_no_cached_blocks(llm, oracle, adapters, steps):
+    chosen = [scaled(adapters[0], scale) for scale in (1, 0.5, -1, 0.5, 0)]
+    outputs = llm.generate(random_prompts([40]) * 5, greedy(), lora_request=chosen)
+    oracle.check(outputs, [*chosen[:-1], None])
+    assert [output.num_cached_tokens for output in outputs] == [0, 0, 0, 32, 0]
+    assert len(steps[0]) == 5 and len(llm.llm_engine._cache._weights) == 1
+
+
+@pytest.mark.parametrize("scale", [float("nan"), float("inf"), "0.5", None, True])
+def test_a_scale_must_be_a_number(llm, adapters, scale):
+    with pytest.raises(ValueError, match="lora_scale must be"):
+        scaled(adapters[0], scale)
+    changed = scaled(adapters[0], 1)
+    changed.lora_scale = scale
+    with pytest.raises(ValueError, match="lora_scale must be"):
+        llm.generate("a", lora_request=changed)
+
+
+def test_only_what_differs_from_the_base_is_kept(saved):
+    model, _, plain, features = saved("tied")
+    llm, table_bytes = serve(model), VOCAB_SIZE * 72 * 4
+    assert weights_of(llm, plain).changes is None
+    assert (Path(features["embedding"].path) / WEIGHTS).stat().st_size > table_bytes
+    for name in "embedding", "more tokens":
+        assert weights_of(llm, features[name]).data.nbytes < table_bytes / 4
+    assert table_bytes < weights_of(llm, features["saved, tied"]).data.nbytes < table_bytes * 1.2
+
+
+def test_a_draw_does_not_depend_on_a_neighbours_vocabulary(saved):
+    model, _, plain, features = saved("untied")
+    llm, params = (
+        serve(model),
+        SamplingParams(seed=3, temperature=50, max_tokens=200, ignore_eos=True),
+    )
+    chosen = [None, features["more tokens, saved"], plain, features["fewer tokens"]]
+    together = tokens_of(llm.generate([[5]] * 4, params, lora_request=chosen))
+    assert together == [tokens_of(llm.generate([5], params, lora_request=a))[0] for a in chosen]
+    highest = [max(tokens) for tokens in together]
+    assert max(highest[0], highest[2]) < VOCAB_SIZE <= highest[1] and highest[3] < FEWER
+
+
+def test_token_ids_are_checked_against_the_adapters_vocabulary(saved):
+    model, _, plain, features = saved("untied")
+    llm, more = serve(model), features["more tokens, saved"]
+    only_added = greedy(2, allowed_token_ids=[MORE - 1])
+    assert tokens_of(llm.generate([5], only_added, lora_request=more)) == [[MORE - 1] * 2]
+    for adapter, size in (plain, VOCAB_SIZE), (more, MORE), (features["fewer tokens"], FEWER):
+        with pytest.raises(ValueError, match=f"ids 0 to {size - 1}"):
+            llm.generate([size], lora_request=adapter)
+
+
+def test_trained_rows_can_supply_all_the_new_tokens(saved, tmp_path):
+    model, oracle, *_ = saved("tied")
+    settings = on(vocab_size=MORE, trainable_token_indices=list(range(VOCAB_SIZE, MORE)))
+    whole = save_adapter(model, tmp_path / "whole", **settings)
+    train(model, **settings).save_pretrained(tmp_path / "small", save_embedding_layers=False)
+    small = LoRARequest("small", 1, tmp_path / "small")
+    oracle.check(
+        serve(model).generate(prompt_for(settings, 4), greedy(4), lora_request=small), [whole]
+    )
+
+
+def rewrite(adapter, folder, change):
+    copied = copy_adapter(adapter, folder)
+    save_file(change(load_file(Path(adapter.path) / WEIGHTS)), folder / WEIGHTS)
+    return copied
+
+
+def test_tied_sides_that_disagree_are_refused(saved, tmp_path):
+    model, _, _, features = saved("tied")
+    llm = serve(model)
+    for name, ending in (
+        ("saved, tied", "weight"),
+        ("both, tied", "lora_A.weight"),
+        ("embedding", "weight"),
+        ("more tokens", "token_adapter.trainable_tokens_delta"),
+    ):
+        key = f"base_model.model.lm_head.{ending}"
+
+        def spoil(tensors, key=key):
+            return tensors | {key: tensors.get(key, torch.zeros(VOCAB_SIZE, 72)) + 1}
+
+        with pytest.raises(ValueError, match=r"are tied, but their saved .* differ"):
+            llm.add_lora(rewrite(features[name], tmp_path / name, spoil))
+
+
+def test_a_zero_dora_norm_is_refused(saved, tmp_path):
+    model, _, _, features = saved("untied")
+
+    def zeroed(tensors):
+        return {k: v * (HEAD not in k or "magnitude" in k) for k, v in tensors.items()}
+
+    with pytest.raises(ValueError, match="norm of a row of lm_head is zero"):
+        serve(model).add_lora(rewrite(features["dora on embedding and head"], tmp_path, zeroed))
+
+
+def test_pissa_on_a_head(saved, tmp_path):
+    for group in "untied", "tied":
+        model, oracle, *_ = saved(group)
+        peft_model = train(model, **on(HEAD, init_lora_weights="pissa"))
+        peft_model.save_pretrained(tmp_path / group, save_embedding_layers=False)
+        adapter = LoRARequest(group, 1, tmp_path / group)
+        chosen = [adapter, scaled(adapter, 0.5)]
+        if group == "untied":
+            oracle.check(serve(model).generate(["a"] * 2, greedy(4), lora_request=chosen), chosen)
+    with pytest.raises(ValueError, match=r"tied head is not supported.*weight_conversion"):
+        serve(model).add_lora(adapter)
+
+
+def test_recomputed_ranks_count_twice(saved):
+    model, _, _, features = saved("untied")
+    with pytest.raises(ValueError, match=r"rank 8 \(twice r, for olora\), above max_lora_rank=4"):
+        serve(model, max_lora_rank=4).add_lora(features["olora"])
+
+
+def test_biases_lost_on_saving_are_served_with_a_warning(saved, tmp_path, caplog):
+    model, oracle, _, features = saved("phi")
+
+    def without_biases(tensors):
+        return {k: v for k, v in tensors.items() if not k.endswith("base_layer.bias")}
+
+    adapter = rewrite(features["lora biases"], tmp_path, without_biases)
+    oracle.check(serve(model).generate("hello", greedy(4), lora_request=adapter), [adapter])
+    assert "biases that were not saved" in caplog.text
+
+
+def test_base_weights_must_be_those_being_served(saved, tmp_path):
+    model, _, _, features = saved("untied")
+    with pytest.raises(ValueError, match="load_format='dummy'"):
+        serve(model, load_format="dummy").add_lora(features["dora"])
+    llm = serve(shutil.copytree(model, tmp_path / "model"))
+    save_family("llama", tmp_path / "model", initializer_range=0.3)
+    with pytest.raises(ValueError, match="has changed since the engine started"):
+        llm.add_lora(features["dora"])
+
+
+@pytest.mark.parametrize("settings", [{}, {"use_dora": True}, {"init_lora_weights": "pissa"}])
+def test_an_adapter_from_phis_older_release(saved, tmp_path, settings):
+    """The reference is today's model with its three projections joined into one Wqkv."""
+    model, *_ = saved("phi")
+
+    class Columns(torch.nn.Module):
+        def __init__(self, fused, index):
+            super().__init__()
+            self.forward = lambda x: fused()(x).chunk(3, dim=-1)[index]
+
+    def fused_model():
+        base = Oracle(model).model()
+        for layer in base.model.layers:
+            attention, names = layer.self_attn, ("q_proj", "k_proj", "v_proj")
+            attention.Wqkv = torch.nn.Linear(160, 480)
+            for role in "weight", "bias":
+                pieces = [getattr(getattr(attention, name), role) for name in names]
+                getattr(attention.Wqkv, role).data = torch.cat(pieces).detach()
+            for index, name in enumerate(names):
+                setattr(attention, name, Columns(lambda own=attention: own.Wqkv, index))
+        return base
+
+    oracle = Oracle(model)
+    targets = {"target_modules": ["Wqkv", "dense", "fc1"], "alpha_pattern": {"Wqkv": 5}}
+    peft_model = train(fused_model(), bias="lora_only", **targets | settings).eval()
+    peft_model.save_pretrained(tmp_path / "new")
+    adapter = LoRARequest("old", 1, tmp_path / "new")
+
+    def older(key):
+        key = key.replace("model.layers", "transformer.h").replace("self_attn", "mixer")
+        return key.replace("dense", "out_proj")
+
+    old = rewrite(adapter, tmp_path / "old", lambda t: {older(k): v for k, v in t.items()})
+    config = tmp_path / "old/adapter_config.json"
+    config.write_text(json.dumps(json.loads(config.read_text())).replace('"dense"', '"out_proj"'))
+    oracle._models[old.path, 1.0] = peft_model
+    chosen = [old, None]
+    oracle.check(serve(model).generate(["hello"] * 2, greedy(5), lora_request=chosen), chosen)

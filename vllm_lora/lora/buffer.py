@@ -1,0 +1,44 @@
+"""An adapter's one buffer, as it is put together."""
+
+import torch
+from torch import Tensor
+
+from vllm_lora.lora.tensor_file import KERNEL_TYPES, bits
+from vllm_lora_kernels.ops import Stored
+
+_ALIGN_BYTES = 256  # As a GPU's allocator gives, which its libraries' fastest paths expect.
+
+
+class Buffer:
+    """Tensors are only listed until `join`, which copies each once."""
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        self.dtype = dtype
+        self._tensors: dict[Stored, Tensor] = {}
+        self._size = 0
+
+    def append(self, tensor: Tensor) -> Stored:
+        """In the buffer's own type, directly after the last: the layout that kernels read."""
+        return self._place(tensor, self._size, self.dtype)
+
+    def add(self, tensor: Tensor, dtype: torch.dtype) -> Stored:
+        return self._place(tensor, _aligned(self._size), dtype)
+
+    def join(self) -> Tensor:
+        raw = torch.empty(-(-self._size // 4) * 4, dtype=torch.uint8, device="cpu")
+        for stored, tensor in self._tensors.items():
+            target = raw[stored.start : stored.stop].view(stored.dtype).view(stored.shape)
+            if stored.dtype in KERNEL_TYPES:
+                bits(target)[...] = bits(tensor.to(stored.dtype))
+            else:
+                target.copy_(tensor)
+        return raw.view(self.dtype)
+
+    def _place(self, tensor: Tensor, start: int, dtype: torch.dtype) -> Stored:
+        stored = Stored(start, tuple(tensor.shape), dtype)
+        self._tensors[stored], self._size = tensor, stored.stop
+        return stored
+
+
+def _aligned(num_bytes: int) -> int:
+    return -(-num_bytes // _ALIGN_BYTES) * _ALIGN_BYTES

@@ -1,0 +1,127 @@
+"""Finish an adapter's updates with what follows from the base model's weights."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from vllm_lora.lora import maths
+from vllm_lora.lora.base_weights import BaseWeights
+from vllm_lora.lora.contents import Update
+from vllm_lora.lora.tensor_file import same_values
+
+_COMPARED_ROWS = 4096
+
+
+class Derived(NamedTuple):
+    """An update at the module's final size, less whatever merely repeats the base model."""
+
+    update: Update
+    a: Tensor | None
+    b: Tensor | None
+    rows: tuple[Tensor, Tensor] | None  # Ascending ids, and the weight's rows for them.
+    gain: Tensor | None
+    gain_terms: Tensor | None
+    bias: Tensor | None
+    lora_bias: Tensor | None  # Times the module's scale.
+    norm_weight: Tensor | None
+
+
+def derive(name: str, update: Update, base: BaseWeights, vocab_size: int | None) -> Derived:
+    """`vocab_size` is given for the token embedding and the head."""
+    part, a, b = update.part, update.a, update.b
+    is_embedding = part.kind == "embedding"
+    num_rows = vocab_size or (part.in_features if is_embedding else part.out_features)
+    num_outputs = part.out_features if is_embedding else num_rows
+    gain = gain_terms = None
+    if a is not None and b is not None:
+        a, b = _resized(a.T, num_rows).T if is_embedding else a, _resized(b, num_outputs)
+        own_rank = len(a)
+        if update.subtracts:
+            a, b = _with_initial_update(update, a, b, _table(update, base, num_rows))
+        if update.magnitude is not None:
+            table = _with_tokens(update, _table(update, base, num_rows))
+            num_scaled = own_rank if update.subtracts == "pissa" else len(a)
+            gain, gain_terms = maths.dora_gain(
+                table.T if is_embedding else table, a, b, update.scale, update.magnitude, num_scaled
+            )
+            if not (gain.isfinite().all() and gain_terms.isfinite().all()):
+                raise ValueError(f"DoRA's norm of a row of {name} is zero, or is not finite")
+    bias = _unless_base(update.bias, "bias", update, base)
+    if part.has_bias and num_outputs != part.out_features:
+        bias = _resized(base.bias(update.pieces) if bias is None else bias, num_outputs)
+    lora_bias, rows, norm_weight = update.lora_bias, None, None
+    if lora_bias is not None:
+        lora_bias = _resized(lora_bias.float() * update.scale, num_outputs)
+    if part.kind != "norm":
+        rows = _own_rows(update, base, num_rows)
+    elif (own := _unless_base(update.weight, "weight", update, base)) is not None:
+        norm_weight = own.float() + part.weight_offset
+    return Derived(update, a, b, rows, gain, gain_terms, bias, lora_bias, norm_weight)
+
+
+def _with_initial_update(
+    update: Update, a: Tensor, b: Tensor, weight: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Factors of twice the rank, which also take the initial update out. OLoRA's is multiplied by
+    the module's scale, as B A is; PiSSA's is not."""
+    assert update.subtracts
+    first_a, first_b = maths.initial_update(update.subtracts, weight, len(a))
+    if update.subtracts == "pissa":
+        if not update.scale:
+            raise ValueError("lora_alpha is 0, and PiSSA divides by it")
+        first_b = first_b / update.scale
+    return torch.cat([a.float(), first_a]), torch.cat([b.float(), -first_b], dim=1)
+
+
+def _own_rows(update: Update, base: BaseWeights, num_rows: int) -> tuple[Tensor, Tensor] | None:
+    """The rows that differ from the base model's. PEFT saves whole tables, often unchanged."""
+    if update.weight is None:
+        if update.tokens is None:
+            return None
+        ids, order = torch.tensor(update.tokens.ids).sort()
+        return ids, update.tokens.rows[order]
+    table = _with_tokens(update, _table(update, base, num_rows))
+    differs = torch.ones(num_rows, dtype=torch.bool)
+    if base.is_known:
+        original = _by_rows(update, base.weight(update.pieces))[:num_rows]
+        for start in range(0, len(original), _COMPARED_ROWS):
+            block = slice(start, min(start + _COMPARED_ROWS, len(original)))
+            differs[block] = (table[block] != original[block]).any(dim=1)
+    ids = differs.nonzero()[:, 0]
+    if 2 * len(ids) > num_rows:  # A whole table needs no scatter, and can spare the base product.
+        return torch.arange(num_rows), table
+    return (ids, table[ids]) if len(ids) else None
+
+
+def _table(update: Update, base: BaseWeights, num_rows: int) -> Tensor:
+    """The weight in force, with a row for each output, or for each of an embedding's tokens."""
+    weight = base.weight(update.pieces) if update.weight is None else update.weight
+    return _resized(_by_rows(update, weight), num_rows)
+
+
+def _by_rows(update: Update, weight: Tensor) -> Tensor:
+    return weight.T if update.part.kind == "linear" and update.part.is_transposed else weight
+
+
+def _with_tokens(update: Update, table: Tensor) -> Tensor:
+    if update.tokens is None:
+        return table
+    ids, rows = update.tokens
+    dtype = torch.promote_types(table.dtype, rows.dtype)
+    return table.to(dtype, copy=True).index_copy_(0, torch.tensor(ids), rows.to(dtype))
+
+
+def _unless_base(own: Tensor | None, role: str, update: Update, base: BaseWeights) -> Tensor | None:
+    if own is None or not base.is_known:
+        return own
+    original = base.bias(update.pieces) if role == "bias" else base.weight(update.pieces)
+    return None if same_values(own, original) else own
+
+
+def _resized(tensor: Tensor, num_rows: int) -> Tensor:
+    """Cut short, or filled up with zeros."""
+    if num_rows <= len(tensor):
+        return tensor[:num_rows]
+    return functional.pad(tensor, (0, 0) * (tensor.ndim - 1) + (0, num_rows - len(tensor)))

@@ -1,0 +1,140 @@
+"""Describe an adapter, and check it as far as can be done without the base model's weights."""
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+
+from vllm_lora.config import EngineConfig, ModelConfig
+from vllm_lora.exceptions import VLLMValidationError
+from vllm_lora.lora import folder, hub
+from vllm_lora.lora.folder import AdapterFiles
+from vllm_lora.lora.keys import Key, parse_keys
+from vllm_lora.lora.loader import FAULTS, AdapterLoader, as_sentence, readable_limit
+from vllm_lora.lora.matching import MISMATCH, Matcher
+from vllm_lora.lora.naming import Namings
+from vllm_lora.lora.peft_config import read_settings
+from vllm_lora.lora.tensor_file import read_tensors
+from vllm_lora.lora.tokenizers import AdapterTokenizers
+from vllm_lora.models.changes import HEAD
+from vllm_lora.models.info import ModelInfo, describe_model
+from vllm_lora.models.layers import Part
+
+_FEATURES_BY_SETTING = {
+    "use_rslora": "rslora",
+    "rank_pattern": "rank_pattern",
+    "alpha_pattern": "alpha_pattern",
+    "use_dora": "dora",
+    "lora_bias": "lora_bias",
+    "modules_to_save": "modules_to_save",
+    "trainable_token_indices": "trainable_tokens",
+}
+_LORA_ROLES = "a", "b", "embedding_a", "embedding_b", "magnitude", "lora_bias"
+
+
+@dataclass
+class Report:
+    """Filled in as far as the adapter could be read."""
+
+    adapter: str
+    model: str | None
+    servable: bool = False
+    problem: str | None = None
+    weights_file: str | None = None
+    file_bytes: int | None = None
+    base_model: str | None = None
+    ranks: list[int] = field(default_factory=list)
+    targets: list[str] = field(default_factory=list)
+    num_modules: int | None = None
+    features: list[str] = field(default_factory=list)
+    dtypes: list[str] = field(default_factory=list)
+    num_parameters: int | None = None
+    vocab_size: int | None = None
+
+
+def inspect_adapter(path: str, config: EngineConfig, has_model: bool) -> Report:
+    """A fault of the adapter goes in the report. One of the model raises `ValueError`."""
+    assert config.lora is not None
+    info = _describe(config.model) if has_model else None
+    report = Report(path, config.model.model if has_model else None)
+    limit = readable_limit()
+    try:
+        files = folder.locate(
+            hub.download(path, config.model, limit) if hub.is_hub_id(path) else path
+        )
+        report.weights_file, report.file_bytes = str(files.weights), files.weights.stat().st_size
+        settings = read_settings(files.config)
+        tensors = read_tensors(files.weights, None, limit)
+        keys = parse_keys(tensors, ())
+        _summarise(report, files, settings, tensors, keys)
+        if info is None:
+            _check_alone(settings, tensors, keys)
+        else:
+            without_weights = dataclasses.replace(config.model, dummy_weights=True)
+            contents = AdapterLoader(info, without_weights, config.lora, limit).read(files)
+            report.vocab_size = contents.vocab_size
+            AdapterTokenizers(info.tokenizer).load(files.folder, contents.vocab_size)
+        report.servable = True
+    except FAULTS as error:
+        report.problem = as_sentence(error)
+    return report
+
+
+def _describe(config: ModelConfig) -> ModelInfo:
+    try:
+        return describe_model(config)
+    except VLLMValidationError as error:
+        if error.parameter != "tokenizer":
+            raise
+    return describe_model(dataclasses.replace(config, tokenizer=None))  # config.json is enough.
+
+
+def _summarise(
+    report: Report,
+    files: AdapterFiles,
+    settings: Mapping[str, Any],
+    tensors: Mapping[str, Tensor],
+    keys: list[Key],
+) -> None:
+    adapted = [key for key in keys if key.role in ("a", "embedding_a")]
+    report.base_model = str(settings.get("base_model_name_or_path") or "") or None
+    report.ranks = sorted({rank for key in adapted for rank in tensors[key.spelling].shape[:1]})
+    report.targets = sorted({key.module.rpartition(".")[2] for key in adapted})
+    report.num_modules = len(adapted)
+    report.dtypes = sorted({str(tensors[k.spelling].dtype).removeprefix("torch.") for k in keys})
+    report.num_parameters = sum(tensors[key.spelling].numel() for key in keys)
+    init = str(settings.get("init_lora_weights")).lower()
+    found = {feature: settings.get(key) for key, feature in _FEATURES_BY_SETTING.items()} | {
+        "layer_subset": settings.get("layers_to_transform") not in (None, []),
+        "trained_biases": settings.get("bias") not in (None, "none"),
+        "embedding_lora": any(key.role == "embedding_a" for key in adapted),
+        "head_lora": any(key.module.startswith(HEAD) for key in adapted),
+        "pissa": init == "pissa",
+        "olora": init == "olora",
+        "new_embeddings": files.new_embeddings(),
+        "tokenizer_files": any((files.folder / name).is_file() for name in folder.TOKENIZER_FILES),
+    }
+    report.features = [feature for feature, is_used in found.items() if is_used]
+
+
+def _check_alone(
+    settings: Mapping[str, Any], tensors: Mapping[str, Tensor], keys: list[Key]
+) -> None:
+    """Hold the LoRA tensors to the config, on a model that has just their modules, at any size."""
+    keys = [key for key in keys if key.role in _LORA_ROLES]
+    if not keys:
+        raise ValueError(f"it holds no LoRA tensors: {MISMATCH}")
+    embeddings = {key.module for key in keys if key.role.startswith("embedding")}
+    size = Matcher.ANY
+    parts = {
+        module: Part(module, "embedding" if module in embeddings else "linear", size, size)
+        for module in (key.module for key in keys)
+    }
+    own = {key.spelling: tensors[key.spelling] for key in keys}
+    # With no targets in the config, the architecture's defaults are taken to be these.
+    matcher = Matcher(settings, own, Namings(parts), tuple(parts))
+    for module in parts:
+        matcher.update(module, matcher.config.targets(module) or matcher.config.ties_lora, False)
+    matcher.finish()

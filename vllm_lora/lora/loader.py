@@ -1,0 +1,90 @@
+"""From an adapter's path to its weights: find, read, check and pack."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+
+from vllm_lora.config import LoraConfig, ModelConfig
+from vllm_lora.exceptions import LoRAAdapterNotFoundError, VLLMValidationError
+from vllm_lora.host_memory import available_host_bytes
+from vllm_lora.lora import folder, hub
+from vllm_lora.lora.base_weights import BaseWeights
+from vllm_lora.lora.contents import Contents
+from vllm_lora.lora.folder import AdapterFiles, SizeLimit
+from vllm_lora.lora.packing import Packer
+from vllm_lora.lora.reader import AdapterReader
+from vllm_lora.models.info import ModelInfo
+from vllm_lora_kernels.ops import LoraWeights
+
+# A file may be larger than the adapter it gives: its type may be wider, and it may hold up to six
+# fp32 copies of the embedding and the head.
+_WIDENING, _SPARE_TABLES, _HEADER_BYTES = 4, 6, 2**20
+# What a faulty adapter raises. RuntimeError is torch's, as when memory runs out.
+FAULTS = ValueError, OSError, RuntimeError, MemoryError
+
+
+class AdapterLoader:
+    """`largest` is the most that one adapter may take in memory."""
+
+    def __init__(
+        self, info: ModelInfo, model_config: ModelConfig, config: LoraConfig, largest: SizeLimit
+    ) -> None:
+        model, self._model_config, self.largest = info.build(), model_config, largest
+        base = BaseWeights(model, None if model_config.dummy_weights else info.files)
+        dtype = None if config.dtype == "auto" else getattr(torch, config.dtype)
+        self._reader = AdapterReader(model, base, dtype, config.max_rank)
+        self._packer = Packer(model, base, dtype)
+        head = model.lm_head.part
+        self._spare_bytes = _HEADER_BYTES + _SPARE_TABLES * 4 * head.in_features * head.out_features
+        self._downloads: dict[str, Path] = {}
+
+    def locate(self, path: str, refresh: bool = False) -> AdapterFiles:
+        """A Hub id keeps the commit that it first gave, until a `refresh`."""
+        if not hub.is_hub_id(path):
+            return folder.locate(path)
+        known = self._downloads.get(path)
+        if refresh or known is None or not known.is_dir():
+            known = self._downloads[path] = hub.download(path, self._model_config, self._file_limit)
+        return folder.locate(known)
+
+    def read(self, files: AdapterFiles) -> Contents:
+        return self._reader.read(files, self._file_limit)
+
+    def pack(self, contents: Contents) -> LoraWeights:
+        with torch.no_grad(), torch.autocast("cpu", enabled=False):
+            weights = self._packer.pack(contents)
+        if weights.data.nbytes > self.largest.num_bytes:
+            raise ValueError(
+                f"it takes {weights.data.nbytes} bytes, and adapters may take "
+                f"{self.largest.num_bytes} in all. Raise {self.largest.setting}"
+            )
+        return weights
+
+    @property
+    def _file_limit(self) -> SizeLimit:
+        num_bytes, setting = self.largest
+        return min(SizeLimit(_WIDENING * num_bytes + self._spare_bytes, setting), readable_limit())
+
+
+def readable_limit() -> SizeLimit:
+    """Reading a file takes twice its size."""
+    return SizeLimit(available_host_bytes() // 2, "this machine's free memory")
+
+
+@contextmanager
+def naming_the_adapter(name: str, path: str) -> Iterator[None]:
+    try:
+        yield
+    except FAULTS as error:
+        is_missing = isinstance(error, LoRAAdapterNotFoundError | FileNotFoundError)
+        raise (LoRAAdapterNotFoundError if is_missing else VLLMValidationError)(
+            f"Cannot load adapter {name!r} from {path!r}: {as_sentence(error)}",
+            parameter="lora_request",
+        ) from error
+
+
+def as_sentence(error: BaseException) -> str:
+    text = str(error) or type(error).__name__
+    return text if text.endswith((".", "?")) else f"{text}."

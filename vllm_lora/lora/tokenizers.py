@@ -1,0 +1,145 @@
+"""The tokenizer that a trainer left beside an adapter."""
+
+import copy
+import hashlib
+import json
+import tempfile
+import threading
+from collections import OrderedDict
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+from weakref import WeakValueDictionary
+
+from transformers import AddedToken, AutoTokenizer
+
+from vllm_lora.lora.folder import SETTINGS_FILES, TEMPLATE_FILE, TOKENIZER_FILES, VOCABULARY_FILES
+
+_MAX_FILE_BYTES = 128 * 2**20
+_KEPT = 32  # Beyond those that requests are using. One can take 100 MB.
+_TOKEN_OPTIONS = "single_word", "lstrip", "rstrip", "normalized", "special"
+
+
+class AdapterTokenizers:
+    """Safe to use from several threads. Adapters with equal files share one tokenizer."""
+
+    def __init__(self, base: Any) -> None:
+        self._base, self._lock = base, threading.Lock()
+        self._alive: WeakValueDictionary[str, Any] = WeakValueDictionary()
+        self._recent: OrderedDict[str, Any] = OrderedDict()
+
+    def find(self, key: str) -> Any:
+        """The tokenizer that `load` gave with this key, or None if it has left memory."""
+        with self._lock:
+            if (tokenizer := self._alive.get(key)) is not None:
+                self._recent[key] = tokenizer
+                self._recent.move_to_end(key)
+                if len(self._recent) > _KEPT:
+                    self._recent.popitem(last=False)
+            return tokenizer
+
+    def load(self, folder: Path, vocab_size: int) -> tuple[str, Any] | None:
+        """A key and the tokenizer, or None where the base model's serves.
+
+        Most trainers save a mere copy of the base model's, some with a training setting such as
+        add_eos_token. So only another vocabulary, end token or chat template counts as its own.
+        """
+        if self._base is None or not (files := _read_files(folder)):
+            return None
+        digests = [(name, hashlib.sha256(content).digest()) for name, content in files.items()]
+        key = hashlib.sha256(repr(digests).encode()).hexdigest()
+        tokenizer = self.find(key)
+        if tokenizer is None:
+            tokenizer = self._build(files)
+            with self._lock:
+                tokenizer = self._alive.setdefault(key, tokenizer)
+            self.find(key)
+        if tokenizer is self._base:
+            return None
+        self._check_rows(tokenizer, vocab_size)
+        return key, tokenizer
+
+    def _build(self, files: Mapping[str, bytes]) -> Any:
+        base = self._base
+        try:
+            has_vocabulary = files.keys() & set(VOCABULARY_FILES)
+            own = _from_whole_files(files, base) if has_vocabulary else _laid_over(base, files)
+        except Exception as error:  # Malformed files raise many kinds.
+            raise ValueError(
+                f"its tokenizer files ({', '.join(files)}) cannot be read: {error}. Upgrade "
+                "transformers if a newer release saved them, or remove them if they are the base "
+                "model's"
+            ) from error
+        own.chat_template = own.chat_template or base.chat_template
+        if own.eos_token is None:
+            own.eos_token = base.eos_token
+        is_base = (
+            own.eos_token == base.eos_token
+            and str(own.chat_template).splitlines() == str(base.chat_template).splitlines()
+            and own.get_vocab() == base.get_vocab()
+        )
+        return base if is_base else own
+
+    def _check_rows(self, tokenizer: Any, vocab_size: int) -> None:
+        if len(tokenizer) > max(vocab_size, len(self._base)):
+            raise ValueError(
+                f"its tokenizer has {len(tokenizer)} tokens, but the model and the adapter have "
+                f"rows for {vocab_size}. Save it with save_embedding_layers=True if the vocabulary "
+                "was resized for training; if not, remove the tokenizer files"
+            )
+
+
+def _read_files(folder: Path) -> dict[str, bytes]:
+    paths = [folder / name for name in TOKENIZER_FILES]
+    paths = [path for path in paths if path.is_file() or path.is_symlink()]
+    for path in paths:
+        if (size := path.stat().st_size) > _MAX_FILE_BYTES:
+            raise ValueError(
+                f"{path.name} has {size} bytes, and may have {_MAX_FILE_BYTES} at most"
+            )
+    files = {path.name: path.read_bytes() for path in paths}
+    for name, content in files.items():
+        if content.startswith(b"version https://git-lfs"):
+            raise ValueError(f"{name} is a Git LFS pointer. Run `git lfs pull`")
+    return files
+
+
+def _text(content: bytes) -> str:
+    return content.decode(json.detect_encoding(content)).replace("\r\n", "\n")
+
+
+def _from_whole_files(files: Mapping[str, bytes], base: Any) -> Any:
+    """From a copy, since transformers reads neither a byte-order mark nor UTF-16."""
+    settings = {"tokenizer_class": type(base).__name__, **base.special_tokens_map}
+    with tempfile.TemporaryDirectory() as copies:
+        for name, content in (
+            {SETTINGS_FILES[0]: json.dumps(settings).encode()} | {**files}
+        ).items():
+            is_binary = name.endswith(".model")
+            (Path(copies) / name).write_bytes(content if is_binary else _text(content).encode())
+        return AutoTokenizer.from_pretrained(copies, trust_remote_code=False)
+
+
+def _laid_over(base: Any, files: Mapping[str, bytes]) -> Any:
+    """The base tokenizer with the added tokens, special tokens and template of settings files."""
+    config, special, listed = (json.loads(files.get(name, b"{}")) for name in SETTINGS_FILES)
+    added = {int(token_id): {"content": token} for token, token_id in listed.items()}
+    added |= {int(i): token for i, token in (config.get("added_tokens_decoder") or {}).items()}
+    own = copy.deepcopy(base)
+    for token_id, token in sorted(added.items()):
+        if own.convert_tokens_to_ids(token["content"]) != token_id:
+            options = {name: token[name] for name in _TOKEN_OPTIONS if name in token}
+            own.add_tokens([AddedToken(token["content"], **options)])
+        if own.convert_tokens_to_ids(token["content"]) != token_id:
+            raise ValueError(f"{token['content']!r} cannot be id {token_id} of the base tokenizer")
+    for name in "bos_token", "eos_token", "unk_token", "pad_token":
+        if token := config.get(name) or special.get(name):
+            content = token["content"] if isinstance(token, dict) else token
+            own.add_special_tokens({name: content})
+    template = (
+        _text(files[TEMPLATE_FILE]) if TEMPLATE_FILE in files else config.get("chat_template")
+    )
+    if isinstance(template, list):
+        template = {entry["name"]: entry["template"] for entry in template}
+    own.chat_template = template
+    return own
