@@ -1,0 +1,90 @@
+"""vllm-lora inspect."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+from safetensors.torch import load_file, save_file
+
+from tests.features import GROUPS, MORE, save_group
+from tests.support import copy_adapter, edit_json, save_adapter, save_model
+from vllm_lora.entrypoints.cli import main
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
+WEIGHTS = "adapter_model.safetensors"
+
+
+@pytest.fixture
+def inspect(capsys):
+    def run(*words):
+        capsys.readouterr()
+        status = main(["inspect", *map(str, words), "--json"])
+        report = json.loads(capsys.readouterr().out)
+        assert status == (not report["servable"])
+        return report
+
+    return run
+
+
+def config_of(model, folder):
+    """The model with no weights to read."""
+    folder.mkdir()
+    return Path(shutil.copy(Path(model) / "config.json", folder)).parent
+
+
+def test_the_report(inspect, model, tmp_path):
+    settings = {"use_dora": True, "rank_pattern": {"lm_head": 2}, "vocab_size": MORE}
+    targets = ["q_proj", "lm_head", "embed_tokens"]
+    weights = Path(save_adapter(model, tmp_path / "a", target_modules=targets, **settings).path)
+    weights /= WEIGHTS
+    assert inspect(tmp_path / "a", "--model", config_of(model, tmp_path / "model")) == {
+        "adapter": str(tmp_path / "a"),
+        "model": str(tmp_path / "model"),
+        "servable": True,
+        "problem": None,
+        "weights_file": str(weights),
+        "file_bytes": weights.stat().st_size,
+        "base_model": model,
+        "ranks": [2, 4],
+        "targets": sorted(targets),
+        "num_modules": 4,
+        "features": ["rank_pattern", "dora", "embedding_lora", "head_lora"],
+        "dtypes": ["float32"],
+        "num_parameters": sum(tensor.numel() for tensor in load_file(weights).values()),
+        "vocab_size": MORE,
+    }
+
+
+@pytest.mark.parametrize("group", ["tied", "phi", "gpt2"])
+def test_what_is_served_is_reported_as_servable(inspect, tmp_path, group):
+    model, _, features = save_group(group, tmp_path, num_hidden_layers=1)
+    bare = config_of(model, tmp_path / "bare")
+    for name in GROUPS[group]:
+        for words in [], ["--model", bare]:
+            assert inspect(features[name].path, *words)["problem"] is None
+
+
+def test_faults_are_reported(inspect, model, adapters, tmp_path):
+    wider = save_model(tmp_path / "wider", hidden_size=96)
+    report = inspect(adapters[0].path, "--model", wider)
+    assert report["ranks"] == [3] and "another base model" in report["problem"]
+    assert "not found" in inspect(tmp_path / "nowhere")["problem"]
+    copy_adapter(adapters[0], tmp_path / "a")
+    halves = {k: v for k, v in load_file(Path(adapters[0].path) / WEIGHTS).items() if "_A" in k}
+    save_file(halves, tmp_path / "a" / WEIGHTS)
+    assert "lora_B.weight', but it is missing" in inspect(tmp_path / "a")["problem"]
+    edit_json(tmp_path / "a/adapter_config.json", peft_type="IA3")
+    assert "IA3" in inspect(tmp_path / "a")["problem"]
+    assert main(["inspect", adapters[0].path, "--model", str(tmp_path / "nowhere")]) == 1
+
+
+def test_the_text_form_keeps_text_as_text(adapters, tmp_path, capsys):
+    copy_adapter(adapters[1], tmp_path)
+    edit_json(tmp_path / "adapter_config.json", base_model_name_or_path="a\nservable \x1b[2J")
+    assert main(["inspect", str(tmp_path)]) == 0
+    lines = capsys.readouterr().out.splitlines()
+    assert {"ranks           16", "targets         q_proj, v_proj"} <= set(lines)
+    assert r"base model      'a\nservable \x1b[2J'" in lines
+    assert lines[-1] == "servable        yes, as far as can be told without --model"

@@ -1,0 +1,163 @@
+"""Adapters named by a Hub id, and by their place in the Hub's cache."""
+
+import shutil
+
+import pytest
+from huggingface_hub import constants, hf_api
+
+from tests.lora.hub_server import Hub
+from tests.support import byte_level_tokenizer, copy_adapter, edit_json, greedy
+from vllm_lora.exceptions import LoRAAdapterNotFoundError
+from vllm_lora.lora.request import LoRARequest
+
+CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+
+
+@pytest.fixture
+def hub(monkeypatch):
+    with Hub() as server:
+        template = server.url + "/{repo_id}/resolve/{revision}/{filename}"
+        monkeypatch.setattr(constants, "ENDPOINT", server.url)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+        monkeypatch.setattr(hf_api.api, "endpoint", server.url)
+        monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+        yield server
+        server.shutdown()
+
+
+@pytest.fixture
+def make_llm(make_llm, hub, tmp_path):
+    return lambda **settings: make_llm(download_dir=str(tmp_path / "cache"), **settings)
+
+
+@pytest.fixture
+def llm(make_llm):
+    return make_llm()
+
+
+def answer(llm, path, **fields):
+    return llm.generate("hello", greedy(4), lora_request=LoRARequest("a", 1, path, **fields))
+
+
+def test_only_the_adapters_files_are_fetched_and_only_once(llm, hub, oracle, adapters, tmp_path):
+    copy_adapter(adapters[0], tmp_path / "repo")
+    for stray in "optimizer.pt", "adapter_model.bin", "training_args.bin":
+        (tmp_path / "repo" / stray).write_text("large")
+    hub.publish("org/sql", tmp_path / "repo")
+    oracle.check(answer(llm, "org/sql"), adapters[:1])
+    assert hub.downloads() == {CONFIG, WEIGHTS}
+    hub.requests.clear()
+    oracle.check(answer(llm, "org/sql"), adapters[:1])
+    assert not hub.requests
+
+
+def test_revisions_and_subfolders(llm, hub, oracle, adapters, tmp_path):
+    copy_adapter(adapters[1], tmp_path / "runs/checkpoint-5")
+    hub.publish("org/sql", adapters[0].path)
+    commit = hub.publish("org/sql", adapters[2].path, "refs/pr/1")
+    hub.publish("org/sql", tmp_path / "runs", "v2")
+    for path, index in (
+        ("org/sql/", 0),
+        ("org/sql@refs/pr/1", 2),
+        (f"org/sql@{commit}", 2),
+        ("org/sql/checkpoint-5@v2", 1),
+        ("org/sql@v2", 1),
+    ):
+        oracle.check(answer(llm, path), [adapters[index]])
+    copy_adapter(adapters[0], tmp_path / "runs/checkpoint-10")
+    hub.publish("org/runs", tmp_path / "runs")
+    with pytest.raises(ValueError, match="2 adapters: 'checkpoint-5', 'checkpoint-10'"):
+        answer(llm, "org/runs")
+
+
+def test_a_new_commit_is_taken_only_when_asked_for(llm, hub, oracle, adapters):
+    hub.publish("org/sql", adapters[0].path)
+    answer(llm, "org/sql")
+    hub.publish("org/sql", adapters[1].path)
+    oracle.check(answer(llm, "org/sql"), adapters[:1])
+    oracle.check(answer(llm, "org/sql", load_inplace=True), adapters[1:2])
+    oracle.check(answer(llm, "org/sql"), adapters[1:2])
+
+
+def test_the_cache_by_its_root_its_files_and_offline(
+    make_llm, hub, oracle, adapters, tmp_path, monkeypatch
+):
+    hub.publish("org/sql", adapters[1].path, "old")
+    commit, root = hub.publish("org/sql", adapters[0].path), tmp_path / "cache/models--org--sql"
+    llm = make_llm()
+    for path in "org/sql", "org/sql@old":
+        answer(llm, path)
+    hub.requests.clear()
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    shutil.rmtree(root / ".no_exist")  # As in a cache that another program filled.
+    llm = make_llm()
+    for path in f"{root}/", root / "snapshots" / commit / WEIGHTS, "org/sql":
+        oracle.check(answer(llm, path), adapters[:1])
+    with pytest.raises(LoRAAdapterNotFoundError, match="HF_HUB_OFFLINE is set"):
+        answer(llm, "org/other")
+    assert not hub.requests
+    shutil.rmtree(root / "refs")
+    with pytest.raises(ValueError, match=f"2 adapters: .*snapshots/{commit}"):
+        answer(llm, root)
+    shutil.rmtree(root / "snapshots" / commit)
+    oracle.check(answer(llm, root), adapters[1:2])
+
+
+def test_a_private_adapter_needs_the_token(make_llm, hub, oracle, adapters):
+    hub.publish("org/private", adapters[0].path)
+    hub.tokens["org/private"] = "secret"
+    with pytest.raises(LoRAAdapterNotFoundError, match="hf_token"):
+        answer(make_llm(), "org/private")
+    oracle.check(answer(make_llm(hf_token="secret"), "org/private"), adapters[:1])
+
+
+def test_what_the_hub_lacks_is_named(llm, hub, model, adapters):
+    hub.publish("org/sql", adapters[0].path)
+    hub.publish("org/model", model)
+    for path, cause in (
+        ("org/typo", "Repository Not Found"),
+        ("org/sql@typo", "Revision Not Found"),
+        ("org/sql/typo", "adapter_config.json was not found in that Hub repository"),
+        ("org/model", "adapter_config.json was not found"),
+    ):
+        with pytest.raises(LoRAAdapterNotFoundError, match=cause):
+            answer(llm, path)
+
+
+def test_a_tokenizer_that_cannot_be_fetched_is_not_done_without(llm, hub, adapters, tmp_path):
+    tokenizer = byte_level_tokenizer()
+    tokenizer.add_tokens(["<sql>"])
+    tokenizer.save_pretrained(copy_adapter(adapters[0], tmp_path / "repo").path)
+    hub.publish("org/sql", tmp_path / "repo")
+    hub.failing.add("tokenizer.json")
+    with pytest.raises(ValueError, match=r"tokenizer\.json"):
+        answer(llm, "org/sql")
+    hub.failing.clear()
+    assert "<sql>" in llm.get_tokenizer(LoRARequest("a", 1, "org/sql")).get_vocab()
+
+
+def test_refusals_come_before_the_large_download(make_llm, hub, adapters, tmp_path):
+    llm, repo = make_llm(max_cpu_lora_bytes=10**5), tmp_path / "repo"
+    copy_adapter(adapters[0], repo)
+    (repo / WEIGHTS).write_bytes(bytes(3 * 10**6))
+    hub.publish("org/large", repo)
+    edit_json(repo / CONFIG, peft_type="IA3")
+    hub.publish("org/ia3", repo)
+    for path, cause in ("org/large", "3000000 bytes.*max_cpu_lora_bytes"), ("org/ia3", "IA3"):
+        with pytest.raises(ValueError, match=cause):
+            answer(llm, path)
+    assert hub.downloads() == {CONFIG}
+
+
+def test_paths_are_never_looked_up(llm, hub, oracle, adapters, tmp_path, monkeypatch):
+    hub.publish("org/sql", adapters[1].path)
+    copy_adapter(adapters[0], tmp_path / "org/sql")
+    monkeypatch.chdir(tmp_path)
+    oracle.check(answer(llm, "org/sql"), adapters[:1])
+    for path in "./org/typo", "../org/typo", "/org/typo", "~/typo/x", "typo", "org/x/../../y":
+        with pytest.raises(LoRAAdapterNotFoundError, match="the folder was not found"):
+            answer(llm, path)
+    assert not hub.requests

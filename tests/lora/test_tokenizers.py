@@ -1,0 +1,179 @@
+"""An adapter's own tokenizer, end token, chat template and added vocabulary."""
+
+import gc
+import json
+from pathlib import Path
+
+import pytest
+from safetensors.torch import load_file, save_file
+from transformers import AutoTokenizer
+
+from tests.support import (
+    EOS,
+    VOCAB_SIZE,
+    byte_level_tokenizer,
+    copy_adapter,
+    edit_json,
+    greedy,
+    save_adapter,
+)
+from vllm_lora import SamplingParams
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
+WEIGHTS = "adapter_model.safetensors"
+TEMPLATE = "{% for m in messages %}<user>{{ m.content }}<end>\n{% endfor %}<bot>"
+HELLO = [{"role": "user", "content": "the fox"}]
+BASE_TOKENS = len(byte_level_tokenizer())
+
+
+def chat_tokenizer(num_fillers=0):
+    tokenizer = byte_level_tokenizer()
+    tokenizer.add_tokens([f"<filler{index}>" for index in range(num_fillers)])
+    tokenizer.add_tokens(["<user>", "<bot>"])
+    tokenizer.add_special_tokens({"eos_token": "<end>"})
+    tokenizer.chat_template = TEMPLATE
+    return tokenizer
+
+
+@pytest.fixture(scope="module")
+def chatty(model, tmp_path_factory):
+    """Its three tokens come after the base model's last row."""
+    tokenizer, folder = chat_tokenizer(VOCAB_SIZE - BASE_TOKENS), tmp_path_factory.mktemp("chatty")
+    tokenizer.save_pretrained(folder)
+    targets = ["q_proj", "embed_tokens", "lm_head"]
+    return save_adapter(model, folder, vocab_size=len(tokenizer), target_modules=targets)
+
+
+def chat_ids(folder, **options):
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    text = tokenizer.apply_chat_template(
+        HELLO, add_generation_prompt=True, tokenize=False, **options
+    )
+    return tokenizer.encode(text, add_special_tokens=False)
+
+
+def test_each_conversation_uses_its_adapters_template(llm, model, oracle, adapters, chatty):
+    chosen = [chatty, None, adapters[0]]
+    outputs = llm.chat([HELLO] * 3, greedy(), lora_request=chosen)
+    assert [o.prompt_token_ids for o in outputs] == list(map(chat_ids, [chatty.path, model, model]))
+    assert outputs[0].prompt_token_ids[0] == VOCAB_SIZE
+    oracle.check(outputs, chosen)
+    [output] = llm.chat(HELLO, greedy(1), lora_request=chatty, chat_template="{{ '<bot>' }}")
+    assert output.prompt_token_ids == [VOCAB_SIZE + 1]
+    assert len(llm.get_tokenizer(chatty)) == VOCAB_SIZE + 3
+    assert llm.get_tokenizer(adapters[0]) is llm.get_tokenizer()
+
+
+def test_added_tokens_are_written_and_stopped_at(llm, chatty):
+    def forced(token, **fields):
+        params = SamplingParams(max_tokens=2, logit_bias={token: 50}, logprobs=0, **fields)
+        return llm.generate("a", params, lora_request=chatty)[0].outputs[0]
+
+    sample = forced(VOCAB_SIZE + 1)
+    assert sample.text == "<bot><bot>"
+    assert sample.logprobs[0][VOCAB_SIZE + 1].decoded_token == "<bot>"
+    assert VOCAB_SIZE + 1 not in forced(VOCAB_SIZE + 1, bad_words=["<bot>"]).token_ids
+    for token, reason in (VOCAB_SIZE + 2, None), (EOS, EOS):
+        sample = forced(token)
+        assert (sample.token_ids, sample.finish_reason) == ([token], "stop")
+        assert sample.stop_reason == reason
+
+
+def as_windows_saves(folder):
+    for path in [*folder.glob("tokenizer*.json"), *folder.glob("*.jinja")]:
+        path.write_text(path.read_text(), "utf-8-sig", newline="\r\n")
+
+
+def as_settings_alone(folder):
+    added = json.loads((folder / "tokenizer.json").read_text())["added_tokens"]
+    decoder = {token.pop("id"): token for token in added}
+    edit_json(folder / "tokenizer_config.json", added_tokens_decoder=decoder)
+    (folder / "tokenizer.json").unlink()
+
+
+def as_older_settings(folder):
+    added = json.loads((folder / "tokenizer.json").read_text())["added_tokens"]
+    (folder / "added_tokens.json").write_text(json.dumps({t["content"]: t["id"] for t in added}))
+    (folder / "special_tokens_map.json").write_text('{"eos_token": {"content": "<end>"}}')
+    (folder / "tokenizer_config.json").write_text(json.dumps({"chat_template": TEMPLATE}))
+    for name in "tokenizer.json", "chat_template.jinja":
+        (folder / name).unlink()
+
+
+def without_settings(folder):
+    (folder / "tokenizer_config.json").unlink()
+    (folder / "special_tokens_map.json").write_text('{"eos_token": "<end>"}')
+
+
+@pytest.mark.parametrize(
+    "change", [as_windows_saves, as_settings_alone, as_older_settings, without_settings]
+)
+def test_forms_of_a_tokenizer_that_uses_spare_rows(llm, oracle, adapters, tmp_path, change):
+    adapter = copy_adapter(adapters[0], tmp_path)
+    chat_tokenizer().save_pretrained(tmp_path)
+    expected = chat_ids(tmp_path)
+    change(tmp_path)
+    outputs = llm.chat(HELLO, greedy(3), lora_request=adapter)
+    assert outputs[0].prompt_token_ids == expected and BASE_TOKENS in expected
+    assert llm.get_tokenizer(adapter).eos_token == "<end>"
+    assert len(llm.get_tokenizer()) == BASE_TOKENS
+    oracle.check(outputs, adapters[:1])
+
+
+def test_a_rewritten_template_is_picked_up(llm, adapters, tmp_path):
+    adapter = copy_adapter(adapters[0], tmp_path)
+    for index, word in enumerate(["fox", "dog"]):  # The first is still waiting for the second.
+        (tmp_path / "chat_template.jinja").write_text("{{ '%s' }}" % word)  # noqa: UP031
+        llm.llm_engine.add_request(f"held {index}", "a", greedy(1), lora_request=adapter)
+        assert llm.get_tokenizer(adapter).chat_template == "{{ '%s' }}" % word  # noqa: UP031
+    assert llm.chat(HELLO, greedy(1), lora_request=adapter)[0].prompt == "dog"
+
+
+def test_tokenizers_are_shared_and_bounded(llm, adapters, tmp_path, monkeypatch):
+    monkeypatch.setattr("vllm_lora.lora.tokenizers._KEPT", 2)
+    chosen = [copy_adapter(adapters[0], tmp_path / str(index)) for index in range(6)]
+    for index, adapter in enumerate(chosen):
+        (Path(adapter.path) / "chat_template.jinja").write_text(f"{{{{ {max(index, 1)} }}}}")
+    assert llm.get_tokenizer(chosen[0]) is llm.get_tokenizer(chosen[1])
+    for _ in range(2):
+        prompts = [llm.chat(HELLO, greedy(1), lora_request=one)[0].prompt for one in chosen]
+        assert prompts == list("112345")
+        gc.collect()
+        assert len(llm.llm_engine._cache._tokenizers._alive) == 2
+
+
+def test_no_tokenizer_is_read_when_working_in_ids(make_llm, oracle, chatty):
+    llm = make_llm(skip_tokenizer_init=True)
+    outputs = llm.generate([VOCAB_SIZE + 1, 5], greedy(3), lora_request=chatty)
+    oracle.check(outputs, [chatty])
+    assert outputs[0].outputs[0].text == ""
+
+
+@pytest.mark.parametrize("stops_short", [True, False])
+def test_tokens_added_through_new_embeddings(llm, oracle, adapters, chatty, tmp_path, stops_short):
+    """The form of vLLM's SQL adapter, against PEFT on the same adapter with whole tables."""
+    tensors, rows = load_file(Path(chatty.path) / WEIGHTS), {}
+    a, b = (
+        "base_model.model.model.embed_tokens.lora_embedding_A",
+        "base_model.model.lm_head.lora_B.weight",
+    )
+    if stops_short:
+        tensors[a][:, VOCAB_SIZE:] = tensors[b][VOCAB_SIZE:] = 0
+    whole, older = (
+        copy_adapter(chatty, tmp_path / "whole"),
+        copy_adapter(chatty, tmp_path / "older"),
+    )
+    save_file(tensors, tmp_path / "whole" / WEIGHTS)
+    for side, module in (
+        ("input_embeddings", "model.embed_tokens"),
+        ("output_embeddings", "lm_head"),
+    ):
+        rows[side] = tensors.pop(f"base_model.model.{module}.base_layer.weight")[VOCAB_SIZE:]
+    if stops_short:
+        tensors[a], tensors[b] = tensors[a][:, :VOCAB_SIZE].contiguous(), tensors[b][:VOCAB_SIZE]
+    save_file(tensors, tmp_path / "older" / WEIGHTS)
+    save_file(rows, tmp_path / "older/new_embeddings.safetensors")
+    outputs = llm.chat([HELLO] * 3, greedy(), lora_request=[older, adapters[0], None])
+    assert VOCAB_SIZE + 2 in outputs[0].prompt_token_ids
+    oracle.check(outputs, [whole, adapters[0], None])
