@@ -1,5 +1,6 @@
 """GPT-2: learned positions, layer norms, and weights stored as [in, out]."""
 
+from types import SimpleNamespace
 from typing import Any
 
 from torch import Tensor, nn
@@ -22,7 +23,9 @@ class GPT2Attention(nn.Module):
         if config.scale_attn_by_inverse_layer_idx:
             scale /= layer + 1
         self.c_attn = Linear(size, 3 * size, True, transposed=True)
-        self.attention = Attention(config, layer, scale=scale)
+        # Not the config whole: transformers' GPT-2 ignores head_dim and num_key_value_heads.
+        heads = SimpleNamespace(hidden_size=size, num_attention_heads=config.n_head)
+        self.attention = Attention(heads, layer, scale=scale)
         self.c_proj = Linear(size, size, True, transposed=True)
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:

@@ -81,12 +81,19 @@ def _read_config(files: ModelFiles, overrides: Any) -> tuple[type[CausalLM], Any
         if model_type in CONFIG_MAPPING:
             hf_config = AutoConfig.for_model(model_type, **settings)
         else:
-            hf_config = PretrainedConfig(**{"eos_token_id": None} | settings)
-            hf_config.model_type = model_type
+            hf_config = _plain_config(model_type, settings)
         hf_config.name_or_path = files.name
     except Exception as error:  # transformers raises many kinds for a bad value.
         raise files.error("config.json is not valid: " + " ".join(str(error).split())) from error
     return model_class, (overrides(hf_config) or hf_config) if callable(overrides) else hf_config
+
+
+def _plain_config(model_type: str, settings: dict[str, Any]) -> Any:
+    """For a type that transformers does not know: the keys of config.json, as attributes."""
+    scaling = settings.pop("rope_scaling", None)
+    hf_config = PretrainedConfig(**{"eos_token_id": None} | settings)
+    hf_config.model_type, hf_config.rope_parameters = model_type, scaling
+    return hf_config
 
 
 def _with_older_rope_keys(settings: Mapping[str, Any]) -> dict[str, Any]:

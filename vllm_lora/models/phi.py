@@ -83,8 +83,8 @@ class PhiForCausalLM(CausalLM):
 
     def __init__(self, config: Any) -> None:
         super().__init__()
-        if config.model_type in ("phi-msft", "mixformer-sequential") or hasattr(config, "n_embd"):
-            _refuse_older_release(f"model_type {config.model_type!r}, with n_embd and Wqkv")
+        if config.model_type in ("phi-msft", "mixformer-sequential"):
+            _refuse_older_release(f"model_type {config.model_type!r}, with layers named Wqkv")
         self.model = PhiModel(config)
         tied = config.tie_word_embeddings
         self.lm_head = Head(config.hidden_size, config.vocab_size, tied=tied, bias=True)
