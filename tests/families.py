@@ -1,9 +1,21 @@
-"""A tiny random model of each architecture, written by transformers."""
+"""A tiny random model of each architecture, written by transformers, and checks for all devices."""
+
+from typing import NamedTuple
 
 import torch
+from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from tests.support import BOS, EOS, VOCAB_SIZE, byte_level_tokenizer
+from tests.support import (
+    BOS,
+    EOS,
+    VOCAB_SIZE,
+    Oracle,
+    byte_level_tokenizer,
+    greedy,
+    random_prompts,
+    save_adapter,
+)
 
 WINDOW = 11
 
@@ -64,3 +76,55 @@ def save_family(name, folder, dtype=torch.float32, **overrides):
     model.to(dtype).save_pretrained(folder)
     byte_level_tokenizer().save_pretrained(folder)
     return str(folder)
+
+
+class EagerOracle(Oracle):
+    """Only eager attention applies a soft cap."""
+
+    def model(self, adapter=None):
+        model = super().model(adapter)
+        model.set_attn_implementation("eager")
+        return model
+
+
+class Case(NamedTuple):
+    model: str
+    mixed: list  # An adapter on every linear layer, the base model, and one on the MLP's output.
+    oracle: Oracle
+
+
+def save_case(name, folder, dtype=torch.float32, **overrides):
+    model = save_family(name, folder / "model", dtype, **overrides)
+    layout = {"fan_in_fan_out": name == "gpt2"}
+    everywhere = save_adapter(model, folder / "all", 0, **layout)
+    targets = r".*mlp\.(down_proj|fc2|c_proj)"
+    narrow = save_adapter(
+        model, folder / "mlp", 1, r=17, lora_alpha=17, target_modules=targets, **layout
+    )
+    return Case(model, [everywhere, None, narrow], EagerOracle(model))
+
+
+def rewrite_weights(folder, change):
+    path = f"{folder}/model.safetensors"
+    weights = {name: tensor.clone() for name, tensor in load_file(path).items()}
+    save_file(change(weights), path, metadata={"format": "pt"})
+
+
+def check_phi_with_huge_scores(folder, start):
+    """Each score gains 768² / √80, which is past float16's range and cancels in the softmax.
+    `start(model)` gives the engine."""
+
+    def with_constant(value):
+        def change(weights):
+            for name, tensor in weights.items():
+                if "q_proj" in name or "k_proj" in name:
+                    tensor[79::80] = value if name.endswith("bias") else 0  # It does not turn.
+            return weights
+
+        model = save_family("phi", folder / str(value), torch.float16)
+        rewrite_weights(model, change)
+        return model
+
+    plain, huge, prompts = with_constant(0), with_constant(768), random_prompts([20])
+    assert EagerOracle(huge, torch.float16).logits(prompts[0]).isnan().all()
+    Oracle(plain).check(start(huge).generate(prompts, greedy(3)), [None], tolerance=0.05)

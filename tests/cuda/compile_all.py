@@ -36,12 +36,12 @@ TYPES = [(BF16, BF16), (FP16, FP16), (FP32, FP32), (BF16, FP32)]
 # padded and not.
 HEADS = [
     (9, 3, 64, 64, None),
-    (12, 12, 64, 0, None),  # GPT-2
+    (9, 3, 64, 0, None),  # As in GPT-2.
     (32, 32, 80, 32, None),  # Phi-2
     (32, 32, 96, 96, None),  # Phi-3
     (32, 8, 128, 128, None),
-    (24, 8, 128, 96, None),  # Phi-4-mini
-    (32, 16, 128, 128, 50.0),  # Gemma 2 27B
+    (32, 8, 128, 96, None),  # As in Phi-4-mini.
+    (32, 8, 128, 128, 50.0),  # As in Gemma 2 27B.
     (16, 8, 256, 256, None),
     (16, 8, 256, 256, 50.0),  # Gemma 2 9B
 ]

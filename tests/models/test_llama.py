@@ -8,8 +8,8 @@ import sys
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
 
+from tests.families import rewrite_weights
 from tests.support import (
     Oracle,
     edit_json,
@@ -110,11 +110,6 @@ def test_dummy_weights_need_only_a_config(model, tmp_path):
         for seed in (0, 0, 1)
     )
     assert first == again != other
-
-
-def rewrite_weights(folder, change):
-    path = folder / "model.safetensors"
-    save_file(change({name: tensor.clone() for name, tensor in load_file(path).items()}), path)
 
 
 BROKEN = {
