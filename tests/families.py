@@ -78,15 +78,6 @@ def save_family(name, folder, dtype=torch.float32, **overrides):
     return str(folder)
 
 
-class EagerOracle(Oracle):
-    """Only eager attention applies a soft cap."""
-
-    def model(self, adapter=None):
-        model = super().model(adapter)
-        model.set_attn_implementation("eager")
-        return model
-
-
 class Case(NamedTuple):
     model: str
     mixed: list  # An adapter on every linear layer, the base model, and one on the MLP's output.
@@ -101,7 +92,7 @@ def save_case(name, folder, dtype=torch.float32, **overrides):
     narrow = save_adapter(
         model, folder / "mlp", 1, r=17, lora_alpha=17, target_modules=targets, **layout
     )
-    return Case(model, [everywhere, None, narrow], EagerOracle(model))
+    return Case(model, [everywhere, None, narrow], Oracle(model))
 
 
 def rewrite_weights(folder, change):
@@ -126,5 +117,5 @@ def check_phi_with_huge_scores(folder, start):
         return model
 
     plain, huge, prompts = with_constant(0), with_constant(768), random_prompts([20])
-    assert EagerOracle(huge, torch.float16).logits(prompts[0]).isnan().all()
+    assert Oracle(huge, torch.float16).logits(prompts[0]).isnan().all()
     Oracle(plain).check(start(huge).generate(prompts, greedy(3)), [None], tolerance=0.05)

@@ -6,12 +6,11 @@ import torch
 from tests.cuda.interpreter import BFLOAT16, CUDA
 from tests.families import (
     FAMILIES,
-    EagerOracle,
     check_phi_with_huge_scores,
     save_case,
     save_family,
 )
-from tests.support import greedy, random_prompts
+from tests.support import Oracle, greedy, random_prompts
 from vllm_lora import LLM
 
 pytestmark = [*CUDA, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
@@ -54,7 +53,7 @@ def test_16_bit_models_are_as_close_to_float32_as_transformers_is(tmp_path, name
     entries = zip(prompt[1:], output.prompt_logprobs[1:], strict=True)
     ours = torch.tensor([at[token].logprob for token, at in entries])
     exact, theirs = (
-        EagerOracle(model, kind).logits(prompt).log_softmax(-1)[range(99), prompt[1:]]
+        Oracle(model, kind).logits(prompt).log_softmax(-1)[range(99), prompt[1:]]
         for kind in (torch.float32, dtype)
     )
     assert (ours - exact).norm() <= 1.25 * (theirs - exact).norm()

@@ -9,7 +9,6 @@ from peft.utils import TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING as PEF
 
 from tests.families import (
     FAMILIES,
-    EagerOracle,
     check_phi_with_huge_scores,
     rewrite_weights,
     save_case,
@@ -220,4 +219,4 @@ def test_distilgpt2(tmp_path):
     chosen = [save_adapter(model, tmp_path, r=8, lora_alpha=4, fan_in_fan_out=True), None]
     llm = LLM(model, enable_lora=True, kv_cache_dtype="float32")
     outputs = llm.generate(["The capital of France is"] * 2, greedy(), lora_request=chosen)
-    EagerOracle(model).check(outputs, chosen)
+    Oracle(model).check(outputs, chosen)
