@@ -1,11 +1,12 @@
 """Divide the GPU memory that the weights and a step leave between the KV cache and adapters."""
 
-from collections.abc import Collection
+import math
 
 import torch
 
 from vllm_lora.config import EngineConfig
 from vllm_lora.exceptions import VLLMValidationError
+from vllm_lora.models.causal_lm import CausalLM
 from vllm_lora.runtime.kv_cache import KVSpec
 from vllm_lora_kernels.cuda.gpu import Memory
 from vllm_lora_kernels.cuda.lora_plan import MAX_FIXED_RANK
@@ -16,6 +17,8 @@ _UTILIZATION = 0.9
 RESERVE_BYTES = 512 * 2**20
 # Of the room. The second applies where max_loras and max_lora_rank say how much is wanted.
 _ADAPTER_SHARE, _STATED_ADAPTER_SHARE = 0.25, 0.5
+# Of the room too, for what adapters hold beyond LoRA on the inner layers, such as their own head.
+_EXTRAS_SHARE = 0.05
 _SLOTS = 1024
 _MOST_CACHED_TOKENS = 2**31 - 1  # Kernels number the cache's slots in 32 bits.
 
@@ -39,9 +42,8 @@ class Budget:
             f"{_gib(now.free)} free, and running a step takes {_gib(needed)}"
         )
 
-    def take_adapters(
-        self, dtype: torch.dtype, modules: Collection[tuple[int, int]], max_num_seqs: int
-    ) -> PoolShape:
+    def take_adapters(self, dtype: torch.dtype, model: CausalLM, max_num_seqs: int) -> PoolShape:
+        modules, parts = model.linear_modules().values(), model.parts().values()
         lora, asked = self._config.lora, self._config.gpu.adapter_bytes
         assert lora is not None
         share = _STATED_ADAPTER_SHARE if lora.max_loras and lora.max_rank else _ADAPTER_SHARE
@@ -51,7 +53,10 @@ class Budget:
         if not asked:
             rank = lora.max_rank or MAX_FIXED_RANK
             largest = shape.pages_for(rank * sum(map(sum, modules)) * dtype.itemsize)
-            shape = shape._replace(num_pages=min(shape.num_pages, shape.num_slots * largest))
+            whole_model = sum(math.prod(part.weight_shape) for part in parts) * dtype.itemsize
+            extras = min(shape.num_slots * whole_model, max(int(room * _EXTRAS_SHARE), 0))
+            most_useful = shape.num_slots * largest + shape.pages_for(extras)
+            shape = shape._replace(num_pages=min(shape.num_pages, most_useful))
         self._take(shape.total_bytes, "adapter pool", "max_gpu_lora_bytes")
         return shape
 

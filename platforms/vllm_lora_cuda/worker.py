@@ -86,7 +86,9 @@ class CudaWorker(TorchWorker):
         step_bytes = gpu.peak_bytes(lambda: self._rehearse(least_pool))
         now = gpu.memory()
         budget = Budget(config, self._kv, now, now.held - held, step_bytes)
-        shape = budget.take_adapters(pool_type, modules, self._max_num_seqs) if pool_type else None
+        shape = (
+            budget.take_adapters(pool_type, self._model, self._max_num_seqs) if pool_type else None
+        )
         most_useful = self._kv.most_useful_blocks(self._max_num_seqs, self._info.max_model_len)
         num_blocks = budget.take_blocks(most_useful)
 

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from tests.cuda.interpreter import BFLOAT16, CUDA
-from tests.features import GROUPS, HEAD, on, prompt_for, save_group, whole_batch
-from tests.support import Oracle, greedy, save_adapter, scaled
+from tests.features import EMBED, GROUPS, HEAD, on, prompt_for, save_group, whole_batch
+from tests.support import Oracle, drain, greedy, save_adapter, scaled
 from vllm_lora import LLM
 from vllm_lora_kernels.cuda.pool import AdapterPool, PoolShape
 from vllm_lora_kernels.ops import LoraWeights, Stored
@@ -62,6 +62,26 @@ def test_only_steps_that_need_more_than_the_kernels_leave_the_graphs(
         replays.clear()
         oracle.check(llm.generate([5, 6, 7], greedy(2), lora_request=adapter), [adapter])
         assert replays == [(1, True)] * is_replayed
+
+
+def test_a_pool_sized_by_rank_has_room_for_the_rest(cuda_llm, model, oracle, tmp_path):
+    llm = cuda_llm(max_gpu_lora_bytes=None, max_loras=1, max_lora_rank=4, enforce_eager=True)
+    adapter = save_adapter(model, tmp_path, use_dora=True, modules_to_save=[EMBED, HEAD])
+    oracle.check(llm.generate([5], greedy(1), lora_request=adapter), [adapter])
+
+
+def test_a_step_with_features_waits_only_once(h100, tmp_path, steps):
+    """The simulated GPU holds no values, so reading one, or using the host's, is an error."""
+    model, plain, features = save_group("untied", tmp_path)
+    prompts, chosen = whole_batch("untied", plain, features, 1)
+    llm = LLM(model, device="cuda", enable_lora=True, **SMALL)
+    for index, (prompt, adapter) in enumerate(zip(prompts, chosen, strict=True)):
+        llm.llm_engine.add_request(str(index), prompt, greedy(2), lora_request=adapter)
+    h100.calls.clear()
+    with h100.forbidding_blocking_copies():
+        drain(llm.llm_engine)
+    waits = [call.stream is h100.main_stream for call in h100.calls if call.name == "synchronize"]
+    assert waits.count(True) == len(steps) > 0
 
 
 def test_a_pinned_adapter_keeps_its_pages_and_a_removed_one_frees_them(cuda_llm, adapters):

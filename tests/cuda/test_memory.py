@@ -78,7 +78,8 @@ def test_a_dropped_engine_gives_its_memory_to_the_next(counted, tmp_path):
 def test_by_default_no_more_is_taken_than_can_be_used(counted, tmp_path):
     found = capacity(large_llm(tmp_path, max_num_seqs=4, max_loras=3, max_lora_rank=64))
     assert (found.num_blocks, found.max_adapters) == (4 * 8192 // 16, 3)
-    assert 0 <= found.adapter_bytes - 3 * 64 * RANK_BYTES < 3 * found.adapter_page_bytes
+    # The rest is for adapters that hold more, such as Llama 3's embedding and head, 2 GiB in all.
+    assert 2 * GIB < found.adapter_bytes - 3 * 64 * RANK_BYTES < 0.05 * 0.9 * 80 * GIB
 
 
 def test_stated_sizes_are_obeyed(counted, tmp_path):

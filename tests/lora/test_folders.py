@@ -57,7 +57,7 @@ def test_a_trainers_output_folder(llm, oracle, adapters, tmp_path):
         (run / stray).write_text("not weights")
     oracle.check(answer(llm, run), adapters[:1])
     copy_adapter(adapters[1], run / "checkpoint-1000")
-    with pytest.raises(ValueError, match="2 adapters: 'checkpoint-900', 'checkpoint-1000'. Give"):
+    with pytest.raises(ValueError, match="2 adapters: 'checkpoint-900', 'checkpoint-1000'"):
         answer(llm, run)
     copy_adapter(adapters[2], run)
     oracle.check(answer(llm, run), adapters[2:])

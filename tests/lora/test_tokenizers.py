@@ -143,6 +143,15 @@ def test_tokenizers_are_shared_and_bounded(llm, adapters, tmp_path, monkeypatch)
         assert len(llm.llm_engine._cache._tokenizers._alive) == 2
 
 
+def test_added_rows_with_no_tokenizer_get_a_warning(llm, chatty, tmp_path, caplog):
+    llm.add_lora(chatty)
+    assert not caplog.text
+    adapter = copy_adapter(chatty, tmp_path)
+    byte_level_tokenizer().save_pretrained(tmp_path)
+    llm.add_lora(adapter)
+    assert "no tokenizer that knows them" in caplog.text
+
+
 def test_no_tokenizer_is_read_when_working_in_ids(make_llm, oracle, chatty):
     llm = make_llm(skip_tokenizer_init=True)
     outputs = llm.generate([VOCAB_SIZE + 1, 5], greedy(3), lora_request=chatty)

@@ -31,7 +31,7 @@ class Admission:
         capacity: Capacity,
         resolver: AdapterResolver | None,
     ) -> None:
-        self._resolver = resolver
+        self._resolver, self.has_lora = resolver, resolver is not None
         self._max_logprobs = config.sampling.max_logprobs
         self._use_priority = config.scheduler.use_priority
         self._seeds = random.Random(config.model.seed)

@@ -145,8 +145,8 @@ class LLMEngine:
 
     def get_tokenizer(self, lora_request: LoRARequest | None = None) -> Any:
         """The adapter's own tokenizer if it has one, and otherwise the base model's."""
-        prompts = self.admission.prompts_for(self.admission.resolve(lora_request))
-        return prompts.require_tokenizer("get_tokenizer()")
+        adapter = self.admission.resolve(lora_request) if self.admission.has_lora else None
+        return self.admission.prompts_for(adapter).require_tokenizer("get_tokenizer()")
 
     def add_lora(self, lora_request: LoRARequest) -> bool:
         """Check an adapter and bring it into host memory, ahead of its requests."""

@@ -22,6 +22,9 @@ class BaseWeights:
         self._parts, self._is_declared_tied = model.parts(), model.lm_head.tied
         embedding = model.token_embedding
         self._partners = {embedding: HEAD, HEAD: embedding} if self._is_declared_tied else {}
+        # For each module, the last PiSSA or OLoRA factors asked for. Adapters of one recipe share
+        # them, and PiSSA's take long to compute.
+        self.factors: dict[tuple[str, ...], tuple[object, Tensor, Tensor]] = {}
 
     @property
     def is_known(self) -> bool:

@@ -39,7 +39,7 @@ def derive(name: str, update: Update, base: BaseWeights, vocab_size: int | None)
         a, b = _resized(a.T, num_rows).T if is_embedding else a, _resized(b, num_outputs)
         own_rank = len(a)
         if update.subtracts:
-            a, b = _with_initial_update(update, a, b, _table(update, base, num_rows))
+            a, b = _with_initial_update(update, a, b, base)
         if update.magnitude is not None:
             table = _with_tokens(update, _table(update, base, num_rows))
             num_scaled = own_rank if update.subtracts == "pissa" else len(a)
@@ -62,12 +62,16 @@ def derive(name: str, update: Update, base: BaseWeights, vocab_size: int | None)
 
 
 def _with_initial_update(
-    update: Update, a: Tensor, b: Tensor, weight: Tensor
+    update: Update, a: Tensor, b: Tensor, base: BaseWeights
 ) -> tuple[Tensor, Tensor]:
     """Factors of twice the rank, which also take the initial update out. OLoRA's is multiplied by
     the module's scale, as B A is; PiSSA's is not."""
     assert update.subtracts
-    first_a, first_b = maths.initial_update(update.subtracts, weight, len(a))
+    recipe, known = (update.subtracts, *b.shape), base.factors.get(update.pieces)
+    if known is None or known[0] != recipe:
+        factors = maths.initial_update(update.subtracts, _table(update, base, len(b)), len(a))
+        known = base.factors[update.pieces] = recipe, *factors
+    _, first_a, first_b = known
     if update.subtracts == "pissa":
         if not update.scale:
             raise ValueError("lora_alpha is 0, and PiSSA divides by it")

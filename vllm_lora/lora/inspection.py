@@ -75,7 +75,7 @@ def inspect_adapter(path: str, config: EngineConfig, has_model: bool) -> Report:
             without_weights = dataclasses.replace(config.model, dummy_weights=True)
             contents = AdapterLoader(info, without_weights, config.lora, limit).read(files)
             report.vocab_size = contents.vocab_size
-            AdapterTokenizers(info.tokenizer).load(files.folder, contents.vocab_size)
+            AdapterTokenizers(info).load(files.folder, contents.vocab_size)
         report.servable = True
     except FAULTS as error:
         report.problem = as_sentence(error)

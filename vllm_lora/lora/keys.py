@@ -28,7 +28,7 @@ _ENDINGS = {
 }
 _ROLES = {role: re.compile(rf"(?P<module>.+)\.{ends[1]}") for role, ends in _ENDINGS.items()}
 _TRAINING_ONLY = re.compile(r"\.lora_(velora_embed|monteclora_sampler)\b")
-_OTHER_LIBRARIES = re.compile(r"[._](lora_(down|up|a|b)|alpha)\b")
+_OTHER_LIBRARIES = re.compile(r"[._]lora[._](down|up|a|b)\b|(?<!_[AB])\.alpha$")
 
 
 class Key(NamedTuple):

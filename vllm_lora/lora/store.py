@@ -36,7 +36,7 @@ class AdapterStore:
         self._max_count = config.lora.max_cpu_loras or math.inf
         largest = SizeLimit(max_bytes, "max_cpu_lora_bytes")
         self._loader = AdapterLoader(model, config.model, config.lora, largest)
-        self._tokenizers = AdapterTokenizers(model.tokenizer)
+        self._tokenizers = AdapterTokenizers(model)
         self._lock = threading.Lock()
         self._weights: OrderedDict[str, LoraWeights] = OrderedDict()  # Least recently used first.
         self._num_bytes = 0

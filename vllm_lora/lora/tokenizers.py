@@ -3,6 +3,7 @@
 import copy
 import hashlib
 import json
+import logging
 import tempfile
 import threading
 from collections import OrderedDict
@@ -14,6 +15,9 @@ from weakref import WeakValueDictionary
 from transformers import AddedToken, AutoTokenizer
 
 from vllm_lora.lora.folder import SETTINGS_FILES, TEMPLATE_FILE, TOKENIZER_FILES, VOCABULARY_FILES
+from vllm_lora.models.info import ModelInfo
+
+logger = logging.getLogger(__name__)
 
 _MAX_FILE_BYTES = 128 * 2**20
 _KEPT = 32  # Beyond those that requests are using. One can take 100 MB.
@@ -23,8 +27,12 @@ _TOKEN_OPTIONS = "single_word", "lstrip", "rstrip", "normalized", "special"
 class AdapterTokenizers:
     """Safe to use from several threads. Adapters with equal files share one tokenizer."""
 
-    def __init__(self, base: Any) -> None:
-        self._base, self._lock = base, threading.Lock()
+    def __init__(self, model: ModelInfo) -> None:
+        self._base, self._base_rows, self._lock = (
+            model.tokenizer,
+            model.vocab_size,
+            threading.Lock(),
+        )
         self._alive: WeakValueDictionary[str, Any] = WeakValueDictionary()
         self._recent: OrderedDict[str, Any] = OrderedDict()
 
@@ -44,19 +52,33 @@ class AdapterTokenizers:
         Most trainers save a mere copy of the base model's, some with a training setting such as
         add_eos_token. So only another vocabulary, end token or chat template counts as its own.
         """
-        if self._base is None or not (files := _read_files(folder)):
+        if self._base is None:
             return None
+        key, tokenizer = self._shared(_read_files(folder))
+        if len(tokenizer) > max(vocab_size, len(self._base)):
+            raise ValueError(
+                f"its tokenizer has {len(tokenizer)} tokens, but the model and the adapter have "
+                f"rows for {vocab_size}. Save it with save_embedding_layers=True if the vocabulary "
+                "was resized for training; if not, remove the tokenizer files"
+            )
+        if vocab_size > self._base_rows >= len(tokenizer):
+            logger.warning(
+                "%r has rows for added tokens, but no tokenizer that knows them. If it was trained "
+                "with one, save that in the same folder.",
+                str(folder),
+            )
+        return None if tokenizer is self._base else (key, tokenizer)
+
+    def _shared(self, files: Mapping[str, bytes]) -> tuple[str, Any]:
+        if not files:
+            return "", self._base
         digests = [(name, hashlib.sha256(content).digest()) for name, content in files.items()]
         key = hashlib.sha256(repr(digests).encode()).hexdigest()
-        tokenizer = self.find(key)
-        if tokenizer is None:
-            tokenizer = self._build(files)
+        if (tokenizer := self.find(key)) is None:
+            built = self._build(files)
             with self._lock:
-                tokenizer = self._alive.setdefault(key, tokenizer)
-            self.find(key)
-        if tokenizer is self._base:
-            return None
-        self._check_rows(tokenizer, vocab_size)
+                tokenizer = self._alive.setdefault(key, built)
+            self.find(key)  # Counts as a use.
         return key, tokenizer
 
     def _build(self, files: Mapping[str, bytes]) -> Any:
@@ -79,14 +101,6 @@ class AdapterTokenizers:
             and own.get_vocab() == base.get_vocab()
         )
         return base if is_base else own
-
-    def _check_rows(self, tokenizer: Any, vocab_size: int) -> None:
-        if len(tokenizer) > max(vocab_size, len(self._base)):
-            raise ValueError(
-                f"its tokenizer has {len(tokenizer)} tokens, but the model and the adapter have "
-                f"rows for {vocab_size}. Save it with save_embedding_layers=True if the vocabulary "
-                "was resized for training; if not, remove the tokenizer files"
-            )
 
 
 def _read_files(folder: Path) -> dict[str, bytes]:
