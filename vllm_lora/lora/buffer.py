@@ -1,9 +1,10 @@
 """An adapter's one buffer, as it is put together."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from vllm_lora.lora.tensor_file import KERNEL_TYPES, bits
+from vllm_lora.lora.tensor_file import bits
 from vllm_lora_kernels.ops import Stored
 
 _ALIGN_BYTES = 256  # As a GPU's allocator gives, which its libraries' fastest paths expect.
@@ -14,7 +15,7 @@ class Buffer:
 
     def __init__(self, dtype: torch.dtype) -> None:
         self.dtype = dtype
-        self._tensors: dict[Stored, Tensor] = {}
+        self._tensors: list[tuple[Stored, Tensor]] = []
         self._size = 0
 
     def append(self, tensor: Tensor) -> Stored:
@@ -26,17 +27,17 @@ class Buffer:
 
     def join(self) -> Tensor:
         raw = torch.empty(-(-self._size // 4) * 4, dtype=torch.uint8, device="cpu")
-        for stored, tensor in self._tensors.items():
-            target = raw[stored.start : stored.stop].view(stored.dtype).view(stored.shape)
-            if stored.dtype in KERNEL_TYPES:
-                bits(target)[...] = bits(tensor.to(stored.dtype))
-            else:
-                target.copy_(tensor)
+        memory = raw.numpy()
+        for stored, tensor in self._tensors:
+            converted = tensor if tensor.dtype == stored.dtype else tensor.to(stored.dtype)
+            values = bits(converted) if converted.is_floating_point() else converted.numpy()
+            np.ndarray(values.shape, values.dtype, memory, stored.start)[...] = values
         return raw.view(self.dtype)
 
     def _place(self, tensor: Tensor, start: int, dtype: torch.dtype) -> Stored:
         stored = Stored(start, tuple(tensor.shape), dtype)
-        self._tensors[stored], self._size = tensor, stored.stop
+        self._tensors.append((stored, tensor))
+        self._size = stored.stop
         return stored
 
 

@@ -5,10 +5,11 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-import torch
+import numpy as np
 from torch import Tensor
 
 from vllm_lora.lora.peft_config import PeftConfig
+from vllm_lora.lora.tensor_file import bits
 from vllm_lora.models.layers import Part
 
 
@@ -41,9 +42,9 @@ class Update:
         """As served."""
         return 0 if self.a is None else len(self.a) * (2 if self.subtracts else 1)
 
-    def tensors(self) -> dict[str, Tensor]:
-        found = vars(self) | {"tokens": self.tokens and self.tokens.rows}
-        return {name: value for name, value in found.items() if isinstance(value, Tensor)}
+    def tensors(self) -> list[Tensor | None]:
+        rows = self.tokens.rows if self.tokens else None
+        return [self.a, self.b, self.magnitude, self.lora_bias, self.weight, self.bias, rows]
 
 
 @dataclass
@@ -57,9 +58,11 @@ class Contents:
         """Of what was saved, not of what is derived, which rounds differently from run to run."""
         digest = hashlib.sha256(str(self.vocab_size).encode())
         for update in self.updates.values():
-            token_ids = update.tokens and update.tokens.ids
-            digest.update(repr((update.pieces, update.scale, update.subtracts, token_ids)).encode())
-            for name, tensor in update.tensors().items():
-                digest.update(f"{name}{tuple(tensor.shape)}{tensor.dtype}".encode())
-                digest.update(tensor.contiguous().view(torch.uint8).numpy().data)
+            token_ids, tensors = update.tokens and update.tokens.ids, update.tensors()
+            forms = [None if tensor is None else (tensor.shape, tensor.dtype) for tensor in tensors]
+            settings = update.pieces, update.scale, update.subtracts, token_ids, forms
+            digest.update(repr(settings).encode())
+            for tensor in tensors:
+                if tensor is not None:
+                    digest.update(np.ascontiguousarray(bits(tensor)).data)
         return digest.hexdigest()

@@ -84,10 +84,10 @@ def _own_rows(update: Update, base: BaseWeights, num_rows: int) -> tuple[Tensor,
     if update.weight is None:
         if update.tokens is None:
             return None
-        ids, order = torch.tensor(update.tokens.ids).sort()
+        ids, order = torch.tensor(update.tokens.ids, device="cpu").sort()
         return ids, update.tokens.rows[order]
     table = _with_tokens(update, _table(update, base, num_rows))
-    differs = torch.ones(num_rows, dtype=torch.bool)
+    differs = torch.ones(num_rows, dtype=torch.bool, device="cpu")
     if base.is_known:
         original = _by_rows(update, base.weight(update.pieces))[:num_rows]
         for start in range(0, len(original), _COMPARED_ROWS):
@@ -95,7 +95,7 @@ def _own_rows(update: Update, base: BaseWeights, num_rows: int) -> tuple[Tensor,
             differs[block] = (table[block] != original[block]).any(dim=1)
     ids = differs.nonzero()[:, 0]
     if 2 * len(ids) > num_rows:  # A whole table needs no scatter, and can spare the base product.
-        return torch.arange(num_rows), table
+        return torch.arange(num_rows, device="cpu"), table
     return (ids, table[ids]) if len(ids) else None
 
 
@@ -114,7 +114,9 @@ def _with_tokens(update: Update, table: Tensor) -> Tensor:
         return table
     ids, rows = update.tokens
     dtype = torch.promote_types(table.dtype, rows.dtype)
-    return table.to(dtype, copy=True).index_copy_(0, torch.tensor(ids), rows.to(dtype))
+    return table.to(dtype, copy=True).index_copy_(
+        0, torch.tensor(ids, device="cpu"), rows.to(dtype)
+    )
 
 
 def _unless_base(own: Tensor | None, role: str, update: Update, base: BaseWeights) -> Tensor | None:
@@ -126,6 +128,5 @@ def _unless_base(own: Tensor | None, role: str, update: Update, base: BaseWeight
 
 def _resized(tensor: Tensor, num_rows: int) -> Tensor:
     """Cut short, or filled up with zeros."""
-    if num_rows <= len(tensor):
-        return tensor[:num_rows]
-    return functional.pad(tensor, (0, 0) * (tensor.ndim - 1) + (0, num_rows - len(tensor)))
+    missing = num_rows - tensor.shape[0]
+    return functional.pad(tensor, (0, 0) * (tensor.ndim - 1) + (0, missing)) if missing else tensor

@@ -45,7 +45,7 @@ class AdapterReader:
         updates = {
             name: update
             for name, update in updates.items()
-            if update.tensors() or (is_resized and update is sides[1])
+            if any(t is not None for t in update.tensors()) or (is_resized and update is sides[1])
         }
         self._check_ranks(updates)
         contents = Contents(matcher.config, updates, vocab_size)

@@ -1,5 +1,6 @@
 """Read the tensors of a safetensors or torch file that nobody has vouched for."""
 
+import functools
 import io
 import pickle
 import zipfile
@@ -62,17 +63,23 @@ def _checked(key: str, tensor: Tensor, dtype: torch.dtype | None) -> Tensor:
         raise ValueError(f"tensor {key!r} is {tensor.dtype}, not floating-point")
     if tensor.dtype not in KERNEL_TYPES:
         tensor = tensor.float()
-    if tensor.numel():
-        words = bits(tensor).reshape(-1)
-        # Without the sign bit, floats sort as their bits do, with NaN last.
-        largest = torch.from_numpy((words & np.iinfo(words.dtype).max).max(keepdims=True))
-        served_as = dtype if dtype and tensor.ndim == 2 else tensor.dtype
-        if not largest.view(tensor.dtype).to(served_as).isfinite():
-            raise ValueError(
-                f"tensor {key!r} holds NaN or infinity as {served_as}. Training diverged, or the "
-                "type is too narrow"
-            )
+    served_as = dtype if dtype and tensor.ndim == 2 else tensor.dtype
+    # Without the sign bit, floats sort as their bits do, with infinity and NaN last.
+    sign_mask = 2 ** (8 * tensor.itemsize - 1) - 1
+    if (bits(tensor) & sign_mask).max(initial=0) > _largest_bits(tensor.dtype, served_as):
+        raise ValueError(
+            f"tensor {key!r} holds NaN or infinity as {served_as}. Training diverged, or the type "
+            "is too narrow"
+        )
     return tensor
+
+
+@functools.cache
+def _largest_bits(dtype: torch.dtype, served_as: torch.dtype) -> int:
+    """Of the largest value of one type that the other can hold."""
+    most = min(torch.finfo(dtype).max, torch.finfo(served_as).max)
+    nearest = torch.tensor(most, dtype=dtype, device="cpu")
+    return int(bits(nearest)) - (nearest.item() > most)
 
 
 def _unzipped_size(content: bytes) -> int:

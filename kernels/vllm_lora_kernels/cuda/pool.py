@@ -105,7 +105,8 @@ class PooledAdapter:
             raw = pages[self._pages[first]]
         else:
             listed = self._page_list()[first : first - (-end // size)]
-            raw = pages[:, :size].index_select(0, listed).view(-1)
+            words = pages[:, :size].view(torch.int64)  # Copied faster than single bytes.
+            raw = words.index_select(0, listed).view(-1).view(torch.uint8)
         tensor = raw[offset:end].view(stored.dtype).view(stored.shape)
         if is_view:
             self._views[stored] = tensor
