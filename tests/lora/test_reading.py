@@ -230,6 +230,11 @@ BROKEN = {
         input_embeddings=(2, 70), output_embeddings=(2, 70)
     ),
     "lora_alpha is 0": config(init_lora_weights="pissa", lora_alpha=0),
+    "chat_template.jinja is empty": lambda f: (f / "chat_template.jinja").touch(),
+    "tokenizer_config.json.* cannot be read": both(
+        lambda f: byte_level_tokenizer().save_pretrained(f),
+        lambda f: edit_json(f / "tokenizer_config.json", model_max_length="n/a"),
+    ),
     "rows for 333": with_more_tokens,
     "'<sql>' cannot be id 310": lambda f: (f / "added_tokens.json").write_text('{"<sql>": 310}'),
     r"\(tokenizer.json\) cannot be read": lambda f: (f / "tokenizer.json").write_text("{"),

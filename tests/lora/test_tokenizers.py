@@ -130,6 +130,15 @@ def test_a_rewritten_template_is_picked_up(llm, adapters, tmp_path):
     assert llm.chat(HELLO, greedy(1), lora_request=adapter)[0].prompt == "dog"
 
 
+@pytest.mark.parametrize("template", ["{% if %}", "{{ 1 / 0 }}", "{{ messages[9].role }}"])
+def test_a_broken_template_fails_only_chat(llm, oracle, adapters, tmp_path, template):
+    adapter = copy_adapter(adapters[0], tmp_path)
+    (tmp_path / "chat_template.jinja").write_text(template)
+    with pytest.raises(ValueError, match="The chat template failed"):
+        llm.chat(HELLO, lora_request=adapter)
+    oracle.check(llm.generate("hello", greedy(3), lora_request=adapter), adapters[:1])
+
+
 def test_tokenizers_are_shared_and_bounded(llm, adapters, tmp_path, monkeypatch):
     monkeypatch.setattr("vllm_lora.lora.tokenizers._KEPT", 2)
     chosen = [copy_adapter(adapters[0], tmp_path / str(index)) for index in range(6)]

@@ -5,8 +5,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import jinja2
-
 from vllm_lora import checks
 from vllm_lora.exceptions import VLLMValidationError
 
@@ -36,7 +34,7 @@ def render(tokenizer: Any, conversation: Any, content_format: str, options: dict
         checks.reject("add_generation_prompt", True, "False with continue_final_message")
     try:
         return tokenizer.apply_chat_template(messages, **options | {"tokenize": False})
-    except (jinja2.TemplateError, TypeError) as error:
+    except Exception as error:  # A template is a program, and can raise anything.
         raise VLLMValidationError(
             f"The chat template failed: {error}", parameter="messages"
         ) from error

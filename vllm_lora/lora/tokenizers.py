@@ -86,6 +86,7 @@ class AdapterTokenizers:
         try:
             has_vocabulary = files.keys() & set(VOCABULARY_FILES)
             own = _from_whole_files(files, base) if has_vocabulary else _laid_over(base, files)
+            own.decode(own.encode("a"))  # Some settings are first looked at here.
         except Exception as error:  # Malformed files raise many kinds.
             raise ValueError(
                 f"its tokenizer files ({', '.join(files)}) cannot be read: {error}. Upgrade "
@@ -115,6 +116,8 @@ def _read_files(folder: Path) -> dict[str, bytes]:
     for name, content in files.items():
         if content.startswith(b"version https://git-lfs"):
             raise ValueError(f"{name} is a Git LFS pointer. Run `git lfs pull`")
+        if not content:
+            raise ValueError(f"{name} is empty. Save it again, or remove it")
     return files
 
 

@@ -131,6 +131,7 @@ def _load_tokenizer(config: ModelConfig, hf_config: Any) -> Any:
         # Given no tokenizer files, transformers 5 can return one with special tokens only.
         if len(tokenizer) <= len(tokenizer.all_special_ids):
             raise ValueError("it has no tokenizer files")
+        tokenizer.encode("a")  # Some settings are first looked at here.
     except Exception as error:  # transformers raises many kinds for missing or bad files.
         raise VLLMValidationError(
             f"Cannot load a tokenizer from {config.tokenizer!r}: {error}. Name one with "
