@@ -1,5 +1,9 @@
 """Adapters for each feature beyond plain LoRA, as PEFT saves them. Both platforms run these."""
 
+import peft
+import pytest
+from packaging.version import Version
+
 from tests.families import save_family
 from tests.support import VOCAB_SIZE, random_prompts, save_adapter, scaled
 
@@ -53,7 +57,7 @@ OF_FAMILY = {
         "dora": on("v_proj", "fc2", HEAD, use_dora=True, bias="all"),
         "saved": on(modules_to_save=[HEAD, "final_layernorm", "v_proj"]),
         "more tokens": on(EMBED, HEAD, vocab_size=MORE),
-        "fewer tokens": on(vocab_size=FEWER, trainable_token_indices={HEAD: TOKENS}),
+        "fewer tokens": on(vocab_size=FEWER),
     },
     "gpt2": {
         "dora": {"use_dora": True, "bias": "all"},
@@ -75,6 +79,8 @@ GROUPS = {"untied": UNTIED, "tied": TIED, **OF_FAMILY}
 
 def save_group(group, root, **overrides):
     """The model, a plain adapter, and each feature's adapter by name."""
+    if group == "tied" and Version(peft.__version__) < Version("0.19"):
+        pytest.skip("this PEFT cannot tie adapters")
     family = group if group in OF_FAMILY else "llama"
     tying = {"tie_word_embeddings": True} if group == "tied" else {}
     model = save_family(family, root / "model", **tying | overrides)

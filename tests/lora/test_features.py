@@ -27,6 +27,7 @@ from tests.support import (
     VOCAB_SIZE,
     Oracle,
     copy_adapter,
+    edit_json,
     greedy,
     random_prompts,
     save_adapter,
@@ -267,6 +268,22 @@ def test_tied_sides_that_disagree_are_refused(saved, tmp_path):
 
         with pytest.raises(ValueError, match=r"are tied, but their saved .* differ"):
             llm.add_lora(rewrite(features[name], tmp_path / name, spoil))
+
+
+def test_trained_tokens_keep_the_heads_bias(saved, tmp_path):
+    model, oracle, *_ = saved("phi")
+    adapter = save_adapter(model, tmp_path, **on(trainable_token_indices={HEAD: TOKENS}))
+    oracle.check(serve(model).generate("hello", greedy(4), lora_request=adapter), [adapter])
+
+
+def test_modules_that_older_peft_saved_for_a_bare_suffix(llm, model, oracle, tmp_path):
+    settings = on(modules_to_save=["norm", "input_layernorm", "post_attention_layernorm"])
+    adapter = save_adapter(model, tmp_path / "new", **settings)
+    saved_as = rewrite(adapter, tmp_path / "saved", lambda tensors: tensors)
+    raw = rewrite(adapter, tmp_path / "raw", lambda _: train(model, **settings).state_dict())
+    for older in saved_as, raw:
+        edit_json(Path(older.path) / "adapter_config.json", modules_to_save=["norm"])
+        oracle.check(llm.generate("hello", greedy(4), lora_request=older), [adapter])
 
 
 def test_a_zero_dora_norm_is_refused(saved, tmp_path):

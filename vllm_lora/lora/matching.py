@@ -50,6 +50,8 @@ class Matcher:
         if is_targeted:
             self._add_lora(module, update)
         part = self._open_ended(module)
+        if self._saved[module].keys() & {"copied_weight", "copied_bias"}:
+            is_copied = is_copied or self.config.once_saved(module)
         for role in "weight", "bias":  # A bare key is the copy's if there is one.
             if bare := self._saved[module].pop(role, None):
                 self._put(module, f"copied_{role}" if is_copied else f"base_{role}", bare)

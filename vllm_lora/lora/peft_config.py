@@ -131,6 +131,10 @@ class PeftConfig:
         """Whether modules_to_save names it, or a container that it is in."""
         return any(f".{name}." in f".{module}." for name in self.copied)
 
+    def once_saved(self, module: str) -> bool:
+        """The same by older PEFT's rule, under which `norm` also names `input_layernorm`."""
+        return any(f"{name}." in f"{module}." for name in self.copied)
+
     def rank(self, module: str) -> int:
         return _first_match(self._rank_pattern, self._spellings(module), self._rank)
 
