@@ -106,6 +106,22 @@ def test_removing_an_adapter_lets_its_requests_finish(llm, oracle, adapters, tmp
     assert in_memory(llm) == 0
 
 
+def test_adding_again_calls_off_a_removal(llm, adapters):
+    llm.llm_engine.add_request("0", PROMPT, greedy(2), lora_request=adapters[0])
+    llm.remove_lora(1)
+    llm.add_lora(adapters[0])
+    drain(llm.llm_engine)
+    assert llm.list_loras() == {1}
+
+
+def test_add_lora_says_when_there_is_no_room_yet(make_llm, adapters):
+    llm = make_llm(max_cpu_loras=1)
+    llm.llm_engine.add_request("0", PROMPT, greedy(2), lora_request=adapters[0])
+    assert llm.add_lora(adapters[1]) is False
+    drain(llm.llm_engine)
+    assert llm.add_lora(adapters[1]) is True
+
+
 def test_a_pin_follows_its_id_to_new_content(make_llm, oracle, adapters, tmp_path):
     llm = make_llm(max_cpu_loras=1)
     for version in adapters[:2]:

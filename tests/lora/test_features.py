@@ -3,6 +3,7 @@
 import functools
 import json
 import random
+import re
 import shutil
 from pathlib import Path
 
@@ -36,6 +37,7 @@ from tests.support import (
     train,
 )
 from vllm_lora import LLM, SamplingParams
+from vllm_lora.exceptions import GenerationError
 from vllm_lora.lora.request import LoRARequest
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -124,7 +126,7 @@ def random_settings(rng, modules):
 
 
 def check_random_combination(seed, folder):
-    """Returns False if PEFT itself cannot run what it saved."""
+    """Returns False if PEFT itself cannot run what it saved, or fills gaps in it at random."""
     rng = random.Random(seed)
     family = rng.choice(list(FAMILIES))
     model = save_family(family, folder / "model", tie_word_embeddings=rng.random() < 0.5)
@@ -142,8 +144,12 @@ def check_random_combination(seed, folder):
     try:
         adapter = save_adapter(model, folder / "adapter", seed, **settings)
         chosen = [adapter, scaled(adapter, 1.3), None]
-        oracle.logits(prompts[0], adapter)
+        first, second = (peft.logits(prompts[0], adapter) for peft in (oracle, Oracle(model)))
     except (ValueError, TypeError, KeyError, AttributeError, RuntimeError):
+        return False
+    if not torch.equal(first, second):
+        with pytest.raises(ValueError, match="holds no rows for the new tokens"):
+            serve(model).add_lora(adapter)
         return False
     oracle.check(serve(model).generate(prompts, greedy(3), lora_request=chosen), chosen)
     return True
@@ -167,13 +173,20 @@ def test_a_raw_state_dict_is_the_saved_adapter(saved, group, tmp_path):
     oracle.check(llm.generate(prompts, greedy(2), lora_request=chosen), list(features.values()))
 
 
-@pytest.mark.parametrize("variant", ["velora_config", "monteclora_config", "nora"])
+@pytest.mark.parametrize(
+    "variant", ["velora_config", "monteclora_config", "nora", "eva", "mica", "orthogonal"]
+)
 def test_variants_that_are_plain_lora_at_inference(llm, model, oracle, tmp_path, variant):
-    settings = {"init_lora_weights": variant} if variant == "nora" else {variant: {}}
+    settings = {variant: {}} if "config" in variant else {"init_lora_weights": variant}
     try:
-        adapter = save_adapter(model, tmp_path, **settings)
+        peft_model = train(model, **settings)
     except (TypeError, ValueError):
         pytest.skip("this PEFT lacks the variant")
+    for name, parameter in peft_model.named_parameters():
+        if "lora_A" in name:  # MiCA trains this factor alone.
+            parameter.data += torch.randn_like(parameter) * 0.1
+    peft_model.save_pretrained(tmp_path)
+    adapter = LoRARequest(variant, 1, tmp_path)
     oracle.check(llm.generate("hello", greedy(4), lora_request=adapter), [adapter])
 
 
@@ -200,6 +213,15 @@ def test_a_scale_must_be_a_number(llm, adapters, scale):
     changed.lora_scale = scale
     with pytest.raises(ValueError, match="lora_scale must be"):
         llm.generate("a", lora_request=changed)
+
+
+def test_a_scale_that_overflows_fails_only_its_request(saved):
+    model, oracle, plain, features = saved("untied")
+    names = "head alone", "lora_bias", "embedding and head", "pissa with dora"
+    chosen = [plain, None, *(scaled(features[name], 2e38) for name in names)]
+    with pytest.raises(GenerationError, match="4 of 6 prompts failed") as caught:
+        serve(model).generate(["hello"] * 6, greedy(3), lora_request=chosen)
+    oracle.check(caught.value.outputs[:2], chosen[:2])
 
 
 def test_only_what_differs_from_the_base_is_kept(saved):
@@ -326,18 +348,25 @@ def test_biases_lost_on_saving_are_served_with_a_warning(saved, tmp_path, caplog
     assert "biases that were not saved" in caplog.text
 
 
-def test_base_weights_must_be_those_being_served(saved, tmp_path):
+def test_base_weights_must_be_those_being_served(saved, tmp_path, monkeypatch):
     model, _, _, features = saved("untied")
     with pytest.raises(ValueError, match="load_format='dummy'"):
         serve(model, load_format="dummy").add_lora(features["dora"])
-    llm = serve(shutil.copytree(model, tmp_path / "model"))
+    shutil.copytree(model, tmp_path / "model")
+    monkeypatch.chdir(tmp_path)
+    llm = serve("model")
+    monkeypatch.chdir(model)
+    assert llm.add_lora(features["olora"])
     save_family("llama", tmp_path / "model", initializer_range=0.3)
     with pytest.raises(ValueError, match="has changed since the engine started"):
         llm.add_lora(features["dora"])
 
 
+@pytest.mark.parametrize(
+    "blocks", [("transformer.h.0", "transformer.h.1"), ("layers.1", "layers.2")]
+)
 @pytest.mark.parametrize("settings", [{}, {"use_dora": True}, {"init_lora_weights": "pissa"}])
-def test_an_adapter_from_phis_older_release(saved, tmp_path, settings):
+def test_an_adapter_from_phis_older_release(saved, tmp_path, settings, blocks):
     """The reference is today's model with its three projections joined into one Wqkv."""
     model, *_ = saved("phi")
 
@@ -365,8 +394,8 @@ def test_an_adapter_from_phis_older_release(saved, tmp_path, settings):
     adapter = LoRARequest("old", 1, tmp_path / "new")
 
     def older(key):
-        key = key.replace("model.layers", "transformer.h").replace("self_attn", "mixer")
-        return key.replace("dense", "out_proj")
+        key = re.sub(r"model\.layers\.(\d)", lambda found: blocks[int(found[1])], key)
+        return key.replace("self_attn", "mixer").replace("dense", "out_proj")
 
     old = rewrite(adapter, tmp_path / "old", lambda t: {older(k): v for k, v in t.items()})
     config = tmp_path / "old/adapter_config.json"

@@ -56,6 +56,8 @@ def test_a_trainers_output_folder(llm, oracle, adapters, tmp_path):
         (run / stray).parent.mkdir(exist_ok=True)
         (run / stray).write_text("not weights")
     oracle.check(answer(llm, run), adapters[:1])
+    shutil.copy(run / "checkpoint-900" / CONFIG, run)  # Some trainers write it before they start.
+    oracle.check(answer(llm, run), adapters[:1])
     copy_adapter(adapters[1], run / "checkpoint-1000")
     with pytest.raises(ValueError, match="2 adapters: 'checkpoint-900', 'checkpoint-1000'"):
         answer(llm, run)
@@ -67,6 +69,9 @@ def test_a_trainers_output_folder(llm, oracle, adapters, tmp_path):
 def test_a_named_adapter_in_its_subfolder(llm, oracle, adapters, tmp_path, inner):
     copy_adapter(adapters[0], tmp_path / inner)
     oracle.check(answer(llm, tmp_path), adapters[:1])
+    for folder in tmp_path, (tmp_path / inner).parent, tmp_path / inner:  # The nearest counts.
+        (folder / "chat_template.jinja").write_text(str(folder))
+        assert llm.get_tokenizer(LoRARequest("a", 1, tmp_path)).chat_template == str(folder)
 
 
 def test_a_pipe_in_place_of_a_file_does_not_hang(llm, adapters, tmp_path):

@@ -1,6 +1,7 @@
 """Adapters named by a Hub id, and by their place in the Hub's cache."""
 
 import shutil
+from pathlib import Path
 
 import pytest
 from huggingface_hub import constants, file_download, hf_api
@@ -122,8 +123,8 @@ def test_what_the_hub_lacks_is_named(llm, hub, model, adapters):
     for path, cause in (
         ("org/typo", "Repository Not Found"),
         ("org/sql@typo", "Revision Not Found"),
-        ("org/sql/typo", "adapter_config.json was not found in that Hub repository"),
-        ("org/model", "adapter_config.json was not found"),
+        ("org/sql/typo", "adapter_config.json with .* was not found in that Hub repository"),
+        ("org/model", "adapter_config.json with .* was not found"),
     ):
         with pytest.raises(LoRAAdapterNotFoundError, match=cause):
             answer(llm, path)
@@ -139,6 +140,17 @@ def test_a_tokenizer_that_cannot_be_fetched_is_not_done_without(llm, hub, adapte
         answer(llm, "org/sql")
     hub.failing.clear()
     assert "<sql>" in llm.get_tokenizer(LoRARequest("a", 1, "org/sql")).get_vocab()
+
+
+def test_a_run_with_its_tokenizer_above_its_checkpoint(llm, hub, oracle, adapters, tmp_path):
+    tokenizer, run = byte_level_tokenizer(), tmp_path / "repo/run"
+    tokenizer.chat_template = {"default": "{{ 1 }}", "tool_use": "{{ 2 }}"}
+    tokenizer.save_pretrained(run)
+    shutil.copy(Path(copy_adapter(adapters[0], run / "checkpoint-5").path) / CONFIG, run)
+    hub.publish("org/runs", tmp_path / "repo")
+    oracle.check(answer(llm, "org/runs/run"), adapters[:1])
+    own = llm.get_tokenizer(LoRARequest("a", 1, "org/runs/run"))
+    assert own.chat_template == tokenizer.chat_template
 
 
 def test_refusals_come_before_the_large_download(make_llm, hub, adapters, tmp_path):

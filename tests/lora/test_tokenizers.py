@@ -2,13 +2,19 @@
 
 import gc
 import json
+import shutil
 from pathlib import Path
 
 import pytest
 from safetensors.torch import load_file, save_file
+from tokenizers import pre_tokenizers, processors
 from transformers import AutoTokenizer
 
+from tests.families import save_family
 from tests.support import (
+    BOS,
+    CHAT_TEMPLATE,
+    CORPUS,
     EOS,
     VOCAB_SIZE,
     byte_level_tokenizer,
@@ -17,7 +23,7 @@ from tests.support import (
     greedy,
     save_adapter,
 )
-from vllm_lora import SamplingParams
+from vllm_lora import LLM, SamplingParams
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -78,6 +84,77 @@ def test_added_tokens_are_written_and_stopped_at(llm, chatty):
         sample = forced(token)
         assert (sample.token_ids, sample.finish_reason) == ([token], "stop")
         assert sample.stop_reason == reason
+
+
+def test_another_end_token_alone_makes_it_the_adapters_own(model, adapters, tmp_path):
+    base = shutil.copytree(model, tmp_path / "model")
+    edit_json(base / "generation_config.json", eos_token_id=None)  # Only its tokenizer knows it.
+    adapter, tokenizer = copy_adapter(adapters[0], tmp_path / "a"), byte_level_tokenizer()
+    tokenizer.eos_token = "<s>"
+    tokenizer.save_pretrained(adapter.path)
+    llm = LLM(base, enable_lora=True)
+    for token in BOS, EOS:
+        [output] = llm.generate("a", SamplingParams(logit_bias={token: 50}), lora_request=adapter)
+        assert output.outputs[0].token_ids == [token]
+
+
+@pytest.mark.parametrize("keeps_vocabulary", [True, False])
+def test_a_named_template_is_used_for_tools(llm, adapters, tmp_path, keeps_vocabulary):
+    adapter, tokenizer = copy_adapter(adapters[0], tmp_path), byte_level_tokenizer()
+    tokenizer.chat_template = {"default": CHAT_TEMPLATE, "tool_use": "{{ tools[0].name }}"}
+    tokenizer.save_pretrained(tmp_path)
+    if not keeps_vocabulary:
+        (tmp_path / "tokenizer.json").unlink()
+    [output] = llm.chat(HELLO, greedy(1), lora_request=adapter, tools=[{"name": "fox"}])
+    assert output.prompt == "fox"
+
+
+def test_training_settings_do_not_reach_prompts(llm, adapters, tmp_path):
+    """An end token after every example, and a padding token that was given no row."""
+    adapter, tokenizer = copy_adapter(adapters[0], tmp_path), byte_level_tokenizer()
+    tokenizer.backend_tokenizer.post_processor = processors.TemplateProcessing(
+        "<s> $A </s>", special_tokens=[("<s>", BOS), ("</s>", EOS)]
+    )
+    tokenizer.add_tokens([f"<filler{index}>" for index in range(VOCAB_SIZE - BASE_TOKENS)])
+    tokenizer.add_special_tokens({"pad_token": "[PAD]"})
+    tokenizer.save_pretrained(tmp_path)
+    assert AutoTokenizer.from_pretrained(tmp_path).encode("fox")[-1] == EOS
+    own, base = llm.generate(["fox"] * 2, greedy(1), lora_request=[adapter, None])
+    assert own.prompt_token_ids == base.prompt_token_ids
+    with pytest.raises(ValueError, match=f"Token id {VOCAB_SIZE} .* out of range"):
+        llm.generate("[PAD]", lora_request=adapter)
+
+
+def test_the_models_type_chooses_the_class_as_for_the_base(tmp_path):
+    """This layout names a class that transformers 5 overrules for the model's type."""
+    model = save_family("phi3", tmp_path / "model")
+    tokenizer = byte_level_tokenizer().backend_tokenizer
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=True)
+    tokenizer.save(str(tmp_path / "model/tokenizer.json"))
+    (tmp_path / "model/tokenizer_config.json").write_text('{"tokenizer_class": "GPT2Tokenizer"}')
+    adapter = save_adapter(model, tmp_path / "a")
+    for path in Path(model).glob("tokenizer*"):
+        shutil.copy(path, adapter.path)
+    (tmp_path / "a/chat_template.jinja").write_text(TEMPLATE)
+    llm = LLM(model, enable_lora=True)
+    own, base = llm.generate(["quick fox"] * 2, greedy(1), lora_request=[adapter, None])
+    assert own.prompt_token_ids == base.prompt_token_ids
+
+
+def test_a_lone_sentencepiece_model(llm, adapters, tmp_path):
+    sentencepiece = pytest.importorskip("sentencepiece")
+    adapter = copy_adapter(adapters[0], tmp_path)
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(CORPUS),
+        model_prefix=tmp_path / "tokenizer",
+        model_type="bpe",
+        vocab_size=60,
+        minloglevel=2,
+    )
+    (tmp_path / "tokenizer_config.json").write_text('{"tokenizer_class": "LlamaTokenizer"}')
+    expected = sentencepiece.SentencePieceProcessor(str(tmp_path / "tokenizer.model")).encode("fox")
+    [output] = llm.generate("fox", greedy(1), lora_request=adapter)
+    assert output.prompt_token_ids[-len(expected) :] == expected
 
 
 def as_windows_saves(folder):

@@ -182,10 +182,10 @@ def test_phis_attention_scores_may_pass_float16s_range(tmp_path):
 
 def test_phis_older_names_cover_every_module_once(case_of):
     model = build("phi", case_of("phi"))
-    older = model.older_names()
-    assert sorted(name for names in older.values() for name in names) == sorted(model.parts())
-    fused = older["transformer.h.1.mixer.Wqkv"]
-    assert fused == tuple(f"model.layers.1.self_attn.{letter}_proj" for letter in "qkv")
+    for older, block in zip(model.older_names(), ["transformer.h.1", "layers.2"], strict=True):
+        assert sorted(name for names in older.values() for name in names) == sorted(model.parts())
+        fused = older[f"{block}.mixer.Wqkv"]
+        assert fused == tuple(f"model.layers.1.self_attn.{letter}_proj" for letter in "qkv")
 
 
 OLDER_PHI = {

@@ -71,14 +71,17 @@ class AdapterCatalog:
         self._update_pins()
 
     def ids(self) -> set[int]:
-        """Those whose adapters are in memory, or pinned and on their way."""
-        return self._pinned_ids | {
-            lora_id
-            for lora_id, adapter in self._named.items()
-            if self._cache is None
+        return set(filter(self.is_loaded, self._named))
+
+    def is_loaded(self, lora_id: int) -> bool:
+        """Whether its adapter is in memory, or pinned and on its way."""
+        adapter = self._named.get(lora_id)
+        return adapter is not None and (
+            self._cache is None
+            or lora_id in self._pinned_ids
             or self._cache.holds(adapter.digest)
             or self._residency.holds(adapter.digest)
-        }
+        )
 
     def acquire(self, lora_id: int, adapter: Adapter) -> None:
         """For a request that is about to be queued."""

@@ -149,7 +149,8 @@ class LLMEngine:
         return self.admission.prompts_for(adapter).require_tokenizer("get_tokenizer()")
 
     def add_lora(self, lora_request: LoRARequest) -> bool:
-        """Check an adapter and bring it into host memory, ahead of its requests."""
+        """Check an adapter and bring it into host memory, ahead of its requests. Returns False if
+        pins and waiting requests leave it no room there for now."""
         adapter = self.admission.resolve(lora_request)
         if adapter is None:
             checks.reject("lora_request", lora_request, "a vllm_lora LoRARequest")
@@ -157,7 +158,7 @@ class LLMEngine:
             self._catalog.add(lora_request.lora_int_id, adapter)
         if self._cache is not None:
             self._cache.fetch(adapter)
-        return True
+        return self._catalog.is_loaded(lora_request.lora_int_id)
 
     def remove_lora(self, lora_id: int) -> bool:
         """Forget an id and its pin; returns whether it was known. Its requests still finish."""

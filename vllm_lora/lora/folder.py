@@ -4,7 +4,7 @@ import logging
 import os
 import time
 from collections.abc import Iterable
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import NamedTuple
 
 from vllm_lora.exceptions import LoRAAdapterNotFoundError
@@ -18,6 +18,7 @@ NEW_EMBEDDINGS_FILES = "new_embeddings.safetensors", "new_embeddings.bin"
 VOCABULARY_FILES = "tokenizer.json", "tokenizer.model", "vocab.json"
 SETTINGS_FILES = "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"
 TEMPLATE_FILE = "chat_template.jinja"
+MORE_TEMPLATES = "additional_chat_templates"  # A folder of named ones, such as tool_use.jinja.
 TOKENIZER_FILES = (*VOCABULARY_FILES, "merges.txt", *SETTINGS_FILES, TEMPLATE_FILE)
 WEIGHTS_SUFFIXES = ".safetensors", ".bin", ".pt", ".pth"
 _MOST_LISTED = 12
@@ -42,6 +43,7 @@ class SizeLimit(NamedTuple):
 class AdapterFiles(NamedTuple):
     folder: Path
     weights: Path
+    parents: tuple[Path, ...] = ()  # Those that were searched to find it, nearest first.
 
     @property
     def config(self) -> Path:
@@ -50,21 +52,28 @@ class AdapterFiles(NamedTuple):
     def new_embeddings(self) -> Path | None:
         return _first_of(self.folder, NEW_EMBEDDINGS_FILES)
 
+    def tokenizer_files(self) -> dict[str, Path]:
+        """By name. An adapter that has a name is saved in a subfolder, below its tokenizer."""
+        for folder in self.folder, *self.parents:
+            held = set(os.listdir(folder))
+            names = [name for name in TOKENIZER_FILES if name in held]
+            if MORE_TEMPLATES in held:
+                more = sorted((folder / MORE_TEMPLATES).glob("*.jinja"))
+                names += [f"{MORE_TEMPLATES}/{path.name}" for path in more]
+            if names:
+                return {name: folder / name for name in names}
+        return {}
+
     def fingerprint(self) -> Fingerprint:
         """Changes whenever a file that matters is rewritten, replaced, added or removed."""
-        found = []
-        for name in (CONFIG_FILE, self.weights.name, *NEW_EMBEDDINGS_FILES, *TOKENIZER_FILES):
-            try:
-                stat = os.stat(os.path.join(self.folder, name))
-            except FileNotFoundError:
-                continue
-            found.append((name, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns))
-        return tuple(found)
+        paths = self.config, self.weights, self.new_embeddings(), *self.tokenizer_files().values()
+        stats = ((path.name, path.stat()) for path in filter(None, paths))
+        return tuple((n, s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for n, s in stats)
 
 
 def is_settled(files: Fingerprint) -> bool:
     """Whether the file clock has ticked since the last write, so that another would show."""
-    changed_ns = max((entry[-1] for entry in files), default=0)
+    changed_ns = max(entry[-1] for entry in files)
     counts_whole_seconds = changed_ns % 10**9 == 0
     return abs(time.time_ns() - changed_ns) > (2e9 if counts_whole_seconds else 2e7)
 
@@ -88,11 +97,20 @@ def locate(path: str | Path) -> AdapterFiles:
         raise _missing(folder, CONFIG_FILE)
     if weights is None:
         raise _missing(folder, WEIGHTS_FILES[0])
-    return AdapterFiles(folder, weights)
+    parents = tuple(parent for parent in folder.parents if parent.is_relative_to(given))
+    return AdapterFiles(folder, weights, parents)
 
 
-def only_candidate(candidates: Iterable[str]) -> str | None:
-    """Of the subfolders that hold an adapter. Which of several is wanted cannot be guessed."""
+def only_subfolder(candidates: Iterable[PurePath]) -> str | None:
+    """Of the relative paths that hold a config. PEFT saves an adapter that has a name in a
+    subfolder, also inside a checkpoint."""
+    found = list(candidates)
+    direct = [path for path in found if len(path.parts) == 1]
+    nested = [path for path in found if len(path.parts) == 2 and path.match("checkpoint-*/*")]
+    return _only_one(map(str, direct or nested))
+
+
+def _only_one(candidates: Iterable[str]) -> str | None:
     found = sorted(candidates, key=lambda name: (len(name), name))
     if len(found) > 1:
         raise ValueError(f"it holds {len(found)} adapters: {_listed(found)}. Give the path of one")
@@ -100,17 +118,16 @@ def only_candidate(candidates: Iterable[str]) -> str | None:
 
 
 def _adapter_folder(folder: Path) -> Path:
-    if os.path.lexists(folder / CONFIG_FILE) or _first_of(folder, WEIGHTS_FILES):
+    # A config alone does not count: some trainers write one before they start.
+    if _first_of(folder, WEIGHTS_FILES):
         return folder
     if (folder / "snapshots").is_dir():
         return _adapter_folder(_snapshot(folder))
-    # PEFT saves an adapter that has a name in a subfolder, also inside a checkpoint.
-    for pattern in "*", "checkpoint-*/*":
-        inner = (path for path in folder.glob(pattern) if os.path.isfile(path / CONFIG_FILE))
-        if name := only_candidate(str(path.relative_to(folder)) for path in inner):
-            logger.info("The adapter in %r is %r.", str(folder), name)
-            return folder / name
-    return folder
+    inner = *folder.glob("*"), *folder.glob("checkpoint-*/*")
+    name = only_subfolder(p.relative_to(folder) for p in inner if os.path.isfile(p / CONFIG_FILE))
+    if name:
+        logger.info("The adapter in %r is %r.", str(folder), name)
+    return folder / (name or "")
 
 
 def _snapshot(cache_root: Path) -> Path:
@@ -119,7 +136,7 @@ def _snapshot(cache_root: Path) -> Path:
     ref = cache_root / "refs" / "main"
     if ref.is_file():
         commits &= {ref.read_text("utf-8-sig").strip()}
-    if name := only_candidate(f"snapshots/{commit}" for commit in commits):
+    if name := _only_one(f"snapshots/{commit}" for commit in commits):
         return cache_root / name
     raise LoRAAdapterNotFoundError("the cache's snapshot was not found. Download the adapter again")
 

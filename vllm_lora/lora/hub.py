@@ -4,7 +4,7 @@ import os
 import posixpath
 import re
 from collections.abc import Iterable
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 import huggingface_hub
 from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError, LocalEntryNotFoundError
@@ -49,20 +49,39 @@ class _Download:
         self._cache_dir, self._token, self._limit = config.download_dir, config.hf_token, limit
 
     def run(self) -> Path:
-        config = self._fetch(folder.CONFIG_FILE)
+        top = self._subfolder
+        config = self._fetch_adapter(top)
         if config is None and (inner := self._only_subfolder()):
-            self._subfolder = inner
-            config = self._fetch(folder.CONFIG_FILE)
+            config = self._fetch_adapter(posixpath.join(top, inner))
         if config is None:
-            raise self._missing(folder.CONFIG_FILE)
-        self._revision = config.parents[len(Path(self._subfolder).parts)].name
+            raise self._missing()
+        # Each folder from the one that was named down to the adapter's may hold its tokenizer.
+        snapshot = next(parent for parent in config.parents if parent.name == self._revision)
+        for parent in config.parents[: config.parents.index(snapshot / top) + 1]:
+            self._subfolder = "/".join(parent.relative_to(snapshot).parts)
+            if self._fetch_tokenizer():
+                break
+        return snapshot / top
+
+    def _fetch_adapter(self, subfolder: str) -> Path | None:
+        """Returns its config, or None if that or the weights are not there."""
+        self._subfolder = subfolder
+        if (config := self._fetch(folder.CONFIG_FILE)) is None:
+            return None
+        self._revision = config.parents[len(PurePosixPath(subfolder).parts)].name
         read_settings(config)  # Refuses another method before the large download.
         if not self._first_of(folder.WEIGHTS_FILES):
-            raise self._missing(folder.WEIGHTS_FILES[0])
+            return None
         self._first_of(folder.NEW_EMBEDDINGS_FILES)
-        for name in folder.TOKENIZER_FILES:
-            self._fetch(name)
-        return config.parent
+        return config
+
+    def _fetch_tokenizer(self) -> bool:
+        found = [name for name in folder.TOKENIZER_FILES if self._fetch(name)]
+        if folder.TEMPLATE_FILE in found:
+            for path in self._listing():
+                if path.parent.name == folder.MORE_TEMPLATES and len(path.parts) == 2:
+                    self._fetch(str(path))
+        return bool(found)
 
     def _first_of(self, names: Iterable[str]) -> Path | None:
         return next(filter(None, map(self._fetch, names)), None)
@@ -85,10 +104,7 @@ class _Download:
         except LocalEntryNotFoundError as error:
             if huggingface_hub.constants.HF_HUB_OFFLINE:
                 return None
-            raise LoRAAdapterNotFoundError(
-                f"it was not found here, and the Hugging Face Hub gave no answer for {name}. Check "
-                "the path, or the id and the network; HF_HUB_OFFLINE=1 uses the cache as it is"
-            ) from error
+            raise _no_answer(name) from error
         except EntryNotFoundError:
             return None
         except (OSError, ValueError):
@@ -104,24 +120,35 @@ class _Download:
             return 0
 
     def _only_subfolder(self) -> str | None:
+        configs = (path for path in self._listing() if path.name == folder.CONFIG_FILE)
+        return folder.only_subfolder(path.parent for path in configs)
+
+    def _listing(self) -> list[PurePosixPath]:
+        """The files under the subfolder, relative to it."""
+        if huggingface_hub.constants.HF_HUB_OFFLINE:
+            return []
         try:
             listing = huggingface_hub.model_info(
                 self._repository, revision=self._revision, token=self._token, timeout=10
             )
-        except Exception:  # Offline, say. The missing config is then what gets reported.
-            return None
-        names = (posixpath.split(file.rfilename) for file in listing.siblings or [])
-        return folder.only_candidate(
-            parent
-            for parent, name in names
-            if name == folder.CONFIG_FILE and parent.startswith(posixpath.join(self._subfolder, ""))
+        except Exception as error:  # The HTTP library's own, or the Hub's.
+            raise _no_answer("the list of its files") from error
+        paths = (PurePosixPath(file.rfilename) for file in listing.siblings or [])
+        inside = (path for path in paths if path.is_relative_to(self._subfolder))
+        return [path.relative_to(self._subfolder) for path in inside]
+
+    def _missing(self) -> LoRAAdapterNotFoundError:
+        where = "that Hub repository"
+        if huggingface_hub.constants.HF_HUB_OFFLINE:
+            where = "the Hub's cache, and HF_HUB_OFFLINE is set"
+        return LoRAAdapterNotFoundError(
+            f"it is no folder here, and {folder.CONFIG_FILE} with {folder.WEIGHTS_FILES[0]} was "
+            f"not found in {where}"
         )
 
-    def _missing(self, name: str) -> LoRAAdapterNotFoundError:
-        is_offline = huggingface_hub.constants.HF_HUB_OFFLINE
-        where = (
-            "the Hub's cache, and HF_HUB_OFFLINE is set" if is_offline else "that Hub repository"
-        )
-        return LoRAAdapterNotFoundError(
-            f"it is no folder here, and {name} was not found in {where}"
-        )
+
+def _no_answer(wanted: str) -> LoRAAdapterNotFoundError:
+    return LoRAAdapterNotFoundError(
+        f"it was not found here, and the Hugging Face Hub gave no answer for {wanted}. Check the "
+        "path, or the id and the network; HF_HUB_OFFLINE=1 uses the cache as it is"
+    )

@@ -75,7 +75,7 @@ def inspect_adapter(path: str, config: EngineConfig, has_model: bool) -> Report:
             without_weights = dataclasses.replace(config.model, dummy_weights=True)
             contents = AdapterLoader(info, without_weights, config.lora, limit).read(files)
             report.vocab_size = contents.vocab_size
-            AdapterTokenizers(info).load(files.folder, contents.vocab_size)
+            AdapterTokenizers(info).load(files, contents.vocab_size)
         report.servable = True
     except FAULTS as error:
         report.problem = as_sentence(error)
@@ -114,7 +114,7 @@ def _summarise(
         "pissa": init == "pissa",
         "olora": init == "olora",
         "new_embeddings": files.new_embeddings(),
-        "tokenizer_files": any((files.folder / name).is_file() for name in folder.TOKENIZER_FILES),
+        "tokenizer_files": files.tokenizer_files(),
     }
     report.features = [feature for feature, is_used in found.items() if is_used]
 

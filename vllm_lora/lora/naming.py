@@ -12,7 +12,7 @@ class Module(NamedTuple):
 
 
 class Naming:
-    """Today's names, or those of the architecture's earlier release."""
+    """Today's names, or those of an earlier release of the architecture."""
 
     def __init__(self, modules: dict[str, Module], backbone: str) -> None:
         self.modules, self.backbone = modules, backbone
@@ -34,17 +34,17 @@ class Namings:
     def __init__(
         self,
         parts: Mapping[str, Part],
-        older_names: Mapping[str, tuple[str, ...]] | None = None,
+        older_names: Iterable[Mapping[str, tuple[str, ...]]] = (),
         backbone: str = "",
     ) -> None:
         self._all = [
             Naming({name: Module(part, (name,)) for name, part in parts.items()}, backbone)
         ]
-        older = {}
-        for name, pieces in (older_names or {}).items():
-            width = sum(parts[piece].out_features for piece in pieces)
-            older[name] = Module(parts[pieces[0]]._replace(out_features=width), pieces)
-        if older:
+        for release in older_names:
+            older = {}
+            for name, pieces in release.items():
+                width = sum(parts[piece].out_features for piece in pieces)
+                older[name] = Module(parts[pieces[0]]._replace(out_features=width), pieces)
             self._all.append(Naming(older, ""))
 
     def __contains__(self, name: object) -> bool:

@@ -1,5 +1,6 @@
 """adapter_config.json: which modules are adapted, and how, as PEFT reads it."""
 
+import functools
 import math
 from collections.abc import Mapping
 from pathlib import Path
@@ -239,7 +240,12 @@ def _first_match(patterns: Mapping[str, Any], spellings: tuple[str, ...], defaul
 
 def _match(pattern: str, module: str) -> Any:
     try:
-        return regex.fullmatch(pattern, module, timeout=_REGEX_TIMEOUT_SECONDS)
+        return _compiled(pattern).fullmatch(module, timeout=_REGEX_TIMEOUT_SECONDS)
     except (regex.error, TimeoutError) as error:
         cause = f"adapter_config.json has an unusable regular expression, {pattern!r}: {error}"
         raise ValueError(cause) from error
+
+
+@functools.lru_cache(maxsize=4096)  # A config may have a pattern for each of a model's modules.
+def _compiled(pattern: str) -> Any:
+    return regex.compile(pattern, cache_pattern=False)

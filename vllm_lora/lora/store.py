@@ -43,7 +43,9 @@ class AdapterStore:
         self._pinned: set[str] = set()
         self._checked: dict[AdapterFiles, _Checked] = {}
         # An `Adapter` lives as long as a request refers to it, which tells us what is wanted.
-        self._wanted: WeakValueDictionary[tuple[_Checked, Path], Adapter] = WeakValueDictionary()
+        self._wanted: WeakValueDictionary[tuple[_Checked, AdapterFiles], Adapter] = (
+            WeakValueDictionary()
+        )
 
     def resolve(self, lora_request: LoRARequest) -> Adapter:
         """Check the files as they are now. Unchanged ones are not read again."""
@@ -110,7 +112,7 @@ class AdapterStore:
         can_be_recalled = is_settled(fingerprint)
         self._checked.pop(files, None)
         contents = self._loader.read(files)
-        key, tokenizer = self._tokenizers.load(files.folder, contents.vocab_size) or (None, None)
+        key, tokenizer = self._tokenizers.load(files, contents.vocab_size) or (None, None)
         if files.fingerprint() != fingerprint:
             raise ValueError("its files changed while they were read. Try again once it is saved")
         weights = self._weights.get(contents.digest) or self._loader.pack(contents)
@@ -133,7 +135,7 @@ class AdapterStore:
             tokenizer=tokenizer,
         )
         with self._lock:
-            return self._wanted.setdefault((known, files.weights), adapter)
+            return self._wanted.setdefault((known, files), adapter)
 
     def _keep(self, digest: str, weights: LoraWeights) -> LoraWeights:
         """Cache the weights if there is room; returns the one copy of this content."""

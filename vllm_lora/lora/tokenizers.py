@@ -14,7 +14,13 @@ from weakref import WeakValueDictionary
 
 from transformers import AddedToken, AutoTokenizer
 
-from vllm_lora.lora.folder import SETTINGS_FILES, TEMPLATE_FILE, TOKENIZER_FILES, VOCABULARY_FILES
+from vllm_lora.lora.folder import (
+    MORE_TEMPLATES,
+    SETTINGS_FILES,
+    TEMPLATE_FILE,
+    VOCABULARY_FILES,
+    AdapterFiles,
+)
 from vllm_lora.models.info import ModelInfo
 
 logger = logging.getLogger(__name__)
@@ -33,6 +39,7 @@ class AdapterTokenizers:
             model.vocab_size,
             threading.Lock(),
         )
+        self._hf_config = model.hf_config
         self._alive: WeakValueDictionary[str, Any] = WeakValueDictionary()
         self._recent: OrderedDict[str, Any] = OrderedDict()
 
@@ -46,26 +53,25 @@ class AdapterTokenizers:
                     self._recent.popitem(last=False)
             return tokenizer
 
-    def load(self, folder: Path, vocab_size: int) -> tuple[str, Any] | None:
-        """A key and the tokenizer, or None where the base model's serves.
-
-        Most trainers save a mere copy of the base model's, some with a training setting such as
-        add_eos_token. So only another vocabulary, end token or chat template counts as its own.
-        """
+    def load(self, files: AdapterFiles, vocab_size: int) -> tuple[str, Any] | None:
+        """A key and the tokenizer, or None where the base model's serves: most trainers save a mere
+        copy of it. Only another vocabulary, end token or chat template makes one its own."""
         if self._base is None:
             return None
-        key, tokenizer = self._shared(_read_files(folder))
-        if len(tokenizer) > max(vocab_size, len(self._base)):
+        key, tokenizer = self._shared(_read(files.tokenizer_files()))
+        num_tokens, most = len(tokenizer), max(vocab_size, len(self._base))
+        # A padding token is often added with no row, and no prompt needs it.
+        if num_tokens - (tokenizer.pad_token_id == most) > most:
             raise ValueError(
-                f"its tokenizer has {len(tokenizer)} tokens, but the model and the adapter have "
+                f"its tokenizer has {num_tokens} tokens, but the model and the adapter have "
                 f"rows for {vocab_size}. Save it with save_embedding_layers=True if the vocabulary "
                 "was resized for training; if not, remove the tokenizer files"
             )
-        if vocab_size > self._base_rows >= len(tokenizer):
+        if vocab_size > self._base_rows >= num_tokens:
             logger.warning(
                 "%r has rows for added tokens, but no tokenizer that knows them. If it was trained "
                 "with one, save that in the same folder.",
-                str(folder),
+                str(files.folder),
             )
         return None if tokenizer is self._base else (key, tokenizer)
 
@@ -84,8 +90,11 @@ class AdapterTokenizers:
     def _build(self, files: Mapping[str, bytes]) -> Any:
         base = self._base
         try:
-            has_vocabulary = files.keys() & set(VOCABULARY_FILES)
-            own = _from_whole_files(files, base) if has_vocabulary else _laid_over(base, files)
+            if files.keys() & set(VOCABULARY_FILES):
+                own = _from_whole_files(files, base, self._hf_config)
+                _drop_final_eos(own, base)
+            else:
+                own = _laid_over(base, files)
             own.decode(own.encode("a"))  # Some settings are first looked at here.
         except Exception as error:  # Malformed files raise many kinds.
             raise ValueError(
@@ -98,43 +107,54 @@ class AdapterTokenizers:
             own.eos_token = base.eos_token
         is_base = (
             own.eos_token == base.eos_token
-            and str(own.chat_template).splitlines() == str(base.chat_template).splitlines()
+            and _templates(own) == _templates(base)
             and own.get_vocab() == base.get_vocab()
         )
         return base if is_base else own
 
 
-def _read_files(folder: Path) -> dict[str, bytes]:
-    paths = [folder / name for name in TOKENIZER_FILES]
-    paths = [path for path in paths if path.is_file() or path.is_symlink()]
-    for path in paths:
-        if (size := path.stat().st_size) > _MAX_FILE_BYTES:
-            raise ValueError(
-                f"{path.name} has {size} bytes, and may have {_MAX_FILE_BYTES} at most"
-            )
-    files = {path.name: path.read_bytes() for path in paths}
-    for name, content in files.items():
-        if content.startswith(b"version https://git-lfs"):
+def _read(paths: Mapping[str, Path]) -> dict[str, bytes]:
+    files = {}
+    for name, path in paths.items():
+        if not path.is_file() or not 0 < path.stat().st_size <= _MAX_FILE_BYTES:
+            raise ValueError(f"{name} is empty, or is not a file of up to {_MAX_FILE_BYTES} bytes")
+        files[name] = path.read_bytes()
+        if files[name].startswith(b"version https://git-lfs"):
             raise ValueError(f"{name} is a Git LFS pointer. Run `git lfs pull`")
-        if not content:
-            raise ValueError(f"{name} is empty. Save it again, or remove it")
     return files
+
+
+def _templates(tokenizer: Any) -> dict[str, list[str]]:
+    named = tokenizer.chat_template
+    named = named if isinstance(named, dict) else {"default": named}
+    return {name: str(text).removeprefix("\ufeff").splitlines() for name, text in named.items()}
 
 
 def _text(content: bytes) -> str:
     return content.decode(json.detect_encoding(content)).replace("\r\n", "\n")
 
 
-def _from_whole_files(files: Mapping[str, bytes], base: Any) -> Any:
+def _from_whole_files(files: Mapping[str, bytes], base: Any, hf_config: Any) -> Any:
     """From a copy, since transformers reads neither a byte-order mark nor UTF-16."""
     settings = {"tokenizer_class": type(base).__name__, **base.special_tokens_map}
+    files = {SETTINGS_FILES[0]: json.dumps(settings).encode(), **files}
     with tempfile.TemporaryDirectory() as copies:
-        for name, content in (
-            {SETTINGS_FILES[0]: json.dumps(settings).encode()} | {**files}
-        ).items():
-            is_binary = name.endswith(".model")
-            (Path(copies) / name).write_bytes(content if is_binary else _text(content).encode())
-        return AutoTokenizer.from_pretrained(copies, trust_remote_code=False)
+        for name, content in files.items():
+            path = Path(copies) / name
+            path.parent.mkdir(exist_ok=True)
+            path.write_bytes(content if name.endswith(".model") else _text(content).encode())
+        # The model's type can overrule the class that the files name, as it did for the base.
+        return AutoTokenizer.from_pretrained(copies, config=hf_config, trust_remote_code=False)
+
+
+def _drop_final_eos(own: Any, base: Any) -> None:
+    """Trainers set add_eos_token for their examples. A prompt that ends so has no continuation."""
+    own_ends, base_ends = (one.encode("a")[-1:] == [one.eos_token_id] for one in (own, base))
+    if own_ends and not base_ends:
+        if own.is_fast and base.is_fast:
+            own.backend_tokenizer.post_processor = base.backend_tokenizer.post_processor
+        else:
+            own.add_eos_token = False
 
 
 def _laid_over(base: Any, files: Mapping[str, bytes]) -> Any:
@@ -153,10 +173,13 @@ def _laid_over(base: Any, files: Mapping[str, bytes]) -> Any:
         if token := config.get(name) or special.get(name):
             content = token["content"] if isinstance(token, dict) else token
             own.add_special_tokens({name: content})
-    template = (
-        _text(files[TEMPLATE_FILE]) if TEMPLATE_FILE in files else config.get("chat_template")
-    )
+    named = {Path(n).stem: _text(files[n]) for n in files if n.startswith(MORE_TEMPLATES)}
+    template = config.get("chat_template")
+    if TEMPLATE_FILE in files:
+        template = _text(files[TEMPLATE_FILE])
     if isinstance(template, list):
         template = {entry["name"]: entry["template"] for entry in template}
+    elif named:
+        template = named | ({"default": template} if template else {})
     own.chat_template = template
     return own

@@ -20,10 +20,10 @@ class CausalLM(nn.Module):
     default_lora_targets: ClassVar[tuple[str, ...]] = ()  # PEFT's, for a config that names none.
     lm_head: Head
 
-    def older_names(self) -> Mapping[str, tuple[str, ...]]:
-        """For adapters made on an earlier release of the architecture: each module of that
+    def older_names(self) -> list[Mapping[str, tuple[str, ...]]]:
+        """For adapters made on earlier releases of the architecture: each module of such a
         release, and the modules here whose outputs, side by side, are its own."""
-        return {}
+        return []
 
     @property
     def token_embedding(self) -> str:

@@ -112,7 +112,7 @@ def change_product(
     if (bias := own_or(bias, change.bias, segment, y)) is not None:
         y.add_(bias)
     if change.lora_bias:
-        y.add_(_read(change.lora_bias, segment, y), alpha=segment.scale)
+        y.add_(_read(change.lora_bias, segment, y) * segment.scale)
 
 
 def change_lookup(y: Tensor, ids: Tensor, change: Change, segment: Segment) -> None:
@@ -142,8 +142,11 @@ def _replace_outputs(y: Tensor, x: Tensor, rows: Rows, segment: Segment, ops: Op
 
 
 def _expand(y: Tensor, shrunk: Tensor, strength: float, term: LowRank, segment: Segment) -> None:
-    b = _read(term.b, segment, y)
-    y.narrow(1, term.first_output, b.shape[1]).add_(shrunk @ b.float(), alpha=strength)
+    # Not `alpha=`, which raises for a strength that overflows, and would fail the whole step.
+    b, shrunk = _read(term.b, segment, y), shrunk * strength
+    outputs, step = y.narrow(1, term.first_output, b.shape[1]), _BLOCK_VALUES // max(shrunk.shape)
+    for start in range(0, b.shape[1], step):
+        outputs[:, start : start + step].add_(shrunk @ b[:, start : start + step].float())
 
 
 def _apply_gain(y: Tensor, change: Change, segment: Segment) -> None:

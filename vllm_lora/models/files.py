@@ -28,7 +28,7 @@ class ModelFiles:
         self.name = config.model
         self._config = config
         folder = Path(config.model).expanduser()
-        self._folder = folder if folder.is_dir() else None
+        self._folder = folder.absolute() if folder.is_dir() else None
         self._revision = config.revision
         if self._folder is None and (folder.is_absolute() or config.model.startswith((".", "~"))):
             raise self.error("there is no such folder")

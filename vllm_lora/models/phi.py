@@ -97,26 +97,33 @@ class PhiForCausalLM(CausalLM):
             _refuse_older_release("tensors named Wqkv")
         super().load(source, ops)
 
-    def older_names(self) -> Mapping[str, tuple[str, ...]]:
-        names: dict[str, tuple[str, ...]] = {
-            "transformer.embd.wte": ("model.embed_tokens",),
-            "lm_head.ln": ("model.final_layernorm",),
-            "lm_head.linear": ("lm_head",),
-        }
-        in_block = {
-            "ln": ["input_layernorm"],
-            # Its rows are all the queries, then all the keys, then all the values.
-            "mixer.Wqkv": ["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"],
-            "mixer.out_proj": ["self_attn.dense"],
-            "mlp.fc1": ["mlp.fc1"],
-            "mlp.fc2": ["mlp.fc2"],
-        }
-        for i in range(len(self.model.layers)):
-            for older, current in in_block.items():
-                names[f"transformer.h.{i}.{older}"] = tuple(
-                    f"model.layers.{i}.{n}" for n in current
-                )
-        return names
+    def older_names(self) -> list[Mapping[str, tuple[str, ...]]]:
+        layers = range(len(self.model.layers))
+        return [
+            _names("transformer.embd", [f"transformer.h.{i}" for i in layers], "lm_head"),
+            # The first release numbered the embedding and the head as layers too.
+            _names("layers.0", [f"layers.{i + 1}" for i in layers], f"layers.{len(layers) + 1}"),
+        ]
+
+
+def _names(embedding: str, blocks: list[str], head: str) -> dict[str, tuple[str, ...]]:
+    names: dict[str, tuple[str, ...]] = {
+        f"{embedding}.wte": ("model.embed_tokens",),
+        f"{head}.ln": ("model.final_layernorm",),
+        f"{head}.linear": ("lm_head",),
+    }
+    in_block = {
+        "ln": ["input_layernorm"],
+        # Its rows are all the queries, then all the keys, then all the values.
+        "mixer.Wqkv": ["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"],
+        "mixer.out_proj": ["self_attn.dense"],
+        "mlp.fc1": ["mlp.fc1"],
+        "mlp.fc2": ["mlp.fc2"],
+    }
+    for index, block in enumerate(blocks):
+        for older, current in in_block.items():
+            names[f"{block}.{older}"] = tuple(f"model.layers.{index}.{name}" for name in current)
+    return names
 
 
 def _refuse_older_release(evidence: str) -> NoReturn:
