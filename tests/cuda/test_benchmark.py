@@ -1,5 +1,6 @@
 """The GPU benchmark, shrunk until it runs anywhere, so that it works when a GPU is at hand."""
 
+import dataclasses
 import os
 import subprocess
 import sys
@@ -54,7 +55,7 @@ def test_wrong_results_fail_it(run, monkeypatch):
     upload = AdapterPool.upload
 
     def upload_doubled(pool, weights, place):
-        return upload(pool, type(weights)(**vars(weights) | {"scales": 2 * weights.scales}), place)
+        return upload(pool, dataclasses.replace(weights, scales=2 * weights.scales), place)
 
     monkeypatch.setattr(AdapterPool, "upload", upload_doubled)
     monkeypatch.setattr("benchmarks.gpu.__main__.compare_throughput", lambda *_: None)

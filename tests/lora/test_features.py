@@ -215,6 +215,7 @@ def test_a_scale_must_be_a_number(llm, adapters, scale):
         llm.generate("a", lora_request=changed)
 
 
+@pytest.mark.filterwarnings("ignore:overflow")
 def test_a_scale_that_overflows_fails_only_its_request(saved):
     model, oracle, plain, features = saved("untied")
     names = "head alone", "lora_bias", "embedding and head", "pissa with dora"
