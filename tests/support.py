@@ -14,12 +14,7 @@ from pathlib import Path
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
-from transformers import (
-    AutoModelForCausalLM,
-    LlamaConfig,
-    LlamaForCausalLM,
-    PreTrainedTokenizerFast,
-)
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from vllm_lora import SamplingParams
 from vllm_lora.lora.request import LoRARequest
@@ -27,6 +22,14 @@ from vllm_lora.lora.request import LoRARequest
 ROOT = Path(__file__).parent.parent
 VOCAB_SIZE = 333
 BOS, EOS = 0, 1
+LLAMA_SIZES = {  # They fill no vector register evenly.
+    "hidden_size": 72,
+    "intermediate_size": 100,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 256,
+}
 # Beside an adapter: the size that its user would resize the vocabulary to before loading it.
 RESIZED = "resized_to.txt"
 CORPUS = ["the quick brown fox jumps over the lazy dog", "naïve café, 日本語のテキスト 🙂 and more"]
@@ -54,23 +57,22 @@ def byte_level_tokenizer():
 
 
 def save_model(folder, dtype=torch.float32, max_shard_size="1GB", **overrides):
-    """Sizes fill no vector register evenly, and the vocabulary is larger than the tokenizer's."""
-    settings = {
+    return save_random("llama", folder, LLAMA_SIZES | overrides, dtype, max_shard_size)
+
+
+def save_random(model_type, folder, settings, dtype, max_shard_size="1GB"):
+    """The vocabulary is larger than the tokenizer's."""
+    shared = {
         "vocab_size": VOCAB_SIZE,
-        "hidden_size": 72,
-        "intermediate_size": 100,
-        "num_hidden_layers": 2,
-        "num_attention_heads": 6,
-        "num_key_value_heads": 2,
-        "max_position_embeddings": 256,
         "initializer_range": 0.15,
         "bos_token_id": BOS,
         "eos_token_id": EOS,
+        "pad_token_id": None,
     }
     torch.manual_seed(0)
-    model = LlamaForCausalLM(LlamaConfig(**settings | overrides))
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **shared | settings))
     for parameter in model.parameters():
-        if parameter.ndim == 1:  # Norms start at one and biases at zero, which would hide faults.
+        if parameter.ndim == 1:  # Norms and biases start as the identity, which would hide faults.
             parameter.data += torch.randn_like(parameter) * 0.2
     model.to(dtype).save_pretrained(folder, max_shard_size=max_shard_size)
     byte_level_tokenizer().save_pretrained(folder)
