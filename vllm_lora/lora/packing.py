@@ -12,7 +12,7 @@ from vllm_lora.lora.buffer import Buffer
 from vllm_lora.lora.contents import Contents, Update
 from vllm_lora.lora.derivation import Derived, derive
 from vllm_lora.lora.peft_config import CONVERT
-from vllm_lora.lora.tensor_file import KERNEL_TYPES, same_values
+from vllm_lora.lora.tensor_file import same_values
 from vllm_lora.models.causal_lm import CausalLM
 from vllm_lora.models.changes import HEAD, Change, Changes, LowRank, Rows
 from vllm_lora_kernels.ops import LoraWeights, Stored
@@ -101,8 +101,7 @@ class Packer:
 
     def _type_for(self, matrices: list[Tensor]) -> torch.dtype:
         found = {matrix.dtype for matrix in matrices}
-        is_uniform = len(found) == 1 and found <= KERNEL_TYPES.keys()
-        return self._dtype or (found.pop() if is_uniform else torch.float32)
+        return self._dtype or (found.pop() if len(found) == 1 else torch.float32)
 
 
 class _Tables:

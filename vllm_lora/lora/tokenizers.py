@@ -21,6 +21,7 @@ from vllm_lora.lora.folder import (
     VOCABULARY_FILES,
     AdapterFiles,
 )
+from vllm_lora.models.files import LFS_POINTER
 from vllm_lora.models.info import ModelInfo
 
 logger = logging.getLogger(__name__)
@@ -34,12 +35,8 @@ class AdapterTokenizers:
     """Safe to use from several threads. Adapters with equal files share one tokenizer."""
 
     def __init__(self, model: ModelInfo) -> None:
-        self._base, self._base_rows, self._lock = (
-            model.tokenizer,
-            model.vocab_size,
-            threading.Lock(),
-        )
-        self._hf_config = model.hf_config
+        self._base, self._base_rows = model.tokenizer, model.vocab_size
+        self._hf_config, self._lock = model.hf_config, threading.Lock()
         self._alive: WeakValueDictionary[str, Any] = WeakValueDictionary()
         self._recent: OrderedDict[str, Any] = OrderedDict()
 
@@ -119,7 +116,7 @@ def _read(paths: Mapping[str, Path]) -> dict[str, bytes]:
         if not path.is_file() or not 0 < path.stat().st_size <= _MAX_FILE_BYTES:
             raise ValueError(f"{name} is empty, or is not a file of up to {_MAX_FILE_BYTES} bytes")
         files[name] = path.read_bytes()
-        if files[name].startswith(b"version https://git-lfs"):
+        if files[name].startswith(LFS_POINTER):
             raise ValueError(f"{name} is a Git LFS pointer. Run `git lfs pull`")
     return files
 

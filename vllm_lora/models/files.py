@@ -13,6 +13,8 @@ from safetensors import SafetensorError, safe_open
 from vllm_lora.config import ModelConfig
 from vllm_lora.exceptions import VLLMValidationError
 
+LFS_POINTER = b"version https://git-lfs"  # How a file starts that Git LFS has not fetched.
+
 
 class StoredTensor(NamedTuple):
     path: Path
@@ -119,7 +121,7 @@ def read_json_object(path: Path) -> dict[str, Any]:
 
 def explain_bad_weights(path: Path, error: object) -> str:
     with path.open("rb") as file:
-        if file.read(64).startswith(b"version https://git-lfs"):
+        if file.read(64).startswith(LFS_POINTER):
             return f"{path.name} is a Git LFS pointer, not the weights. Run `git lfs pull`"
     return (
         f"{path.name} ({path.stat().st_size} bytes) is truncated or is not a weights file "
