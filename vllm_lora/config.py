@@ -5,7 +5,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 
 @dataclass(frozen=True)
@@ -43,6 +43,11 @@ class SchedulerConfig:
     use_priority: bool
 
 
+class LoraModule(NamedTuple):
+    name: str
+    path: str
+
+
 @dataclass(frozen=True)
 class LoraConfig:
     """None is no limit, or for `max_cpu_bytes` the platform's default."""
@@ -52,6 +57,7 @@ class LoraConfig:
     max_cpu_loras: int | None
     max_cpu_bytes: int | None
     dtype: str
+    modules: tuple[LoraModule, ...] = ()  # Preregistered.
 
 
 @dataclass(frozen=True)
@@ -72,6 +78,17 @@ class GpuConfig:
 
 
 @dataclass(frozen=True)
+class SpeculativeConfig:
+    """The platform checks that it has the method, and that the method has what it needs."""
+
+    argument: str  # The spelling that the user gave, for errors.
+    method: str
+    model: str | None
+    num_tokens: int | None
+    other_settings: Mapping[str, Any]
+
+
+@dataclass(frozen=True)
 class EngineConfig:
     device: str
     kernels: str
@@ -81,3 +98,7 @@ class EngineConfig:
     sampling: SamplingConfig
     lora: LoraConfig | None  # None without enable_lora.
     gpu: GpuConfig = GpuConfig()
+    # A platform is given these only if it lists them in its `accepts`.
+    tensor_parallel_size: int = 1
+    speculative: SpeculativeConfig | None = None
+    neuron_overrides: Mapping[str, Any] = field(default_factory=dict)

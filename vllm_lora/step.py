@@ -19,6 +19,8 @@ class Capacity:
     adapter_page_bytes: int = 1  # Each adapter counts as a whole number of these.
     # If not, an adapter is evicted as soon as no request wants it.
     keeps_idle_adapters: bool = True
+    # If not, only the preregistered adapters are served, and all of them always are.
+    loads_adapters: bool = True
     # If not, a prompt runs whole, and `max_num_batched_tokens` must cover the context.
     chunks_prefill: bool = True
     # If not, a step is all prefill, or one token of every running sequence.

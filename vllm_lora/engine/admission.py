@@ -9,11 +9,12 @@ from typing import Any
 
 from vllm_lora import checks
 from vllm_lora.config import EngineConfig
+from vllm_lora.engine.preregistration import Preregistered
 from vllm_lora.engine.prompts import PromptEncoder
 from vllm_lora.exceptions import VLLMValidationError
 from vllm_lora.lora.request import LoRARequest
 from vllm_lora.models.info import ModelInfo
-from vllm_lora.platforms import AdapterResolver
+from vllm_lora.platforms.interface import AdapterResolver, RequestChecker
 from vllm_lora.request import Adapter, Request, SamplingRules
 from vllm_lora.sampling_params import SamplingParams
 from vllm_lora.step import Capacity
@@ -30,7 +31,11 @@ class Admission:
         model: ModelInfo,
         capacity: Capacity,
         resolver: AdapterResolver | None,
+        checker: RequestChecker | None,
     ) -> None:
+        modules = config.lora.modules if config.lora else ()
+        self.preregistered = Preregistered(modules, is_fixed=not capacity.loads_adapters)
+        self._checker = checker
         self._resolver, self.has_lora = resolver, resolver is not None
         self._max_logprobs = config.sampling.max_logprobs
         self._use_priority = config.scheduler.use_priority
@@ -51,8 +56,8 @@ class Admission:
                 self.max_model_len, note = self._longest_that_fits, f", or {_MORE_KV}"
         self._prompts = PromptEncoder(model.tokenizer, model.vocab_size, self.max_model_len, note)
 
-    def resolve(self, lora_request: LoRARequest | None) -> Adapter | None:
-        """Read and check the adapter that a request names. Raises `ValueError`."""
+    def look_up(self, lora_request: LoRARequest | None) -> LoRARequest | None:
+        """With the id and path in force, which for a preregistered name are not the request's."""
         if lora_request is None:
             return None
         if not isinstance(lora_request, LoRARequest):
@@ -63,7 +68,12 @@ class Admission:
                 "engine with enable_lora=True.",
                 parameter="lora_request",
             )
-        return self._resolver.resolve(lora_request)
+        return self.preregistered.look_up(lora_request)
+
+    def resolve(self, lora_request: LoRARequest | None) -> Adapter | None:
+        """Read and check the adapter that a request names. Raises `ValueError`."""
+        found = self.look_up(lora_request)
+        return self._resolver.resolve(found) if found and self._resolver else None
 
     def prompts_for(self, adapter: Adapter | None) -> PromptEncoder:
         if adapter is None:
@@ -102,7 +112,7 @@ class Admission:
                 "q", set(token_ids) if params.repetition_penalty != 1 else ()
             ),
         )
-        return Request(
+        request = Request(
             request_id=request_id,
             prompt=text,
             prompt_token_ids=token_ids,
@@ -121,6 +131,9 @@ class Admission:
             priority=priority if self._use_priority else 0,
             arrival_time=arrival_time,
         )
+        if self._checker:
+            self._checker.check_request(request)
+        return request
 
     def _check_params(self, params: SamplingParams, prompts: PromptEncoder) -> SamplingParams:
         if not isinstance(params, SamplingParams):

@@ -1,6 +1,7 @@
 """vLLM's engine arguments, old and new, translated here into `EngineConfig`."""
 
 import argparse
+import copy
 import dataclasses
 import os
 from collections.abc import Callable, Mapping
@@ -13,11 +14,14 @@ from vllm_lora.config import (
     EngineConfig,
     GpuConfig,
     LoraConfig,
+    LoraModule,
     ModelConfig,
     SamplingConfig,
     SchedulerConfig,
 )
 from vllm_lora.engine.flags import add_flags, option
+from vllm_lora.engine.preregistration import parse_lora_modules
+from vllm_lora.engine.speculative_args import SpeculativeArgs
 from vllm_lora.engine.vllm_args import InertArgs, RefusedArgs
 
 _DTYPES = {
@@ -32,7 +36,7 @@ _LOGPROBS_MODES = ("raw_logprobs", "raw_logits", "processed_logprobs", "processe
 
 
 @dataclass
-class EngineArgs(InertArgs, RefusedArgs):
+class EngineArgs(InertArgs, RefusedArgs, SpeculativeArgs):
     """Each field is also a keyword of `LLM` and a command-line flag."""
 
     model: str = option("", "A folder or a Hugging Face Hub id.")
@@ -62,6 +66,10 @@ class EngineArgs(InertArgs, RefusedArgs):
     kernels: str = option("auto", "auto for the tuned kernels; reference for plain torch.")
     gpu_memory_utilization: float | None = option(None, "The share of a GPU's memory to take.")
     enforce_eager: bool | None = option(False, "Use no CUDA graphs.")
+    tensor_parallel_size: int = option(1, "NeuronCores to use. Other devices use one rank.")
+    override_neuron_config: Mapping[str, Any] | None = option(
+        None, "Keywords for the Neuron SDK's NeuronConfig, and lora_modules."
+    )
 
     max_num_seqs: int | None = option(None, "Most sequences in a step.")
     max_num_batched_tokens: int | None = option(None, "Most tokens in a step.")
@@ -73,6 +81,7 @@ class EngineArgs(InertArgs, RefusedArgs):
     enable_prefix_caching: bool | None = option(True, "Reuse the KV blocks of equal prefixes.")
 
     enable_lora: bool = option(False, "Accept requests that name an adapter.")
+    lora_modules: list[Any] | None = option(None, "Adapters to preregister, each as NAME=PATH.")
     max_loras: int | None = option(None, "Most adapters in a step (default: no limit).")
     max_lora_rank: int | None = option(None, "Refuse higher ranks (default: no limit).")
     max_cpu_loras: int | None = option(None, "Most adapters in host memory (default: no limit).")
@@ -100,6 +109,15 @@ class EngineArgs(InertArgs, RefusedArgs):
     def create_engine_config(self) -> EngineConfig:
         self._refuse_unsupported()
         policy = checks.choice("scheduling_policy", self.scheduling_policy, ("fcfs", "priority"))
+        # Deep, because the SDK sorts some lists in place.
+        overrides = copy.deepcopy(self._mapping("override_neuron_config"))
+        for key in overrides:
+            checks.text("A key of override_neuron_config", key)
+        modules = parse_lora_modules(self.lora_modules, overrides.pop("lora_modules", None))
+        lora_setting = "enable_lora" if self.enable_lora else "lora_modules" if modules else None
+        speculative = self._speculative_config(lora_setting, overrides)
+        if modules and not self.enable_lora:
+            checks.reject("enable_lora", self.enable_lora, "True when lora_modules is given")
         return EngineConfig(
             device=str(self.device or "auto"),
             kernels=checks.choice("kernels", self.kernels, ("auto", "reference")),
@@ -122,12 +140,15 @@ class EngineArgs(InertArgs, RefusedArgs):
                 generation_config=_path_or_name("generation_config", self.generation_config),
                 override_generation_config=self._mapping("override_generation_config"),
             ),
-            lora=self._lora_config() if self.enable_lora else None,
+            lora=self._lora_config(modules) if self.enable_lora else None,
             gpu=GpuConfig(
                 memory_utilization=self.gpu_memory_utilization,
                 adapter_bytes=self._count("max_gpu_lora_bytes"),
                 enforce_eager=bool(self.enforce_eager),
             ),
+            tensor_parallel_size=self._ranks(),
+            speculative=speculative,
+            neuron_overrides=overrides,
         )
 
     def _model_config(self) -> ModelConfig:
@@ -160,7 +181,7 @@ class EngineArgs(InertArgs, RefusedArgs):
             checks.refuse(f"{next(iter(older))} beside an hf_overrides function", "Set it there.")
         return self.hf_overrides
 
-    def _lora_config(self) -> LoraConfig:
+    def _lora_config(self, modules: tuple[LoraModule, ...]) -> LoraConfig:
         max_loras, max_cpu_loras = self._count("max_loras"), self._count("max_cpu_loras")
         if max_loras and max_cpu_loras and max_cpu_loras < max_loras:
             checks.reject("max_cpu_loras", max_cpu_loras, f"at least max_loras ({max_loras})")
@@ -170,7 +191,12 @@ class EngineArgs(InertArgs, RefusedArgs):
             max_cpu_loras=max_cpu_loras,
             max_cpu_bytes=self._count("max_cpu_lora_bytes"),
             dtype=self._dtype("lora_dtype"),
+            modules=modules,
         )
+
+    def _ranks(self) -> int:
+        is_unset = self.tensor_parallel_size == "auto"
+        return 1 if is_unset else self._count("tensor_parallel_size") or 1
 
     def _count(self, name: str) -> int | None:
         value = getattr(self, name)

@@ -23,7 +23,7 @@ from vllm_lora.inputs import PromptType
 from vllm_lora.lora.request import LoRARequest
 from vllm_lora.models.info import describe_model
 from vllm_lora.outputs import RequestOutput
-from vllm_lora.platforms.interface import AdapterCache
+from vllm_lora.platforms.interface import AdapterCache, RequestChecker
 from vllm_lora.platforms.registry import select_platform
 from vllm_lora.request import Request
 from vllm_lora.sampling_params import SamplingParams
@@ -36,7 +36,7 @@ class LLMEngine:
     """Add requests, then call `step` until none is unfinished. Use it from one thread at a time."""
 
     def __init__(self, config: EngineConfig) -> None:
-        platform = select_platform(config)
+        platform, config = select_platform(config)
         model = describe_model(config.model)
         self.default_sampling = default_sampling(config.sampling, model.generation_config)
         resolver = platform.build_resolver(config, model) if config.lora else None
@@ -51,9 +51,13 @@ class LLMEngine:
             self._residency,
             self._cache,
             self._capacity.keeps_idle_adapters,
-            config.lora.max_cpu_loras if config.lora else None,
+            config.lora.max_cpu_loras if config.lora and self._capacity.loads_adapters else None,
         )
-        self.admission = Admission(config, model, self._capacity, resolver)
+        checker = self._worker if isinstance(self._worker, RequestChecker) else None
+        self.admission = Admission(config, model, self._capacity, resolver, checker)
+        self._preregistered = self.admission.preregistered
+        for lora_request in self._preregistered.requests.values():
+            self._add_lora(lora_request)
         self._requests: dict[str, RequestState] = {}
         self._completions: dict[int, Completion] = {}  # The unfinished ones, by sequence id.
         self._sequence_ids = itertools.count()
@@ -101,7 +105,9 @@ class LLMEngine:
         state = RequestState(request, self._sequence_ids)
         with deferred_interrupt():
             if request.adapter and request.lora_request:
-                self._catalog.acquire(request.lora_request.lora_int_id, request.adapter)
+                self._catalog.acquire(
+                    self._preregistered.id_of(request.lora_request), request.adapter
+                )
             self._requests[request.request_id] = state
             self._completions.update((c.sequence.sequence_id, c) for c in state.completions)
             self._scheduler.add(state.live_sequences())
@@ -151,22 +157,18 @@ class LLMEngine:
     def add_lora(self, lora_request: LoRARequest) -> bool:
         """Check an adapter and bring it into host memory, ahead of its requests. Returns False if
         pins and waiting requests leave it no room there for now."""
-        adapter = self.admission.resolve(lora_request)
-        if adapter is None:
-            checks.reject("lora_request", lora_request, "a vllm_lora LoRARequest")
-        with deferred_interrupt():
-            self._catalog.add(lora_request.lora_int_id, adapter)
-        if self._cache is not None:
-            self._cache.fetch(adapter)
-        return self._catalog.is_loaded(lora_request.lora_int_id)
+        self._preregistered.refuse_if_fixed("add_lora")
+        return self._add_lora(lora_request)
 
     def remove_lora(self, lora_id: int) -> bool:
         """Forget an id and its pin; returns whether it was known. Its requests still finish."""
+        self._preregistered.refuse_if_fixed("remove_lora")
         with deferred_interrupt():
             return self._catalog.remove(checks.integer("lora_id", lora_id))
 
     def pin_lora(self, lora_id: int) -> bool:
         """Keep a loaded adapter on the device until it is removed."""
+        self._preregistered.refuse_if_fixed("pin_lora")
         with deferred_interrupt():
             self._catalog.pin(checks.integer("lora_id", lora_id))
         return True
@@ -178,6 +180,17 @@ class LLMEngine:
     def reset_prefix_cache(self) -> bool:
         self._scheduler.kv.pool.forget_keys()
         return True
+
+    def _add_lora(self, lora_request: LoRARequest) -> bool:
+        adapter = self.admission.resolve(lora_request)
+        if adapter is None:
+            checks.reject("lora_request", lora_request, "a vllm_lora LoRARequest")
+        lora_id = self._preregistered.id_of(lora_request)
+        with deferred_interrupt():
+            self._catalog.add(lora_id, adapter)
+        if self._cache is not None:
+            self._cache.fetch(adapter)
+        return self._catalog.is_loaded(lora_id)
 
     def _run_step(self, deferral: Deferral) -> None:
         step, now = self._scheduler.schedule(), time.time()

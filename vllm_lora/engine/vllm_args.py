@@ -53,26 +53,12 @@ class RefusedArgs:
     task: str = "generate"
     runner: str = "generate"
     quantization: str | None = None
-    tensor_parallel_size: int = 1
     pipeline_parallel_size: int = 1
     data_parallel_size: int = 1
     cpu_offload_gb: float = 0
     enable_prompt_adapter: bool = False
     long_lora_scaling_factors: list[float] | None = None
     lora_target_modules: list[str] | None = None
-    override_neuron_config: Mapping[str, Any] | None = None
-    speculative_config: Mapping[str, Any] | None = None
-    speculative_model: str | None = None
-    num_speculative_tokens: int | None = None
-    spec_model: str | None = None
-    spec_tokens: int | None = None
-    spec_method: str | None = None
-    ngram_prompt_lookup_max: int | None = None
-    ngram_prompt_lookup_min: int | None = None
-    speculative_draft_tensor_parallel_size: int | None = None
-    speculative_max_model_len: int | None = None
-    speculative_model_quantization: str | None = None
-    speculative_disable_by_batch_size: int | None = None
 
     def _refuse_unsupported(self) -> None:
         for field in dataclasses.fields(RefusedArgs):

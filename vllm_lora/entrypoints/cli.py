@@ -6,10 +6,10 @@ import json
 import sys
 from collections.abc import Sequence
 
+from vllm_lora.config import LoraModule
 from vllm_lora.engine.arg_utils import EngineArgs
 from vllm_lora.engine.flags import add_flags
 from vllm_lora.exceptions import GenerationError
-from vllm_lora.lora.request import LoRARequest
 from vllm_lora.platforms.registry import survey
 from vllm_lora.sampling_params import SamplingParams
 from vllm_lora.utils import FlexibleArgumentParser
@@ -72,23 +72,26 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _name_and_path(text: str) -> tuple[str, str]:
+def _name_and_path(text: str) -> LoraModule:
     name, _, path = text.partition("=")
     if not name or not path:
         raise argparse.ArgumentTypeError(f"expected NAME=PATH, got {text!r}")
-    return name, path
+    return LoraModule(name, path)
 
 
 def _generate(args: argparse.Namespace) -> None:
     from vllm_lora.entrypoints.llm import LLM
 
-    labels = [_BASE_LABEL, *(name for name, _ in args.lora)]
-    if len(set(labels)) < len(labels):
+    names = [name for name, _ in args.lora]
+    if len({_BASE_LABEL, *names}) <= len(names):
         raise ValueError(f"--lora names must differ from each other and from {_BASE_LABEL!r}.")
-    adapters = [None, *(LoRARequest(name, i, path) for i, (name, path) in enumerate(args.lora, 1))]
     params = SamplingParams(temperature=args.temperature, max_tokens=args.max_tokens)
-    args.enable_lora = args.enable_lora or bool(args.lora)
+    # Preregistered, because Neuron serves no others.
+    args.lora_modules = [*(args.lora_modules or ()), *args.lora]
+    args.enable_lora = args.enable_lora or bool(args.lora_modules)
     llm = LLM.from_engine_args(EngineArgs.from_cli_args(args))
+    registered = llm.llm_engine.admission.preregistered.requests
+    labels, adapters = [_BASE_LABEL, *registered], [None, *registered.values()]
 
     prompts = [prompt for prompt in args.prompt for _ in adapters]
     per_prompt = adapters * len(args.prompt)

@@ -188,8 +188,9 @@ class LLM:
         requests, admission = [], self.llm_engine.admission
         resolved: dict[Any, Adapter | None] = {}  # One look at the files serves the whole call.
         for index, (prompt, own_params, named, priority) in enumerate(rows):
-            key = (named.path, named.load_inplace) if isinstance(named, LoRARequest) else id(named)
             try:
+                found = admission.look_up(named)
+                key = found and (found.path, found.load_inplace)
                 if key not in resolved:
                     resolved[key] = admission.resolve(named)
                 request = admission.check(

@@ -9,7 +9,8 @@ from vllm_lora import checks
 
 @dataclass(eq=False)
 class LoRARequest:
-    """The name and id are labels: the files at `lora_path` decide which adapter runs."""
+    """The name and id are labels: the files at `lora_path` decide which adapter runs. Only a
+    name that the engine has preregistered decides by itself."""
 
     lora_name: str
     lora_int_id: int
@@ -43,7 +44,8 @@ class LoRARequest:
             checks.reject("load_inplace", self.load_inplace, "True or False")
         path = self.lora_path or lora_local_path
         if not path or not isinstance(path, str | os.PathLike):
-            checks.reject("lora_path", path, "the path of the adapter's folder, or its Hub id")
+            wanted = "the adapter's folder or Hub id, or ' ' if its name is preregistered"
+            checks.reject("lora_path", path, wanted)
         self.lora_path = os.fspath(path)
 
     adapter_id = property(lambda self: self.lora_int_id)

@@ -33,13 +33,13 @@ class Attention(nn.Module):
         self.q_size, self.kv_size = heads * self.head_size, self.num_kv_heads * self.head_size
         self._layer, self._soft_cap = layer, soft_cap
         self._scale = self.head_size**-0.5 if scale is None else float(scale)
-        self._window = checks.optional_integer("sliding_window", window, 1)
+        self.window = checks.optional_integer("sliding_window", window, 1)
 
     def forward(self, qkv: Tensor, cos_sin: Tensor | None, batch: Batch) -> Tensor:
         """[T, q_size + 2 kv_size], which is overwritten, to [T, q_size]."""
         ops, cache, plan = batch.ops, batch.kv_caches[self._layer], batch.attention_plan
         ops.write_kv(qkv, cos_sin, cache, plan)
-        return ops.attention(qkv, cache, plan, self._scale, self._window, self._soft_cap)
+        return ops.attention(qkv, cache, plan, self._scale, self.window, self._soft_cap)
 
     def normalise_heads(
         self, qkv: Tensor, q_norm: nn.Module, k_norm: nn.Module, batch: Batch

@@ -20,6 +20,7 @@ class Rotary(nn.Module):
     def __init__(self, config: Any, *, partial: bool = False) -> None:
         super().__init__()
         rope = _settings(config)
+        self.scaling: str = rope["rope_type"]
         if rope["partial_rotary_factor"] != 1 and not partial:
             checks.refuse("partial_rotary_factor", "This architecture rotates whole heads.")
         size = int(head_size_of(config) * rope["partial_rotary_factor"])

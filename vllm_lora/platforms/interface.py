@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
 from vllm_lora.config import EngineConfig
-from vllm_lora.request import Adapter
+from vllm_lora.request import Adapter, Request
 from vllm_lora.step import AdapterHost, Capacity, Step, StepResult
 
 if TYPE_CHECKING:
@@ -42,8 +42,20 @@ class Worker(AdapterHost, Protocol):
         """End any threads and processes."""
 
 
+@runtime_checkable
+class RequestChecker(Protocol):
+    """What a worker also offers if it cannot serve every valid request."""
+
+    def check_request(self, request: Request) -> None:
+        """Raise `ValueError`, naming the setting that would help. Never called inside a step."""
+
+
 class Platform(Protocol):
-    """The engine calls these in order, the first two before anything is downloaded."""
+    """The engine calls these in order, the first two before anything is downloaded.
+
+    An optional attribute, `accepts`, holds the names of the optional fields of `EngineConfig` that
+    the platform acts on: "tensor_parallel_size", "speculative" and "neuron_overrides".
+    """
 
     def check_config(self, config: EngineConfig) -> None:
         """Raise `ValueError` for settings that cannot work here. Import no SDK."""

@@ -1,10 +1,12 @@
 """Find platforms by name. Each is imported only when it is considered."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
+from dataclasses import replace
 from importlib.metadata import EntryPoint, entry_points
 from typing import NamedTuple
 
+from vllm_lora import checks
 from vllm_lora.config import EngineConfig
 from vllm_lora.exceptions import VLLMValidationError
 from vllm_lora.platforms.interface import Platform
@@ -34,8 +36,9 @@ def survey() -> Iterator[Availability]:
         yield Availability(name, problem)
 
 
-def select_platform(config: EngineConfig) -> Platform:
-    """The platform that `config.device` names, with its checks passed. Never a substitute."""
+def select_platform(config: EngineConfig) -> tuple[Platform, EngineConfig]:
+    """The platform that `config.device` names, never a substitute, with its checks passed; and the
+    configuration as it applies there."""
     name = config.device
     if name == "auto":
         name = next((name for name, problem in survey() if problem is None), "cpu")
@@ -47,10 +50,31 @@ def select_platform(config: EngineConfig) -> Platform:
         platform: Platform = entry.load()()
     except Exception as error:
         raise _absent(name, _load_failure(entry, error)) from error
+    config = _narrowed(config, name, getattr(platform, "accepts", ()))
     platform.check_config(config)
     if problem := platform.why_unavailable():
         raise _absent(name, problem)
-    return platform
+    return platform, config
+
+
+def _narrowed(config: EngineConfig, device: str, accepts: Collection[str]) -> EngineConfig:
+    """Drop what the platform lacks, so that a program written for Neuron runs anywhere. What would
+    change results is refused."""
+    if config.speculative and "speculative" not in accepts:
+        advice = f"device={device!r} has no speculative decoding. Leave it unset."
+        checks.refuse(config.speculative.argument, advice)
+    if config.tensor_parallel_size > 1 and "tensor_parallel_size" not in accepts:
+        logger.warning("tensor_parallel_size is not used: device=%r runs on one rank.", device)
+        config = replace(config, tensor_parallel_size=1)
+    if config.neuron_overrides and "neuron_overrides" not in accepts:
+        for key, value in config.neuron_overrides.items():
+            if value and "quant" in key:
+                advice = f"device={device!r} has no quantisation. Remove the key."
+                checks.refuse(f"override_neuron_config[{key!r}]", advice)
+        unused = list(config.neuron_overrides)
+        logger.warning("device=%r does not use %s of override_neuron_config.", device, unused)
+        config = replace(config, neuron_overrides={})
+    return config
 
 
 def _entries() -> dict[str, EntryPoint]:

@@ -1,0 +1,108 @@
+"""Adapters that are named when the engine starts, so that requests can choose them by name."""
+
+import json
+import logging
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from vllm_lora import checks
+from vllm_lora.config import LoraModule
+from vllm_lora.exceptions import LoRAAdapterNotFoundError, VLLMValidationError
+from vllm_lora.lora.request import LoRARequest
+
+logger = logging.getLogger(__name__)
+
+_ENTRY = "{'name': NAME, 'path': PATH} or 'NAME=PATH'"
+_HOW = "lora_modules=[{'name': ..., 'path': ...}]"
+_FIXED = (
+    "This device compiles its adapters into the model, so all must be preregistered when the "
+    f"engine starts, with {_HOW}"
+)
+_MOST_LISTED = 20
+
+
+def parse_lora_modules(*lists: Any) -> tuple[LoraModule, ...]:
+    paths: dict[str, str] = {}
+    for entries in lists:
+        for entry in checks.items("lora_modules", entries) if entries is not None else ():
+            name, path = _parse_entry(entry)
+            if paths.setdefault(name, path) != path:
+                checks.reject("lora_modules", name, "a list in which each name has one path")
+    return tuple(map(LoraModule._make, paths.items()))
+
+
+def _parse_entry(entry: Any) -> tuple[str, str]:
+    fields = entry
+    if isinstance(entry, str) and entry.lstrip().startswith("{"):
+        try:
+            fields = json.loads(entry)
+        except (ValueError, RecursionError) as error:
+            checks.reject("lora_modules", entry, f"a list of {_ENTRY} (as JSON: {error})")
+    elif isinstance(entry, str):
+        fields = dict(zip(("name", "path"), entry.split("=", 1), strict=False))
+    elif not isinstance(entry, Mapping):
+        fields = {key: getattr(entry, key, None) for key in ("name", "path")}
+    for key in fields.keys() - {"name", "path", "base_model_name"}:
+        if fields[key]:
+            message = f"The key {key!r} in lora_modules is not supported. Give {_ENTRY}."
+            raise VLLMValidationError(message, parameter="lora_modules")
+    name, path = fields.get("name"), fields.get("path")
+    path = os.fspath(path) if isinstance(path, os.PathLike) else path
+    if not all(isinstance(text, str) and text.strip() for text in (name, path)):
+        checks.reject("lora_modules", entry, f"a list of {_ENTRY}")
+    return str(name), str(path)
+
+
+class Preregistered:
+    """Their ids count from 1, in the order given. If `is_fixed`, no other adapter can be served."""
+
+    def __init__(self, modules: Sequence[LoraModule], is_fixed: bool) -> None:
+        self.is_fixed = is_fixed
+        self.requests = {
+            name: LoRARequest(name, lora_id, _anchored(path))
+            for lora_id, (name, path) in enumerate(modules, 1)
+        }
+        self._warned: set[str] = set()
+
+    def look_up(self, given: LoRARequest) -> LoRARequest:
+        """The request with its registered id and path; itself, if its name is not registered."""
+        known = self.requests.get(str(given.name))
+        if known is None:
+            if self.is_fixed or not given.path.strip():
+                raise self._unknown(given.name)
+            return given
+        if given.load_inplace:
+            self.refuse_if_fixed("load_inplace")
+        is_elsewhere = given.path.strip() and given.path != known.path
+        if is_elsewhere and known.name not in self._warned and _anchored(given.path) != known.path:
+            self._warned.add(known.name)
+            logger.warning(
+                "Adapter %r is preregistered from %r, so a request's path %r is not used.",
+                known.name,
+                known.path,
+                given.path,
+            )
+        return LoRARequest(known.name, known.adapter_id, known.path, None, given.load_inplace)
+
+    def id_of(self, given: LoRARequest) -> int:
+        return self.requests.get(str(given.name), given).lora_int_id
+
+    def refuse_if_fixed(self, action: str) -> None:
+        if self.is_fixed:
+            checks.refuse(action, f"{_FIXED}. To change them, start a new engine.")
+
+    def _unknown(self, name: Any) -> LoRAAdapterNotFoundError:
+        names = list(map(repr, self.requests))
+        listed = ", ".join(names[:_MOST_LISTED]) + ", ..." * (len(names) > _MOST_LISTED)
+        advice = _FIXED if self.is_fixed else f"Give its path, or preregister it with {_HOW}"
+        return LoRAAdapterNotFoundError(
+            f"Adapter {name!r} is not preregistered. {advice}. Registered: {listed or 'none'}.",
+            parameter="lora_request",
+        )
+
+
+def _anchored(path: str) -> str:
+    """So that a later change of working directory does not change the adapter."""
+    return str(Path(path).absolute()) if os.path.exists(path) else path
