@@ -6,7 +6,7 @@ TORCH := $(shell grep '^torch==' constraints.txt)
 TRITON := triton==3.9.0; sys_platform == "linux"
 DEMO_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 
-.PHONY: demo test test-cuda lint bench
+.PHONY: demo test test-cuda test-neuron lint bench
 
 demo: .venv/.runtime
 	$(BIN)/vllm-lora generate $(DEMO_MODEL) --chat --max-tokens 48 \
@@ -21,6 +21,9 @@ test: .venv/.dev
 
 test-cuda: .venv/.dev
 	$(BIN)/pytest -q -m cuda $(ARGS)
+
+test-neuron: .venv/.dev
+	$(BIN)/pytest -q tests_neuron $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

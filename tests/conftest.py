@@ -1,4 +1,5 @@
 import signal
+import sys
 
 import pytest
 import torch
@@ -13,8 +14,10 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(autouse=True)
-def hide_the_gpu(request, monkeypatch):
+def hide_the_accelerators(request, monkeypatch):
     """Outside the CUDA suite, device="auto" means the same on every machine."""
+    for package in "neuronx_distributed_inference", "transformers_neuronx":
+        monkeypatch.setitem(sys.modules, package, None)
     if not request.node.get_closest_marker("cuda"):
         monkeypatch.setattr(CudaPlatform, "why_unavailable", lambda _: "hidden by the tests")
 

@@ -1,1 +1,1 @@
-"""The AWS Neuron platform. It can say what is missing; it cannot run a model."""
+"""The AWS Neuron platform: NxD Inference, or Transformers-NeuronX for base models."""

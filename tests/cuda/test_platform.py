@@ -8,6 +8,7 @@ from tests.cuda.large_model import large_llm
 from tests.cuda.simulator import SimulatedCuda
 from tests.support import greedy, run_python
 from vllm_lora import LLM
+from vllm_lora.lora.request import LoRARequest
 from vllm_lora.platforms.registry import survey
 from vllm_lora_cuda import platform
 
@@ -90,3 +91,11 @@ def test_the_reference_kernels_need_no_triton(model, adapters):
         "print(out.outputs[0].finish_reason)"
     )
     assert run_python("-c", program).strip() == "length"
+
+
+def test_a_program_for_neuron_runs_on_one_rank(cuda_llm, adapters, oracle):
+    modules = [{"name": adapter.name, "path": adapter.path} for adapter in adapters[:2]]
+    overrides = {"skip_warmup": True, "lora_modules": modules}
+    llm = cuda_llm(tensor_parallel_size=2, override_neuron_config=overrides, enforce_eager=True)
+    named = [LoRARequest(adapter.name, 0, " ") for adapter in adapters[:2]]
+    oracle.check(llm.generate(["a", "b"], greedy(2), lora_request=named), adapters[:2])

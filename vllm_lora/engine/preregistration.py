@@ -45,7 +45,7 @@ def _parse_entry(entry: Any) -> tuple[str, str]:
     elif not isinstance(entry, Mapping):
         fields = {key: getattr(entry, key, None) for key in ("name", "path")}
     for key in fields.keys() - {"name", "path", "base_model_name"}:
-        if fields[key]:
+        if fields[key] is not None and fields[key] is not False:
             message = f"The key {key!r} in lora_modules is not supported. Give {_ENTRY}."
             raise VLLMValidationError(message, parameter="lora_modules")
     name, path = fields.get("name"), fields.get("path")

@@ -26,7 +26,7 @@ _KEYS = {
     "speculative_disable_by_batch_size": "disable_by_batch_size",
 }
 _NEURON_KEYS = re.compile("speculation|fused_spec|eagle|medusa|token_tree")
-_UNSET = None, {}, [], "auto"
+_UNSET: tuple[Any, ...] = None, {}, [], "auto"
 
 
 @dataclass(kw_only=True, repr=False)

@@ -36,7 +36,7 @@ def derive(name: str, update: Update, base: BaseWeights, vocab_size: int | None)
     num_outputs = part.out_features if is_embedding else num_rows
     gain = gain_terms = None
     if a is not None and b is not None:
-        a, b = _resized(a.T, num_rows).T if is_embedding else a, _resized(b, num_outputs)
+        a, b = resized(a.T, num_rows).T if is_embedding else a, resized(b, num_outputs)
         own_rank = len(a)
         if update.subtracts:
             a, b = _with_initial_update(update, a, b, base)
@@ -50,10 +50,10 @@ def derive(name: str, update: Update, base: BaseWeights, vocab_size: int | None)
                 raise ValueError(f"DoRA's norm of a row of {name} is zero, or is not finite")
     bias = _unless_base(update.bias, "bias", update, base)
     if part.has_bias and num_outputs != part.out_features:
-        bias = _resized(base.bias(update.pieces) if bias is None else bias, num_outputs)
+        bias = resized(base.bias(update.pieces) if bias is None else bias, num_outputs)
     lora_bias, rows, norm_weight = update.lora_bias, None, None
     if lora_bias is not None:
-        lora_bias = _resized(lora_bias.float() * update.scale, num_outputs)
+        lora_bias = resized(lora_bias.float() * update.scale, num_outputs)
     if part.kind != "norm":
         rows = _own_rows(update, base, num_rows)
     elif (own := _unless_base(update.weight, "weight", update, base)) is not None:
@@ -102,7 +102,7 @@ def _own_rows(update: Update, base: BaseWeights, num_rows: int) -> tuple[Tensor,
 def _table(update: Update, base: BaseWeights, num_rows: int) -> Tensor:
     """The weight in force, with a row for each output, or for each of an embedding's tokens."""
     weight = base.weight(update.pieces) if update.weight is None else update.weight
-    return _resized(_by_rows(update, weight), num_rows)
+    return resized(_by_rows(update, weight), num_rows)
 
 
 def _by_rows(update: Update, weight: Tensor) -> Tensor:
@@ -126,7 +126,7 @@ def _unless_base(own: Tensor | None, role: str, update: Update, base: BaseWeight
     return None if same_values(own, original) else own
 
 
-def _resized(tensor: Tensor, num_rows: int) -> Tensor:
+def resized(tensor: Tensor, num_rows: int) -> Tensor:
     """Cut short, or filled up with zeros."""
     missing = num_rows - tensor.shape[0]
     return functional.pad(tensor, (0, 0) * (tensor.ndim - 1) + (0, missing)) if missing else tensor

@@ -70,6 +70,10 @@ class AdapterFiles(NamedTuple):
         stats = ((path.name, path.stat()) for path in filter(None, paths))
         return tuple((n, s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for n, s in stats)
 
+    def require_unchanged(self, fingerprint: Fingerprint) -> None:
+        if self.fingerprint() != fingerprint:
+            raise ValueError("its files changed while they were read. Try again once it is saved")
+
 
 def is_settled(files: Fingerprint) -> bool:
     """Whether the file clock has ticked since the last write, so that another would show."""

@@ -113,8 +113,7 @@ class AdapterStore:
         self._checked.pop(files, None)
         contents = self._loader.read(files)
         key, tokenizer = self._tokenizers.load(files, contents.vocab_size) or (None, None)
-        if files.fingerprint() != fingerprint:
-            raise ValueError("its files changed while they were read. Try again once it is saved")
+        files.require_unchanged(fingerprint)
         weights = self._weights.get(contents.digest) or self._loader.pack(contents)
         known = _Checked(
             fingerprint, contents.digest, weights.data.nbytes, contents.vocab_size, key

@@ -3,10 +3,11 @@
 from safetensors import safe_open
 from torch import Tensor
 
-from vllm_lora.models.files import ModelFiles, version_of
+from vllm_lora.models.files import ModelFiles, StoredTensor, version_of
 
 # Older checkpoints store rotary frequencies and causal masks, which follow from the config.
 DERIVED_TENSORS = (".inv_freq", ".attn.bias", ".attn.masked_bias")
+_FLOAT_TYPES = "F64", "F32", "F16", "BF16"
 
 
 class Checkpoint:
@@ -23,23 +24,28 @@ class Checkpoint:
         names = self.files.tensors.keys() - self._names_read
         return sorted(name for name in names if not name.endswith(DERIVED_TENSORS))
 
-    def read(self, name: str, shape: tuple[int, ...]) -> Tensor:
-        """It may be a view of the file."""
+    def check(self, name: str, shape: tuple[int, ...]) -> StoredTensor:
+        """From the file's header alone."""
         name, error = self._spelling(name), self.files.error
         if name not in self.files.tensors:
             raise error(f"the checkpoint has no tensor {name}")
         stored = self.files.tensors[name]
+        if stored.dtype not in _FLOAT_TYPES:
+            raise error(f"{name} is of type {stored.dtype}; quantised weights are not supported")
+        if stored.shape != shape:
+            raise error(f"{name} has shape {stored.shape}, but config.json implies {shape}")
+        return stored
+
+    def read(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        """It may be a view of the file."""
+        stored, name = self.check(name, shape), self._spelling(name)
         if version_of(stored.path) != stored.version:
-            raise error(f"{stored.path.name} has changed since the engine started. Restart it")
+            cause = f"{stored.path.name} has changed since the engine started. Restart it"
+            raise self.files.error(cause)
+        self._names_read.add(name)
         # Opened for each tensor, so that the file's pages leave resident memory as we go.
         with safe_open(stored.path, "pt") as file:
-            tensor = file.get_tensor(name)
-        if not tensor.is_floating_point() or tensor.element_size() < 2:
-            raise error(f"{name} is {tensor.dtype}; quantised weights are not supported")
-        if tensor.shape != shape:
-            raise error(f"{name} has shape {tuple(tensor.shape)}, but config.json implies {shape}")
-        self._names_read.add(name)
-        return tensor
+            return file.get_tensor(name)
 
     def _spelling(self, name: str) -> str:
         bare = name.removeprefix(self._backbone)

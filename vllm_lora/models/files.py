@@ -1,7 +1,6 @@
 """A model's files, in a folder or on the Hugging Face Hub."""
 
 import json
-import math
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -19,7 +18,7 @@ LFS_POINTER = b"version https://git-lfs"  # How a file starts that Git LFS has n
 class StoredTensor(NamedTuple):
     path: Path
     dtype: str  # As safetensors spells it.
-    size: int
+    shape: tuple[int, ...]
     version: tuple[int, int]  # Of the file.
 
 
@@ -84,8 +83,8 @@ class ModelFiles:
                 with safe_open(path, "pt") as file:
                     for name in file.keys():  # noqa: SIM118 (not a dict)
                         tensor = file.get_slice(name)
-                        size = math.prod(tensor.get_shape())
-                        found[name] = StoredTensor(path, tensor.get_dtype(), size, version)
+                        shape = tuple(tensor.get_shape())
+                        found[name] = StoredTensor(path, tensor.get_dtype(), shape, version)
             except SafetensorError as error:
                 raise self.error(explain_bad_weights(path, error)) from error
         return found

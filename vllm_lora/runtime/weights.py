@@ -26,7 +26,7 @@ def serving_type(info: ModelInfo, config: ModelConfig) -> torch.dtype:
         return info.hf_config.dtype or torch.float32
     sizes: Counter[torch.dtype] = Counter()
     for stored in info.files.tensors.values():
-        sizes[_FILE_TYPES.get(stored.dtype, torch.float32)] += stored.size
+        sizes[_FILE_TYPES.get(stored.dtype, torch.float32)] += math.prod(stored.shape)
     return max(sizes, key=sizes.__getitem__, default=torch.float32)
 
 

@@ -1,0 +1,93 @@
+"""The preregistered adapters: checked and converted before the compile, then staged for NxDI."""
+
+import json
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+from torch.nn.functional import pad
+
+from vllm_lora.config import EngineConfig
+from vllm_lora.lora.base_weights import BaseWeights
+from vllm_lora.lora.folder import CONFIG_FILE, WEIGHTS_FILES
+from vllm_lora.lora.loader import AdapterLoader, naming_the_adapter, readable_limit
+from vllm_lora.lora.request import LoRARequest
+from vllm_lora.lora.tokenizers import AdapterTokenizers
+from vllm_lora.models.info import ModelInfo
+from vllm_lora.request import Adapter
+from vllm_lora_neuron.conversion import Converted, Converter, Factors
+
+logger = logging.getLogger(__name__)
+
+_RANK_STEP = 8  # NxDI cannot load rank 1, and round sizes suit the compiler.
+
+
+class RegisteredAdapters:
+    """The resolver. Names with equal content share a digest, and so a place on the device."""
+
+    def __init__(self, config: EngineConfig, model: ModelInfo, dtype: torch.dtype) -> None:
+        assert config.lora is not None
+        self.by_name: dict[str, Adapter] = {}
+        self._converted: dict[str, Converted] = {}
+        loader = AdapterLoader(model, config.model, config.lora, readable_limit())
+        tokenizers = AdapterTokenizers(model)
+        converter = Converter(BaseWeights(model.build(), model.files), dtype, config.lora.max_rank)
+        for name, path in config.lora.modules:
+            with naming_the_adapter(name, path), torch.autocast("cpu", enabled=False):
+                files = loader.locate(path)
+                fingerprint, contents = files.fingerprint(), loader.read(files)
+                _, tokenizer = tokenizers.load(files, contents.vocab_size) or (None, None)
+                files.require_unchanged(fingerprint)
+                if contents.digest not in self._converted:
+                    self._converted[contents.digest] = converter.convert(contents)
+            self.by_name[name] = Adapter(
+                digest=contents.digest,
+                num_bytes=0,  # The scheduler has no memory to manage here.
+                folder=str(files.folder),
+                weights_file=files.weights.name,
+                vocab_size=contents.vocab_size,
+                tokenizer=tokenizer,
+            )
+        if not self.by_name:
+            logger.warning("lora_modules is empty, so on Neuron only the base model is served.")
+
+    def resolve(self, lora_request: LoRARequest) -> Adapter:
+        return self.by_name[lora_request.name]  # The engine has refused any other name.
+
+    def name_of(self, digest: str) -> str:
+        return next(name for name, adapter in self.by_name.items() if adapter.digest == digest)
+
+    def hand_over(self) -> dict[str, Converted]:
+        """The weights, by digest. They are needed once, and are too large to keep."""
+        converted, self._converted = self._converted, {}
+        return converted
+
+
+def stage_adapter(folder: Path, factors: Mapping[str, Factors]) -> int:
+    """Write a PEFT folder that holds nothing which NxDI would misread, and return its rank.
+
+    All modules get one rank, equal to lora_alpha, so that the scale which NxDI derives is 1.
+    """
+    rank = -(-max(len(a) for a, _ in factors.values()) // _RANK_STEP) * _RANK_STEP
+    tensors = {}
+    for name, (a, b) in factors.items():
+        missing = rank - len(a)
+        tensors[f"base_model.model.{name}.lora_A.weight"] = pad(a, (0, 0, 0, missing)).contiguous()
+        tensors[f"base_model.model.{name}.lora_B.weight"] = pad(b, (0, missing)).contiguous()
+    settings = {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "r": rank,
+        "lora_alpha": rank,
+        "target_modules": target_modules(factors),
+    }
+    folder.mkdir()
+    save_file(tensors, folder / WEIGHTS_FILES[0], metadata={"format": "pt"})
+    (folder / CONFIG_FILE).write_text(json.dumps(settings))
+    return rank
+
+
+def target_modules(*adapters: Mapping[str, Factors]) -> list[str]:
+    return sorted({name.rpartition(".")[2] for factors in adapters for name in factors})

@@ -1,0 +1,90 @@
+"""The SDK class that serves a model. Each class reads only some of config.json, and would compute
+another model if one of the other settings were in force, so those are refused here."""
+
+import json
+from typing import Any, NamedTuple
+
+from vllm_lora import checks
+from vllm_lora.models import Attention, Rotary
+from vllm_lora.models.causal_lm import CausalLM
+from vllm_lora.models.info import ModelInfo
+from vllm_lora.models.llama import LlamaForCausalLM
+from vllm_lora.models.mistral import MistralForCausalLM
+from vllm_lora.models.qwen2 import Qwen2ForCausalLM
+from vllm_lora.models.qwen3 import Qwen3ForCausalLM
+from vllm_lora_neuron.sdk import NXDI, TNX, nxdi_version
+from vllm_lora_neuron.settings import Settings
+
+_WINDOW, _BIASES, _HEAD_SIZE = "sliding_window", "biased projections", "head_dim"
+_ACTIVATION, _LLAMA3_ROPE, _OTHER_ROPE = "hidden_act", "llama3 rope_scaling", "rope_scaling"
+_ALL = {_WINDOW, _BIASES, _HEAD_SIZE, _ACTIVATION, _LLAMA3_ROPE, _OTHER_ROPE}
+# For each architecture: its family in the SDK, and the settings that this family computes.
+_FAMILIES: dict[str, dict[type[CausalLM], tuple[str, set[str]]]] = {
+    NXDI: {
+        LlamaForCausalLM: ("Llama", _ALL),
+        MistralForCausalLM: ("Llama", _ALL),  # NxDI's own Mistral gives its MLP no adapter ids.
+        Qwen2ForCausalLM: ("Qwen2", {_BIASES, _ACTIVATION}),
+        Qwen3ForCausalLM: ("Qwen3", {_HEAD_SIZE, _ACTIVATION}),
+    },
+    TNX: {
+        LlamaForCausalLM: ("Llama", {_LLAMA3_ROPE}),
+        MistralForCausalLM: ("Mistral", set()),  # Its window is one token too wide in a prompt.
+    },
+}
+# Keys that transformers ignores on these architectures, but the SDK would not.
+_STRAY_KEYS = "_name_or_path", "auto_map", "attention_chunk_size", "is_presharded_checkpoint"
+
+
+class Architecture(NamedTuple):
+    info: ModelInfo
+    family: str
+    hf_settings: dict[str, Any]  # What config.json must say for the SDK.
+
+
+def describe(info: ModelInfo, settings: Settings, max_model_len: int) -> Architecture:
+    families, name = _FAMILIES[settings.framework], info.files.name
+    if info.model_class not in families:
+        served = ", ".join(model_class.__name__ for model_class in families)
+        cause = f"{settings.framework} is not used for {info.model_class.__name__}, only {served}"
+        raise info.files.error(f"{cause}. Use device='cuda' or 'cpu'")
+    family, computed = families[info.model_class]
+    model, config = info.build(), info.hf_config
+    layers = list(model.layers_of(Attention).values())
+    # A window that no sequence can outgrow is no window.
+    windows = {a.window if a.window and a.window < max_model_len else None for a in layers}
+    [scaling] = (rotary.scaling for rotary in model.layers_of(Rotary).values())
+    in_force = {
+        _WINDOW: windows != {None},
+        _BIASES: any(part.has_bias for part in model.parts().values()),
+        _HEAD_SIZE: layers[0].q_size != config.hidden_size,
+        _ACTIVATION: config.hidden_act not in ("silu", "swish"),
+        _LLAMA3_ROPE: scaling == "llama3",
+        _OTHER_ROPE: scaling not in ("default", "llama3"),
+    }
+    if len(windows) > 1 or settings.draft:  # A draft's rejected tokens would spoil a window's ring.
+        computed = computed - {_WINDOW}
+    for setting in (s for s, is_set in in_force.items() if is_set and s not in computed):
+        advice = "Use device='cuda' or 'cpu'."
+        if setting == _WINDOW:
+            advice = f"Set max_model_len to {min(filter(None, windows))} or less."
+        checks.refuse(f"On {settings.framework}, the {setting} of {name!r}", advice)
+
+    hf_settings = json.loads(config.to_json_string(use_diff=False))
+    for key in _STRAY_KEYS:
+        hf_settings.pop(key, None)
+    if family in ("Llama", "Mistral"):
+        hf_settings.pop("layer_types", None)
+        hf_settings |= {"sliding_window": windows.pop(), "head_dim": layers[0].head_size}
+    return Architecture(info, family, hf_settings)
+
+
+def check_for_lora(architecture: Architecture, num_cores: int) -> None:
+    config = architecture.info.hf_config
+    has_biases = any(part.has_bias for part in architecture.info.build().parts().values())
+    if nxdi_version() < (0, 8) and (architecture.family != "Llama" or has_biases):
+        what = "LoRA on a Qwen model, or on one with biased projections,"
+        checks.refuse(f"In {NXDI} 0.7, {what}", "Upgrade it to 0.8 or 0.9.")
+    # Otherwise NxDI pads the model's heads, but not the adapters' to match.
+    if config.num_attention_heads % num_cores:
+        wanted = f"a divisor of the model's {config.num_attention_heads} attention heads, for LoRA"
+        checks.reject("tensor_parallel_size", num_cores, wanted)

@@ -1,0 +1,90 @@
+"""Folders that take minutes to make, kept on disk under a digest of all that shapes them."""
+
+import hashlib
+import json
+import os
+import re
+import shutil
+import tempfile
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from vllm_lora.exceptions import VLLMValidationError
+
+_ROOT_VARIABLE = "NEURON_COMPILED_ARTIFACTS"
+_LAYOUT = 1  # Raise it when the same description would lead to other files.
+
+
+class Cache:
+    """An entry appears whole or not at all, so processes may share the folder."""
+
+    def __init__(self) -> None:
+        default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "vllm-lora", "neuron")
+        self.root = Path(os.environ.get(_ROOT_VARIABLE) or default).expanduser().absolute()
+        self._digests: dict[Path, str] = {}
+
+    def entry(self, description: Any, proof: str, build: Callable[[Path], None]) -> Path:
+        """The folder for `description`. If it lacks the file `proof`, `build` fills it anew."""
+        text = json.dumps([_LAYOUT, description], sort_keys=True, default=_as_json)
+        folder = self.root / hashlib.sha256(text.encode()).hexdigest()[:32]
+        if (folder / proof).is_file():
+            return folder
+        with self._scratch() as scratch:
+            draft = Path(scratch, "new")
+            draft.mkdir()
+            build(draft)
+            if not (draft / proof).is_file():
+                raise RuntimeError(f"The Neuron SDK reported no error, but wrote no {proof}.")
+            _flush(draft)
+            if folder.is_dir() and not (folder / proof).is_file():  # Damaged from outside.
+                shutil.rmtree(folder, ignore_errors=True)
+            try:
+                draft.rename(folder)
+            except OSError:
+                if not (folder / proof).is_file():  # If it is there, another process was quicker.
+                    raise
+        return folder
+
+    def digests(self, paths: Iterable[Path]) -> list[str]:
+        """Of the files' contents, so that a copy on another machine finds the same entries."""
+        paths = list(paths)
+        new = [path for path in paths if path not in self._digests]
+        with ThreadPoolExecutor() as pool:
+            self._digests.update(zip(new, pool.map(_digest, new), strict=True))
+        return [self._digests[path] for path in paths]
+
+    def _scratch(self) -> tempfile.TemporaryDirectory[str]:
+        try:
+            self.root.mkdir(parents=True, exist_ok=True)
+            return tempfile.TemporaryDirectory(prefix="partial-", dir=self.root)
+        except OSError as error:
+            raise VLLMValidationError(
+                f"Cannot write to the cache of compiled models ({error}). Set {_ROOT_VARIABLE} to "
+                "a folder that can be written.",
+                parameter=_ROOT_VARIABLE,
+            ) from error
+
+
+def _digest(path: Path) -> str:
+    real = path.resolve()
+    if real.parent.name == "blobs" and re.fullmatch("[0-9a-f]{64}", real.name):
+        return real.name  # The Hub's cache names a large file by this very digest.
+    with real.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _flush(folder: Path) -> None:
+    """Otherwise a power cut could leave the rename done and the files empty."""
+    for path in filter(Path.is_file, folder.rglob("*")):
+        with path.open("rb") as file:
+            os.fsync(file.fileno())
+
+
+def _as_json(value: Any) -> Any:
+    """Overrides may hold the SDK's own config objects."""
+    if isinstance(value, set | frozenset):
+        return sorted(value, key=repr)
+    is_plain_object = hasattr(value, "__dict__") and type(value).__repr__ is object.__repr__
+    return [type(value).__name__, vars(value)] if is_plain_object else repr(value)

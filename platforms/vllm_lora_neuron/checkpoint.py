@@ -1,0 +1,115 @@
+"""The model folder that the SDK reads: our config.json, and links to the weights.
+
+An adapter that changes the embedding or the head gets its own rows in both, after the model's.
+"""
+
+import json
+import math
+from collections.abc import Mapping
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from safetensors import safe_open
+from safetensors.torch import save_file
+
+from vllm_lora.lora.base_weights import BaseWeights
+from vllm_lora.models.changes import HEAD
+from vllm_lora.models.checkpoint import Checkpoint
+from vllm_lora_neuron.architecture import Architecture
+from vllm_lora_neuron.cache import Cache
+from vllm_lora_neuron.conversion import EMBEDDING, Tables
+
+_TABLE_NAMES = f"{EMBEDDING}.weight", f"{HEAD}.weight"
+_ALL_SPELLINGS = {*_TABLE_NAMES, "embed_tokens.weight"}
+_SHARD_BYTES = 2**31  # Bounds the memory that copying takes.
+_METADATA = {"format": "pt"}
+
+
+class StagedModel(NamedTuple):
+    folder: Path
+    family: str
+    hf_settings: dict[str, object]
+    sources: list[Path]  # The model's own weight files.
+    # By adapter, and None for all that have no tables: where its tokens lie among the SDK's.
+    vocabularies: dict[str | None, slice]
+
+
+def stage_model(
+    folder: Path,
+    architecture: Architecture,
+    tables: Mapping[str, Tables],
+    dtype: torch.dtype,
+    cache: Cache,
+) -> StagedModel:
+    info, model = architecture.info, architecture.info.build()
+    base, checkpoint = BaseWeights(model, info.files), Checkpoint(info.files, model.backbone)
+    _check_tensors(architecture, checkpoint)
+    sources = sorted({stored.path for stored in info.files.tensors.values()})
+    folder.mkdir()
+    vocabularies: dict[str | None, slice] = {None: slice(0, info.vocab_size)}
+    size, is_tied, files = info.vocab_size, base.is_tied, sources
+    for digest, own in tables.items():
+        vocabularies[digest] = slice(size, size := size + len(own.head))
+    # The SDK fills a tied head from the embedding, but not the other way round.
+    if tables or _TABLE_NAMES[0] not in checkpoint:
+        first = Tables(*(base.weight((name,)).to(dtype) for name in (EMBEDDING, HEAD)))
+        joined = map(torch.cat, zip(first, *tables.values(), strict=True))
+        path, is_tied = folder / "tables.safetensors", False
+        save_file(dict(zip(_TABLE_NAMES, joined, strict=True)), path, _METADATA)
+        files = [path, *(file for source in sources for file in _without_tables(source, cache))]
+    _link(folder, files)
+    hf_settings = architecture.hf_settings | {"vocab_size": size, "tie_word_embeddings": is_tied}
+    (folder / "config.json").write_text(json.dumps(hf_settings))
+    return StagedModel(folder, architecture.family, hf_settings, sources, vocabularies)
+
+
+def _check_tensors(architecture: Architecture, checkpoint: Checkpoint) -> None:
+    """From the headers. The SDK would find a fault only after compiling, or not at all."""
+    model = architecture.info.build()
+    shapes = {}
+    for name, part in model.parts().items():
+        shapes[f"{name}.weight"] = part.weight_shape
+        if part.has_bias:
+            shapes[f"{name}.bias"] = (part.out_features,)
+    if model.lm_head.tied:  # Either name may hold the shared matrix.
+        for name in [name for name in _TABLE_NAMES[::-1] if name not in checkpoint][:1]:
+            del shapes[name]
+    for name, shape in shapes.items():
+        checkpoint.check(name, shape)
+
+
+def _without_tables(source: Path, cache: Cache) -> list[Path]:
+    """NxDI reads each file whole, and refuses a name that two of them hold."""
+    if not _ALL_SPELLINGS & set(_names_in(source)):
+        return [source]
+    description = "without tables", cache.digests([source])
+    entry = cache.entry(description, "complete", partial(_copy_without_tables, source))
+    return sorted(entry.glob("*.safetensors"))
+
+
+def _copy_without_tables(source: Path, folder: Path) -> None:
+    names = [name for name in _names_in(source) if name not in _ALL_SPELLINGS]
+    num_shards = min(math.ceil(source.stat().st_size / _SHARD_BYTES), len(names))
+    for index in range(num_shards):
+        with safe_open(source, "pt") as file:
+            tensors = {name: file.get_tensor(name) for name in names[index::num_shards]}
+            save_file(tensors, folder / f"{index}.safetensors", _METADATA)
+    (folder / "complete").touch()
+
+
+def _link(folder: Path, files: list[Path]) -> None:
+    weight_map: dict[str, str] = {}
+    for index, file in enumerate(files):
+        link = folder / f"model-{index:05}.safetensors"
+        link.symlink_to(file)
+        weight_map |= dict.fromkeys(_names_in(file), link.name)
+    metadata = {"total_size": sum(file.stat().st_size for file in files)}
+    index_text = json.dumps({"metadata": metadata, "weight_map": weight_map})
+    (folder / "model.safetensors.index.json").write_text(index_text)
+
+
+def _names_in(path: Path) -> list[str]:
+    with safe_open(path, "pt") as file:
+        return list(file.keys())

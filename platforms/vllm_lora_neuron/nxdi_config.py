@@ -1,0 +1,68 @@
+"""The keywords of NxDI's NeuronConfig: our defaults, under the user's overrides."""
+
+import math
+from typing import Any
+
+import torch
+
+from vllm_lora import checks
+from vllm_lora_neuron.settings import Settings, samples_on_host_only
+
+_GLOBAL_TOP_K = 256
+_LENGTH_STEP = 128  # NxDI tiles a speculating model's KV cache only in whole steps of this.
+
+
+def length_keywords(settings: Settings, max_model_len: int) -> dict[str, int]:
+    """Raises `ValueError` if the overrides leave less room than `max_model_len` promises."""
+    # Even a sequence's last step computes all of a draft's tokens.
+    spare = settings.draft.num_tokens if settings.draft else 0
+    needed, overrides = max_model_len + spare, settings.overrides
+    given = {key: overrides.get(key) for key in ("seq_len", "max_length")}
+    given["token_generation_buckets"] = max(overrides.get("token_generation_buckets") or [0])
+    for key, length in given.items():
+        if length and length < needed:
+            wanted = f"at most {length - spare}, given override_neuron_config[{key!r}]"
+            checks.reject("max_model_len", max_model_len, wanted)
+    seq_len = -(-needed // _LENGTH_STEP) * _LENGTH_STEP if spare else needed
+    return {"seq_len": seq_len, "max_context_length": max_model_len}
+
+
+def neuron_keywords(
+    settings: Settings, max_model_len: int, dtype: torch.dtype, vocab_size: int, has_tables: bool
+) -> dict[str, Any]:
+    keywords: dict[str, Any] = {
+        "tp_degree": settings.num_cores,
+        "batch_size": settings.num_slots,
+        "ctx_batch_size": 1,
+        "is_continuous_batching": True,
+        "enable_bucketing": True,
+        "padding_side": "right",
+        "torch_dtype": dtype,
+        **length_keywords(settings, max_model_len),
+        **settings.overrides,
+    }
+    if settings.draft:
+        keywords |= {
+            "enable_fused_speculation": True,
+            "speculation_length": settings.draft.num_tokens,
+        }
+    # The device's sampler would choose among all adapters' tables at once.
+    if has_tables or samples_on_host_only(settings.overrides):
+        return keywords | {"on_device_sampling_config": None, "output_logits": False}
+    own = keywords.get("on_device_sampling_config", {})
+    sampling = {"dynamic": True, "global_topk": min(_GLOBAL_TOP_K, vocab_size)}
+    sampling |= own if isinstance(own, dict) else vars(own)
+    checks.integer("global_topk", sampling["global_topk"], 1, vocab_size)
+    if settings.draft:  # NxDI verifies a draft's tokens greedily.
+        sampling |= {"dynamic": False, "do_sample": False}
+        keywords["output_logits"] = False
+    return keywords | {"on_device_sampling_config": sampling}
+
+
+def prefill_buckets(neuron_config: Any) -> list[int]:
+    """The widths that prompts are padded to, as NxDI chooses them."""
+    longest = neuron_config.max_context_length
+    if not neuron_config.enable_bucketing:
+        return [longest]
+    powers = [2**exponent for exponent in range(7, round(math.log2(longest)))]
+    return neuron_config.context_encoding_buckets or [*powers, longest]

@@ -1,0 +1,148 @@
+"""The SDK computes the model that transformers does, or the model is refused."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests.families import WINDOW, rewrite_weights, save_family
+from tests.support import Oracle, edit_json, save_adapter, save_model
+from tests_neuron.support import BOTH, check_traffic, start
+
+NO_WINDOW = {"use_sliding_window": False}
+LLAMA3 = {
+    "rope_type": "llama3",
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 32,
+}
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
+
+
+def save(family, folder, settings):
+    """RoPE goes in as checkpoints spell it, whichever transformers is installed."""
+    rope = {key: value for key, value in settings.items() if key.startswith("rope")}
+    model = save_family(family, folder, **{k: v for k, v in settings.items() if k not in rope})
+    if rope:
+        path = Path(model, "config.json")
+        config = json.loads(path.read_text())
+        config.pop("rope_parameters", None)
+        path.write_text(json.dumps(config | {"rope_theta": 10000.0} | rope))
+    return model
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("llama", {"tie_word_embeddings": True, "rope_scaling": LLAMA3, "rope_theta": 500.0}),
+        ("llama", {"attention_bias": True, "mlp_bias": True, "head_dim": 20}),
+        ("llama", {"rope_scaling": YARN, "hidden_act": "gelu"}),
+        ("llama", {"sliding_window": 4}),  # transformers ignores it there.
+        ("mistral", {}),
+        ("qwen2", NO_WINDOW),
+        ("qwen2", {"sliding_window": 64}),
+        ("qwen3", NO_WINDOW | {"tie_word_embeddings": True}),
+    ],
+)
+def test_each_family_on_nxdi(nxdi, tmp_path, family, settings):
+    model = save(family, tmp_path / "model", settings)
+    adapters = [save_adapter(model, tmp_path / "adapter")]
+    oracle = Oracle(model)
+    if family == "llama" and "sliding_window" in settings:
+        oracle = Oracle(save_model(tmp_path / "same weights"))
+    check_traffic(start(model, adapters, BOTH), oracle, adapters, scored=True)
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("llama", {}),
+        ("llama", {"tie_word_embeddings": True, "rope_scaling": LLAMA3}),
+        ("mistral", {"rope_theta": 500.0, "sliding_window": 64}),
+    ],
+)
+def test_each_family_on_transformers_neuronx(tnx, tmp_path, family, settings):
+    model = save(family, tmp_path, settings)
+    check_traffic(start(model, tensor_parallel_size=2), Oracle(model), [], scored=True)
+
+
+@pytest.mark.parametrize(
+    ("framework", "family", "settings", "cause"),
+    [
+        ("nxdi", "phi", {}, "not used for PhiForCausalLM, only LlamaForCausalLM"),
+        ("nxdi", "qwen2", {}, f"sliding_window.*max_model_len to {WINDOW} or less"),
+        ("nxdi", "qwen2", NO_WINDOW | {"rope_scaling": YARN}, "rope_scaling"),
+        ("nxdi", "qwen2", NO_WINDOW | {"head_dim": 20}, "head_dim"),
+        ("nxdi", "qwen3", NO_WINDOW | {"attention_bias": True}, "biased projections"),
+        ("tnx", "qwen2", NO_WINDOW, "not used for Qwen2ForCausalLM"),
+        ("tnx", "llama", {"mlp_bias": True}, "biased projections"),
+        ("tnx", "llama", {"hidden_act": "gelu"}, "hidden_act"),
+        ("tnx", "llama", {"head_dim": 20}, "head_dim"),
+        ("tnx", "mistral", {"rope_scaling": LLAMA3, "sliding_window": None}, "rope_scaling"),
+        ("tnx", "mistral", {}, "sliding_window"),
+    ],
+)
+def test_what_the_sdk_would_ignore_is_refused_without_the_weights(
+    request, tmp_path, framework, family, settings, cause
+):
+    request.getfixturevalue(framework)
+    model = save(family, tmp_path, settings)
+    Path(model, "model.safetensors").unlink()
+    with pytest.raises(ValueError, match=cause):
+        start(model)
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"), [("qwen3", NO_WINDOW), ("llama", {"attention_bias": True})]
+)
+def test_some_models_take_lora_from_0_8(nxdi, tmp_path, family, settings):
+    nxdi.__version__, model = "0.7.0", save(family, tmp_path / "model", settings)
+    with pytest.raises(ValueError, match=r"Upgrade it to 0\.8"):
+        start(model, [save_adapter(model, tmp_path / "adapter")])
+    check_traffic(start(model), Oracle(model), [])
+
+
+def test_lora_needs_whole_heads_on_each_core(nxdi, model, adapters, oracle):
+    with pytest.raises(ValueError, match="divisor of the model's 6 attention heads"):
+        start(model, adapters, tensor_parallel_size=4)
+    check_traffic(start(model, tensor_parallel_size=4), oracle, [])
+
+
+@pytest.mark.parametrize("framework", ["nxdi", "tnx"])
+def test_hf_overrides_reach_the_sdk(request, model, tmp_path, framework):
+    request.getfixturevalue(framework)
+    expected = Oracle(save("llama", tmp_path, {"rope_theta": 50.0}))
+    check_traffic(start(model, hf_overrides={"rope_theta": 50.0}), expected, [])
+
+
+@pytest.mark.parametrize("framework", ["nxdi", "tnx"])
+@pytest.mark.parametrize("saved", ["the head alone", "a different head", "a BOM"])
+def test_checkpoints_as_they_are_saved(request, tmp_path, framework, saved):
+    request.getfixturevalue(framework)
+    model = save_model(tmp_path, tie_word_embeddings=saved == "the head alone")
+    oracle, config = Oracle(model), tmp_path / "config.json"
+    oracle.model()
+    if saved == "the head alone":
+        renamed = {"model.embed_tokens.weight": "lm_head.weight"}
+        rewrite_weights(model, lambda weights: {renamed.get(k, k): v for k, v in weights.items()})
+    elif saved == "a different head":
+        edit_json(config, tie_word_embeddings=True)
+    else:
+        config.write_text(config.read_text(), "utf-8-sig")
+    check_traffic(start(model), oracle, [])
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (lambda w: {k: v for k, v in w.items() if "1.mlp.up" not in k}, "has no tensor"),
+        (lambda w: w | {"lm_head.weight": torch.ones(3, 72)}, "config.json implies"),
+    ],
+)
+def test_a_bad_checkpoint_is_found_before_the_compile(built, tmp_path, change, cause):
+    rewrite_weights(model := save_model(tmp_path / "model"), change)
+    with pytest.raises(ValueError, match=cause):
+        start(model)
+    assert not built
