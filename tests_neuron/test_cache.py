@@ -84,19 +84,23 @@ def test_a_compile_that_breaks_off_leaves_nothing(built, monkeypatch, model, tmp
     assert "BASE_COMPILE_WORK_DIR" not in os.environ
 
 
-def test_a_damaged_entry_is_compiled_again(built, model, oracle):
-    start(model)
-    Path(built[0].loaded_from, "model.pt").unlink()
-    check_traffic(start(model), oracle, [])
+@pytest.mark.parametrize("damage", [Path.unlink, lambda path: path.write_text("")])
+@pytest.mark.parametrize("pattern", ["model.pt", "*.safetensors", "manifest.json"])
+def test_a_damaged_entry_is_made_again(built, model, oracle, tmp_path, damage, pattern):
+    adapters = [save_adapter(model, tmp_path / "adapter", target_modules=["q_proj", "lm_head"])]
+    start(model, adapters, SHARDED)
+    for path in (tmp_path / "cache").rglob(pattern):
+        damage(path)
+    check_traffic(start(model, adapters, SHARDED), oracle, adapters)
     assert built[1].compiled_to and built[1].loaded_from == built[0].loaded_from
 
 
 def test_of_two_that_build_at_once_the_first_to_finish_wins():
     def slow(folder):
         (folder / "proof").write_text("slow")
-        Cache().entry("same", "proof", lambda other: (other / "proof").write_text("quick"))
+        Cache().entry("same", lambda other: (other / "proof").write_text("quick"))
 
-    entry = Cache().entry("same", "proof", slow)
+    entry = Cache().entry("same", slow)
     assert (entry / "proof").read_text() == "quick"
     assert list(entry.parent.iterdir()) == [entry]
 

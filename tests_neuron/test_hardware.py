@@ -4,6 +4,7 @@ from importlib.util import find_spec
 
 import pytest
 
+from tests.features import EMBED, HEAD, on
 from tests.support import Oracle, save_adapter, save_model
 from tests_neuron.support import BOTH, check_traffic, start
 from vllm_lora_neuron.platform import has_device
@@ -25,18 +26,18 @@ SIZES = {  # Round ones, as the compiler meets in real models.
 
 
 @pytest.mark.parametrize(
-    ("targets", "overrides"),
+    ("settings", "overrides"),
     [
-        pytest.param(["all-linear"], None, id="one adapter"),
-        pytest.param(["all-linear", ["q_proj", "v_proj"]], BOTH, id="several adapters"),
-        pytest.param(["all-linear", ["v_proj", "embed_tokens", "lm_head"]], BOTH, id="with tables"),
+        pytest.param([{}], None, id="one adapter"),
+        pytest.param([{}, on("v_proj")], BOTH, id="several adapters"),
+        pytest.param([{}, on(EMBED, HEAD, vocab_size=1025)], BOTH, id="with tables"),
     ],
 )
-def test_adapters_on_a_device(tmp_path, targets, overrides):
+def test_adapters_on_a_device(tmp_path, settings, overrides):
     model = save_model(tmp_path / "model", **SIZES)
     adapters = [
-        save_adapter(model, tmp_path / str(seed), seed, r=8 << seed, target_modules=own)
-        for seed, own in enumerate(targets)
+        save_adapter(model, tmp_path / str(seed), seed, r=8 << seed, **own)
+        for seed, own in enumerate(settings)
     ]
     llm = start(model, adapters, overrides, tensor_parallel_size=2, max_model_len=128)
     check_traffic(llm, Oracle(model), adapters, scored=overrides is not None)

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from tests.families import WINDOW, rewrite_weights, save_family
-from tests.support import Oracle, edit_json, save_adapter, save_model
-from tests_neuron.support import BOTH, check_traffic, start
+from tests.support import Oracle, edit_json, random_prompts, save_adapter, save_model
+from tests_neuron.support import BOTH, check_tokens, check_traffic, start, unscored
 
 NO_WINDOW = {"use_sliding_window": False}
 LLAMA3 = {
@@ -40,6 +40,7 @@ def save(family, folder, settings):
         ("llama", {"attention_bias": True, "mlp_bias": True, "head_dim": 20}),
         ("llama", {"rope_scaling": YARN, "hidden_act": "gelu"}),
         ("llama", {"sliding_window": 4}),  # transformers ignores it there.
+        ("llama", {"pad_token_id": -1}),
         ("mistral", {}),
         ("qwen2", NO_WINDOW),
         ("qwen2", {"sliding_window": 64}),
@@ -104,10 +105,30 @@ def test_some_models_take_lora_from_0_8(nxdi, tmp_path, family, settings):
     check_traffic(start(model), Oracle(model), [])
 
 
-def test_lora_needs_whole_heads_on_each_core(nxdi, model, adapters, oracle):
+def test_heads_must_suit_the_cores(nxdi, model, adapters, oracle):
+    with pytest.raises(ValueError, match="a multiple of the 2 key and value heads"):
+        start(model, tensor_parallel_size=3)
     with pytest.raises(ValueError, match="divisor of the model's 6 attention heads"):
         start(model, adapters, tensor_parallel_size=4)
     check_traffic(start(model, tensor_parallel_size=4), oracle, [])
+
+
+def test_sharding_that_only_some_targets_bear(nxdi, model, adapters, oracle):
+    everywhere, on_q_and_v = adapters[:1], adapters[1:2]
+    split = {"overrides": {"sequence_parallel_enabled": True}, "tensor_parallel_size": 2}
+    for cause, settings in ("sequence_par", split), ("intermediate", {"tensor_parallel_size": 6}):
+        with pytest.raises(ValueError, match=cause):
+            start(model, everywhere, **settings)
+        check_traffic(start(model, on_q_and_v, **settings), oracle, on_q_and_v)
+
+
+def test_a_window_wider_than_the_default_buckets(built, tmp_path):
+    model = save_family("mistral", tmp_path / "m", sliding_window=200, max_position_embeddings=4096)
+    outputs = start(model, max_model_len=4096).generate(random_prompts([1, 195, 300]), unscored())
+    check_tokens(Oracle(model), outputs, [None] * 3)
+    assert built[0].neuron_config.context_encoding_buckets == [256, 512, 1024, 2048, 4096]
+    with pytest.raises(ValueError, match=r"at least the model's sliding_window \(200\)"):
+        start(model, overrides={"max_context_length": 128}, max_model_len=4096)
 
 
 @pytest.mark.parametrize("framework", ["nxdi", "tnx"])

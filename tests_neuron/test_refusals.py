@@ -133,6 +133,8 @@ def test_auto_takes_neuron_only_where_there_is_a_device(built, monkeypatch, mode
         "attn_block_tkg_nki_kernel_enabled",
         "attn_block_cte_nki_kernel_enabled",
         "quantized",
+        "kv_quant_config",
+        "activation_quantization_type",
         "mlp_cp_degree",
     ],
 )
@@ -165,6 +167,8 @@ def test_overrides_that_bypass_lora(key):
         ("context_encoding_buckets", 128),
         ("token_generation_buckets", [0]),
         ("on_device_sampling_config", "greedy"),
+        ("on_device_sampling_config", []),
+        ("quantized_checkpoints_path", 5),
     ],
 )
 def test_overrides_that_the_engine_cannot_follow(key, value):

@@ -5,7 +5,7 @@ from collections import Counter
 import pytest
 import torch
 
-from tests.support import random_prompts, tokens_of
+from tests.support import VOCAB_SIZE, greedy, random_prompts, save_adapter, tokens_of
 from tests_neuron.support import BOTH, HOST, by_name, check_tokens, start, unscored
 from vllm_lora import LLM, SamplingParams
 
@@ -66,6 +66,7 @@ def test_prompt_logprobs_are_refused(nxdi, model, overrides):
         ({"top_k": 256}, [256, 1, 1], [256, 1, 1]),
         # The device is inexact for these, so the host takes them if it can.
         ({"top_k": 5, "top_p": 0.5}, [5, 0.5, 1], [1, 1, 1]),
+        ({"top_k": 5, "top_p": 1e-50}, [5, pytest.approx(1e-30, abs=1e-35), 1], [1, 1, 1]),
         ({"top_k": -1}, [256, 1, 1], [1, 1, 1]),
         ({}, [256, 1, 1], [1, 1, 1]),
     ],
@@ -97,3 +98,17 @@ def test_a_sampler_that_is_not_dynamic_serves_greedy_requests_only(nxdi, model, 
     check_tokens(oracle, llm.generate("the fox", unscored()), [None])
     with pytest.raises(ValueError, match="temperature is beyond"):
         llm.generate("the fox", SamplingParams(top_k=5))
+
+
+@pytest.mark.parametrize("added", [0, 1, 4])
+@pytest.mark.parametrize("num_cores", [2, 6])
+def test_the_last_tokens_survive_a_vocabulary_that_the_cores_do_not_divide(
+    nxdi, model, oracle, tmp_path, added, num_cores
+):
+    settings = {"vocab_size": VOCAB_SIZE + added, "target_modules": ["embed_tokens", "lm_head"]}
+    adapters = [save_adapter(model, tmp_path / "adapter", **settings)] if added else []
+    llm = start(model, adapters, HOST, tensor_parallel_size=num_cores)
+    chosen, params = adapters or [None], greedy(2, logit_bias={VOCAB_SIZE + added - 1: 100})
+    outputs = llm.generate("a", params, lora_request=by_name(chosen))
+    assert tokens_of(outputs) == [[VOCAB_SIZE + added - 1] * 2]
+    oracle.check(outputs, chosen, is_greedy=False)

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests.families import rewrite_weights, save_family
-from tests.support import random_prompts, save_model
+from tests.support import Oracle, random_prompts, save_model
 from tests_neuron.support import check_tokens, check_traffic, start, unscored
 from vllm_lora import SamplingParams
 
@@ -55,11 +55,17 @@ def test_stops_and_limits_inside_an_accepted_run(nxdi, model, oracle):
         assert stopped.outputs[0].token_ids == tokens[: tokens.index(tokens[count]) + 1]
 
 
-def test_older_arguments_and_a_draft_of_another_family(nxdi, model, oracle, tmp_path):
-    draft = save_family("qwen3", tmp_path, use_sliding_window=False)
+def test_older_arguments_and_a_draft_of_another_family(nxdi, model, tmp_path):
+    qwen = save_family("qwen3", tmp_path / "qwen", use_sliding_window=False)
     overrides = {"enable_fused_speculation": True}
-    llm = start(model, [], overrides, speculative_model=draft, num_speculative_tokens=3)
-    check_traffic(llm, oracle, [])
+    for target, draft in (model, qwen), (qwen, model):
+        llm = start(target, [], overrides, speculative_model=draft, num_speculative_tokens=3)
+        check_traffic(llm, Oracle(target), [])
+
+
+def test_a_later_engine_need_not_speculate(nxdi, model, adapters, oracle):
+    speculating(model, model)
+    check_traffic(start(model, adapters), oracle, adapters)
 
 
 def test_only_greedy_requests_are_served(nxdi, model, draft, oracle):

@@ -157,16 +157,20 @@ def test_each_class_honours_only_what_it_reads(start, tmp_path, family, cls, set
 
 
 def test_a_mixed_batch_equals_peft(start, oracle, adapters):
-    neuron = start(lora_config=lora(adapters, enable_base_model_only=True), tp_degree=2)
+    neuron = start(lora_config=lora(adapters, enable_base_model_only=True))
     chosen, indices = [adapters[2], None, adapters[0]], [3, 0, 1]
     assert neuron.lora_model_manager.convert_adapter_id_to_index(adapters[2].name) == 3
     output = call(neuron, padded(PROMPTS), [0, 1, 2], indices)
     assert all(matches(output, oracle, PROMPTS, chosen))
-    assert output.logits.shape == (3, 1, VOCAB_SIZE + 1)
-    assert (output.logits[..., -1] < -1e38).all()
     output = call(neuron, last(extended(PROMPTS)), [0, 1, 2], [2, 2, 2])  # Decode ignores these.
     assert all(matches(output, oracle, extended(PROMPTS), chosen))
     assert [c["adapter_ids"].tolist() for c in neuron.calls] == [indices, [2, 2, 2]]
+
+
+def test_with_no_sampler_the_mask_for_padding_falls_on_real_tokens(start):
+    logits = call(start(tp_degree=2), padded(PROMPTS), [0, 1, 2]).logits
+    assert logits.shape == (3, 1, VOCAB_SIZE)
+    assert (logits[0, 0] < -1e30).nonzero().flatten().tolist() == [VOCAB_SIZE - 1]
 
 
 def test_weights_are_rounded_to_the_dtype(start, oracle, tmp_path):

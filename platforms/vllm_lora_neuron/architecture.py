@@ -31,8 +31,8 @@ _FAMILIES: dict[str, dict[type[CausalLM], tuple[str, set[str]]]] = {
         MistralForCausalLM: ("Mistral", set()),  # Its window is one token too wide in a prompt.
     },
 }
-# Keys that transformers ignores on these architectures, but the SDK would not.
-_STRAY_KEYS = "_name_or_path", "auto_map", "attention_chunk_size", "is_presharded_checkpoint"
+# Keys that say nothing more about these models, but could mislead the SDK.
+_STRAY_KEYS = "_name_or_path", "auto_map", "attention_chunk_size", "layer_types"
 
 
 class Architecture(NamedTuple):
@@ -68,13 +68,18 @@ def describe(info: ModelInfo, settings: Settings, max_model_len: int) -> Archite
         if setting == _WINDOW:
             advice = f"Set max_model_len to {min(filter(None, windows))} or less."
         checks.refuse(f"On {settings.framework}, the {setting} of {name!r}", advice)
+    cores, kv_heads = settings.num_cores, layers[0].num_kv_heads
+    is_grouped = layers[0].kv_size < layers[0].q_size
+    # NxDI would give each head its own keys and values, and then fails to shard them.
+    if settings.framework == NXDI and is_grouped and kv_heads % cores and cores % kv_heads:
+        wanted = f"a divisor or a multiple of the {kv_heads} key and value heads of {name!r}"
+        checks.reject("tensor_parallel_size", cores, wanted)
 
     hf_settings = json.loads(config.to_json_string(use_diff=False))
+    hf_settings["pad_token_id"] = 0  # The SDK pads prompts with it, and some configs say -1.
     for key in _STRAY_KEYS:
         hf_settings.pop(key, None)
-    if family in ("Llama", "Mistral"):
-        hf_settings.pop("layer_types", None)
-        hf_settings |= {"sliding_window": windows.pop(), "head_dim": layers[0].head_size}
+    hf_settings |= {"sliding_window": windows.pop(), "head_dim": layers[0].head_size}
     return Architecture(info, family, hf_settings)
 
 
@@ -88,3 +93,15 @@ def check_for_lora(architecture: Architecture, num_cores: int) -> None:
     if config.num_attention_heads % num_cores:
         wanted = f"a divisor of the model's {config.num_attention_heads} attention heads, for LoRA"
         checks.reject("tensor_parallel_size", num_cores, wanted)
+
+
+def check_targets(architecture: Architecture, targets: list[str], settings: Settings) -> None:
+    """The ways of sharding that NxDI's LoRA layers fail under, but only after the compile."""
+    cores, width = settings.num_cores, architecture.info.hf_config.intermediate_size
+    if width % cores and {"gate_proj", "up_proj", "down_proj"} & set(targets):
+        wanted = f"a divisor of the model's intermediate_size ({width}), for LoRA on its MLP"
+        checks.reject("tensor_parallel_size", cores, wanted)
+    is_split = cores > 1 and settings.overrides.get("sequence_parallel_enabled")
+    if is_split and {"o_proj", "down_proj"} & set(targets):
+        name = "override_neuron_config['sequence_parallel_enabled']"
+        checks.refuse(f"{name} with LoRA on o_proj or down_proj", "Set it to False.")

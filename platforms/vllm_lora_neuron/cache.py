@@ -12,8 +12,10 @@ from pathlib import Path
 from typing import Any
 
 from vllm_lora.exceptions import VLLMValidationError
+from vllm_lora.models.files import read_json_object
 
 _ROOT_VARIABLE = "NEURON_COMPILED_ARTIFACTS"
+_MANIFEST = "manifest.json"
 _LAYOUT = 1  # Raise it when the same description would lead to other files.
 
 
@@ -25,25 +27,23 @@ class Cache:
         self.root = Path(os.environ.get(_ROOT_VARIABLE) or default).expanduser().absolute()
         self._digests: dict[Path, str] = {}
 
-    def entry(self, description: Any, proof: str, build: Callable[[Path], None]) -> Path:
-        """The folder for `description`. If it lacks the file `proof`, `build` fills it anew."""
+    def entry(self, description: Any, build: Callable[[Path], None]) -> Path:
+        """The folder for `description`. Unless it is there and whole, `build` fills it anew."""
         text = json.dumps([_LAYOUT, description], sort_keys=True, default=_as_json)
         folder = self.root / hashlib.sha256(text.encode()).hexdigest()[:32]
-        if (folder / proof).is_file():
+        if _is_whole(folder):
             return folder
         with self._scratch() as scratch:
             draft = Path(scratch, "new")
             draft.mkdir()
             build(draft)
-            if not (draft / proof).is_file():
-                raise RuntimeError(f"The Neuron SDK reported no error, but wrote no {proof}.")
-            _flush(draft)
-            if folder.is_dir() and not (folder / proof).is_file():  # Damaged from outside.
+            _seal(draft)
+            if folder.is_dir() and not _is_whole(folder):
                 shutil.rmtree(folder, ignore_errors=True)
             try:
                 draft.rename(folder)
             except OSError:
-                if not (folder / proof).is_file():  # If it is there, another process was quicker.
+                if not _is_whole(folder):  # If it is, another process was quicker.
                     raise
         return folder
 
@@ -75,11 +75,23 @@ def _digest(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def _flush(folder: Path) -> None:
-    """Otherwise a power cut could leave the rename done and the files empty."""
-    for path in filter(Path.is_file, folder.rglob("*")):
+def _seal(folder: Path) -> None:
+    """List the files, and flush them: a power cut could leave the rename done and them empty."""
+    files = [path for path in folder.rglob("*") if path.is_file()]
+    sizes = {str(path.relative_to(folder)): path.stat().st_size for path in files}
+    (folder / _MANIFEST).write_text(json.dumps(sizes))
+    for path in *files, folder / _MANIFEST:
         with path.open("rb") as file:
             os.fsync(file.fileno())
+
+
+def _is_whole(folder: Path) -> bool:
+    """People free disk space by deleting large files, and copies of the cache break off."""
+    try:
+        sizes = read_json_object(folder / _MANIFEST)
+        return all((folder / name).stat().st_size == size for name, size in sizes.items())
+    except (OSError, ValueError):
+        return False
 
 
 def _as_json(value: Any) -> Any:

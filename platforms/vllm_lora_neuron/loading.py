@@ -11,7 +11,7 @@ from vllm_lora.config import EngineConfig
 from vllm_lora.models.info import ModelInfo, describe_model
 from vllm_lora.runtime.weights import serving_type
 from vllm_lora_neuron.adapters import RegisteredAdapters, stage_adapter, target_modules
-from vllm_lora_neuron.architecture import Architecture, check_for_lora, describe
+from vllm_lora_neuron.architecture import Architecture, check_for_lora, check_targets, describe
 from vllm_lora_neuron.cache import Cache
 from vllm_lora_neuron.checkpoint import stage_model
 from vllm_lora_neuron.compiled import CompiledModel
@@ -19,7 +19,7 @@ from vllm_lora_neuron.conversion import Factors
 from vllm_lora_neuron.nxdi import NxdiModel, StagedLora
 from vllm_lora_neuron.nxdi_config import length_keywords
 from vllm_lora_neuron.sdk import TNX
-from vllm_lora_neuron.settings import Draft, Settings
+from vllm_lora_neuron.settings import Draft, Settings, samples_on_host_only
 from vllm_lora_neuron.tnx import TnxModel
 
 logger = logging.getLogger(__name__)
@@ -45,6 +45,7 @@ class Loader:
     def load(self, folder: Path) -> tuple[CompiledModel, dict[str | None, slice]]:
         """Stages files in `folder`. Returns the model, and its `StagedModel.vocabularies`."""
         converted, cache = self.adapters.hand_over() if self.adapters else {}, Cache()
+        lora = self._stage_lora(folder, {d: c.factors for d, c in converted.items() if c.factors})
         tables = {digest: own.tables for digest, own in converted.items() if own.tables}
         for digest, own in tables.items():
             logger.warning(
@@ -53,8 +54,15 @@ class Loader:
                 self._name_of(digest),
                 sum(table.nbytes for table in own) / 2**20,
             )
-        staged = stage_model(folder / "model", self._architecture, tables, self._dtype, cache)
-        lora = self._stage_lora(folder, {d: c.factors for d, c in converted.items() if c.factors})
+        # With no sampler, NxDI strips the rows that it padded the head with, and then masks as
+        # many real ones. So it must have none to add.
+        lacks_sampler = tables or samples_on_host_only(self.settings.overrides)
+        multiple = (
+            self.settings.num_cores if lacks_sampler and self.settings.framework != TNX else 1
+        )
+        staged = stage_model(
+            folder / "model", self._architecture, tables, self._dtype, cache, multiple
+        )
         del converted, tables  # The SDK is about to need the memory.
         common = self.settings, staged, self.max_model_len, self._dtype
         if self.settings.framework == TNX:
@@ -74,10 +82,12 @@ class Loader:
     def _stage_lora(self, root: Path, adapters: dict[str, dict[str, Factors]]) -> StagedLora | None:
         if not adapters:
             return None
+        targets = target_modules(*adapters.values())
+        check_targets(self._architecture, targets, self.settings)
         names = {digest: self._name_of(digest) for digest in adapters}
         rank = max(stage_adapter(root / digest, factors) for digest, factors in adapters.items())
         folders = {name: str(root / digest) for digest, name in names.items()}
-        return StagedLora(names, folders, rank, target_modules(*adapters.values()))
+        return StagedLora(names, folders, rank, targets)
 
     def _name_of(self, digest: str) -> str:
         assert self.adapters is not None

@@ -38,16 +38,12 @@ class NxdiModel:
         draft: StagedModel | None,
         cache: Cache,
     ) -> None:
-        vocab_size, has_tables = staged.vocabularies[None].stop, len(staged.vocabularies) > 1
-        keywords = nxdi_config.neuron_keywords(
-            settings, max_model_len, dtype, vocab_size, has_tables
-        )
+        keywords = nxdi_config.neuron_keywords(settings, staged, max_model_len, dtype)
         config = _configure(settings, staged, copy.deepcopy(keywords), lora, draft)
-        neuron_config = config.neuron_config
-        self.longest_prompt = max(nxdi_config.prefill_buckets(neuron_config))
+        self.longest_prompt = max(nxdi_config.prefill_buckets(keywords))
         # NxDI pads anything narrower with position 1, and would then read a pad token's logits.
         self.lone_token_width = self.longest_prompt
-        self.sampling = _router(neuron_config, vocab_size, has_draft=draft is not None)
+        self.sampling = _router(config.neuron_config, staged.vocabularies[None].stop, bool(draft))
 
         description = {
             "toolchain": toolchain.describe(),
@@ -56,10 +52,12 @@ class NxdiModel:
             "lora": lora and [list(lora.names), lora.rank, lora.target_modules],
             "quantised": cache.digests(_files_at(keywords.get("quantized_checkpoints_path"))),
         }
+        # A speculating model leaves its prefix on the class, which would rename our weights.
+        _model_class(staged)._FUSED_PREFIX = ""
         with toolchain.private_scratch():
             # Always with our config: one read back from the artifact would renumber the adapters.
             self._model = _model_class(staged)(str(staged.folder), config)
-            artifact = cache.entry(description, "model.pt", self._compile)
+            artifact = cache.entry(description, self._compile)
             logger.info("Loading the compiled model in %s.", artifact)
             self._model.load(str(artifact))
 
@@ -92,6 +90,8 @@ class NxdiModel:
     def _compile(self, folder: Path) -> None:
         logger.warning("Compiling the model for Neuron. It takes minutes, and is kept for reuse.")
         self._model.compile(str(folder))
+        if not (folder / "model.pt").is_file():
+            raise RuntimeError("NxD Inference reported no error, but wrote no model.pt.")
 
 
 def _configure(
@@ -119,10 +119,10 @@ def _configure(
         raise RuntimeError("This release of NxD Inference did not take the LoRA configuration.")
     config = _inference_config(staged, neuron_config)
     if draft:
-        if neuron_config.speculation_length in nxdi_config.prefill_buckets(neuron_config):
+        if neuron_config.speculation_length in nxdi_config.prefill_buckets(keywords):
             wanted = "different from every prefill bucket, or NxDI takes a prompt for a draft"
             checks.reject("num_speculative_tokens", neuron_config.speculation_length, wanted)
-        own = copy.deepcopy(neuron_config)
+        own = _model_class(draft).get_neuron_config_cls()(**copy.deepcopy(keywords))
         own.enable_fused_speculation, own.speculation_length = False, 0
         other_class = (
             {} if draft.family == staged.family else {"draft_model_cls": _model_class(draft)}

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 
 from vllm_lora import checks
+from vllm_lora_neuron import toolchain
+from vllm_lora_neuron.checkpoint import StagedModel
 from vllm_lora_neuron.settings import Settings, samples_on_host_only
 
 _GLOBAL_TOP_K = 256
@@ -28,8 +30,9 @@ def length_keywords(settings: Settings, max_model_len: int) -> dict[str, int]:
 
 
 def neuron_keywords(
-    settings: Settings, max_model_len: int, dtype: torch.dtype, vocab_size: int, has_tables: bool
+    settings: Settings, staged: StagedModel, max_model_len: int, dtype: torch.dtype
 ) -> dict[str, Any]:
+    vocab_size, has_tables = staged.vocabularies[None].stop, len(staged.vocabularies) > 1
     keywords: dict[str, Any] = {
         "tp_degree": settings.num_cores,
         "batch_size": settings.num_slots,
@@ -41,6 +44,8 @@ def neuron_keywords(
         **length_keywords(settings, max_model_len),
         **settings.overrides,
     }
+    if staged.window:
+        keywords = _fit_window(keywords, staged.window)
     if settings.draft:
         keywords |= {
             "enable_fused_speculation": True,
@@ -59,10 +64,21 @@ def neuron_keywords(
     return keywords | {"on_device_sampling_config": sampling}
 
 
-def prefill_buckets(neuron_config: Any) -> list[int]:
+def prefill_buckets(keywords: dict[str, Any]) -> list[int]:
     """The widths that prompts are padded to, as NxDI chooses them."""
-    longest = neuron_config.max_context_length
-    if not neuron_config.enable_bucketing:
+    longest = keywords["max_context_length"]
+    if not keywords["enable_bucketing"]:
         return [longest]
     powers = [2**exponent for exponent in range(7, round(math.log2(longest)))]
-    return neuron_config.context_encoding_buckets or [*powers, longest]
+    return keywords.get("context_encoding_buckets") or [*powers, longest]
+
+
+def _fit_window(keywords: dict[str, Any], window: int) -> dict[str, Any]:
+    """A prefill copies a whole window out of its bucket, however narrow that is."""
+    buckets = [width for width in prefill_buckets(keywords) if width >= window]
+    if not buckets:
+        wanted = f"at least the model's sliding_window ({window})"
+        checks.reject("The largest prefill bucket", max(prefill_buckets(keywords)), wanted)
+    # The first generation's attention kernel has no window.
+    kernel = {} if toolchain.chip() in ("trn2", "trn3") else {"attn_kernel_enabled": False}
+    return kernel | keywords | {"context_encoding_buckets": buckets}

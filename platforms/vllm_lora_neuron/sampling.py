@@ -10,6 +10,7 @@ logger = logging.getLogger(__name__)
 
 GREEDY = 1.0, 1.0, 1.0  # top_k, top_p and temperature. A temperature of 0 would be divided by.
 _MAX_TEMPERATURE = 100  # The device masks a logit with -3000, and then divides it.
+_MIN_TOP_P = 1e-30  # Still above 0 in float32, as the SDK demands.
 _ENABLE_HOST = "Start the engine with override_neuron_config={'output_logits': True}"
 # Those that the device's sampler lacks, each with its neutral value.
 _EDITS = {
@@ -64,7 +65,8 @@ class SamplingRouter:
         if _is_greedy(params):
             return GREEDY
         # To the device, a top_k of 0 or -1 means a uniform draw.
-        return min(self._top_k(params), self.device_top_k), params.top_p, params.temperature
+        top_k = min(self._top_k(params), self.device_top_k)
+        return top_k, max(params.top_p, _MIN_TOP_P), params.temperature
 
     def _beyond_the_device(self, params: SamplingParams) -> str | None:
         wanted = {name: getattr(params, name) != neutral for name, neutral in _EDITS.items()} | {

@@ -25,7 +25,7 @@ _OTHER_PROTOCOLS = re.compile(
 # kinds of parallelism make; and a quantised model does not give what PEFT gives.
 _BYPASSING_LORA = re.compile(
     "fused_qkv|(qkv|mlp|out_proj|attn_block|attn_tkg)_(.*_)?kernel_enabled|"
-    "quantized|quantized_mlp_kernel_enabled|kv_cache_quant|(cp|mlp_cp|attention_dp)_degree"
+    ".*quant.*|(cp|mlp_cp|attention_dp)_degree"
 )
 _BATCH_KEYS = "tkg_batch_size", "max_batch_size", "kv_cache_batch_size", "spec_batch_size"
 _LENGTH_KEYS = "seq_len", "max_length", "max_context_length"
@@ -151,6 +151,8 @@ def _check_overrides(settings: Settings, has_lora: bool) -> None:
         is_on = value not in (None, 1) if key.endswith("_degree") else value
         if has_lora and is_on and _BYPASSING_LORA.fullmatch(key):
             checks.refuse(f"{_named(key)} with LoRA", "Adapters would give wrong results under it.")
+        if key == "quantized_checkpoints_path" and not isinstance(value, str | os.PathLike | None):
+            _reject(key, value, "a path")
         if key in _LENGTH_KEYS:
             checks.integer(_named(key), value, 2)
         if key in _BUCKET_KEYS and value is not None:
@@ -159,7 +161,7 @@ def _check_overrides(settings: Settings, has_lora: bool) -> None:
             for length in value:
                 checks.integer(_named(key), length, 2)
     sampler = settings.overrides.get("on_device_sampling_config")
-    if sampler and not isinstance(sampler, dict) and not hasattr(sampler, "global_topk"):
+    if not (sampler in (None, False) or isinstance(sampler, dict) or hasattr(sampler, "dynamic")):
         _reject("on_device_sampling_config", sampler, "a dict, an OnDeviceSamplingConfig or None")
     if draft and samples_on_host_only(settings.overrides):
         checks.refuse("Speculative decoding without on-device sampling", "Leave that enabled.")

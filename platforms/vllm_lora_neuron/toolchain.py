@@ -33,7 +33,7 @@ def describe() -> dict[str, Any]:
     return {
         "versions": {NXDI: version_text(NXDI)} | {name: _version(name) for name in _PACKAGES},
         "variables": {name: v for name, v in os.environ.items() if _VARIABLES.fullmatch(name)},
-        "chip": os.environ.get("NEURON_PLATFORM_TARGET_OVERRIDE") or _chip(),
+        "chip": chip(),
     }
 
 
@@ -64,7 +64,9 @@ def _version(package: str) -> str | None:
         return None
 
 
-def _chip() -> str | None:
+def chip() -> str | None:
+    if target := os.environ.get("NEURON_PLATFORM_TARGET_OVERRIDE"):
+        return target
     try:
         from torch_neuronx.utils import get_platform_target
     except ImportError:

@@ -49,6 +49,7 @@ class NeuronBaseModel:
 
 class NeuronBaseForCausalLM:
     _model_cls, _config_cls = NeuronBaseModel, InferenceConfig
+    _FUSED_PREFIX = ""
 
     def __init__(self, model_path, config=None):
         self.model_path = model_path
@@ -137,6 +138,8 @@ class NeuronBaseForCausalLM:
         has_window = any(architecture.window for architecture in architectures.values())
         if has_window and self._prefill_buckets[-1] >= 4096 and nc.attn_kernel_enabled is not False:
             assert get_platform_target() != "trn1", "trn1's attention kernel has no sliding window"
+        window = architectures["target"].window or 0
+        require(self._prefill_buckets[0] >= window - 1, "a bucket is narrower than the window")
         if self._spec or nc.speculation_length:
             self._check_speculation(has_window)
         settings = dict(vars(nc))
@@ -158,6 +161,8 @@ class NeuronBaseForCausalLM:
         require(
             not (draft.enable_fused_speculation or draft.speculation_length), "draft speculates"
         )
+        draft_cls = self._spec.draft_model_cls or type(self)
+        require(type(draft) is draft_cls.get_neuron_config_cls(), "the draft has another attn_cls")
         require(draft.torch_dtype == nc.torch_dtype, "the draft has another dtype")
         has_kernel = nc.attn_block_tkg_nki_kernel_cascaded_attention
         assert has_kernel or not has_window, "speculation with a sliding window needs a kernel"
@@ -169,12 +174,16 @@ class NeuronBaseForCausalLM:
         modules = lora_serving._wrapped_modules(architecture, nc)
         unwired = [m for m in modules if m.endswith(self._model_cls.modules_without_adapter_ids())]
         require(not unwired, f"no adapter_ids reach {unwired}", TypeError)
+        if nc.sequence_parallel_enabled and nc.tp_degree > 1:
+            require(not any(m.endswith(("o_proj", "down_proj")) for m in modules), "rows differ")
         return modules
 
     def _read_weights(self):
         named = getattr(self.config, "_name_or_path", "")
         sources = {"target": (self.config, named if os.path.exists(named) else self.model_path)}
+        require(self._spec or not self._FUSED_PREFIX, "every weight has a prefix", KeyError)
         if self._spec:
+            type(self)._FUSED_PREFIX = "target_model"  # On the class, as in the SDK.
             sources["draft"] = self._spec.draft_config, self._spec.draft_model_path
         weights, dtype, lora = {}, self._nc.torch_dtype, self._nc.lora_config
         for role, architecture in self._architectures().items():
@@ -258,6 +267,7 @@ class NeuronBaseForCausalLM:
         width, largest = len(tokens), self._prefill_buckets[-1]
         require(width <= largest, f"{width} tokens exceed the largest bucket, {largest}")
         extra = next((size for size in self._prefill_buckets if size > width), largest) - width
+        require((self._config.pad_token_id or 0) >= 0, "the pad token has no row", IndexError)
         return tokens + [self._config.pad_token_id or 0] * extra, positions + [1] * extra
 
     def _prefill(self, slot, tokens, positions, adapter, is_alone):
@@ -315,6 +325,9 @@ class NeuronBaseForCausalLM:
     def _output(self, rows, params):
         nc, logits = self._nc, torch.stack(rows)
         padding = -logits.shape[1] % nc.tp_degree
+        if not nc.on_device_sampling_config:
+            # The head strips its own padding here, so the mask falls on the last real tokens.
+            logits = logits[:, : logits.shape[1] - padding]
         logits = F.pad(logits, (0, padding), value=torch.finfo(torch.float32).min)[:, None]
         if not nc.on_device_sampling_config:
             return SimpleNamespace(logits=logits, tokens=logits, hidden_states=logits)
