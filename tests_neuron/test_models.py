@@ -22,14 +22,14 @@ YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 
 
 
 def save(family, folder, settings):
-    """RoPE goes in as checkpoints spell it, whichever transformers is installed."""
-    rope = {key: value for key, value in settings.items() if key.startswith("rope")}
-    model = save_family(family, folder, **{k: v for k, v in settings.items() if k not in rope})
-    if rope:
+    """Some keys go in as checkpoints spell them, which not every transformers would save."""
+    raw = {key: value for key, value in settings.items() if key.startswith(("rope", "pad"))}
+    model = save_family(family, folder, **{k: v for k, v in settings.items() if k not in raw})
+    if raw:
         path = Path(model, "config.json")
         config = json.loads(path.read_text())
         config.pop("rope_parameters", None)
-        path.write_text(json.dumps(config | {"rope_theta": 10000.0} | rope))
+        path.write_text(json.dumps(config | {"rope_theta": 10000.0} | raw))
     return model
 
 

@@ -54,12 +54,7 @@ class Loader:
                 self._name_of(digest),
                 sum(table.nbytes for table in own) / 2**20,
             )
-        # With no sampler, NxDI strips the rows that it padded the head with, and then masks as
-        # many real ones. So it must have none to add.
-        lacks_sampler = tables or samples_on_host_only(self.settings.overrides)
-        multiple = (
-            self.settings.num_cores if lacks_sampler and self.settings.framework != TNX else 1
-        )
+        multiple = self._vocab_multiple(has_tables=bool(tables))
         staged = stage_model(
             folder / "model", self._architecture, tables, self._dtype, cache, multiple
         )
@@ -69,6 +64,12 @@ class Loader:
             return TnxModel(*common), staged.vocabularies
         draft = self._draft and stage_model(folder / "draft", self._draft, {}, self._dtype, cache)
         return NxdiModel(*common, lora, draft, cache), staged.vocabularies
+
+    def _vocab_multiple(self, has_tables: bool) -> int:
+        """With no sampler, NxDI strips the rows that it padded the head with, and then masks as
+        many real ones. So it must have none to add."""
+        lacks_sampler = has_tables or samples_on_host_only(self.settings.overrides)
+        return self.settings.num_cores if lacks_sampler and self.settings.framework != TNX else 1
 
     def _describe_draft(self, draft: Draft) -> Architecture:
         # Its context does not bind: past it, a draft only guesses worse.
