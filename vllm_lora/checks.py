@@ -2,6 +2,7 @@
 
 import math
 import numbers
+import os
 import reprlib
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any, NoReturn
@@ -70,6 +71,15 @@ def text(name: str, value: Any) -> str:
     except UnicodeEncodeError as error:
         reject(name, value, f"valid Unicode (character {error.start} is a lone surrogate)")
     return value
+
+
+def path_or_name(name: str, value: Any) -> str:
+    return os.fspath(value) if isinstance(value, os.PathLike) else text(name, value)
+
+
+def listed(names: list[str], most: int) -> str:
+    """For an error's text."""
+    return ", ".join(map(repr, names[:most])) + ", ..." * (len(names) > most)
 
 
 def _range(low: float, high: float) -> str:

@@ -7,10 +7,9 @@ from pathlib import Path
 
 import torch
 from safetensors.torch import save_file
-from torch.nn.functional import pad
 
 from vllm_lora.config import EngineConfig
-from vllm_lora.lora.base_weights import BaseWeights
+from vllm_lora.lora.derivation import resized
 from vllm_lora.lora.folder import CONFIG_FILE, WEIGHTS_FILES
 from vllm_lora.lora.loader import AdapterLoader, naming_the_adapter, readable_limit
 from vllm_lora.lora.request import LoRARequest
@@ -33,8 +32,12 @@ class RegisteredAdapters:
         self._converted: dict[str, Converted] = {}
         loader = AdapterLoader(model, config.model, config.lora, readable_limit())
         tokenizers = AdapterTokenizers(model)
-        converter = Converter(BaseWeights(model.build(), model.files), dtype, config.lora.max_rank)
+        converter = Converter(loader.base, dtype, config.lora.max_rank)
+        first_names: dict[str, str] = {}  # By path, so that each is read once.
         for name, path in config.lora.modules:
+            if (first := first_names.setdefault(path, name)) != name:
+                self.by_name[name] = self.by_name[first]
+                continue
             with naming_the_adapter(name, path), torch.autocast("cpu", enabled=False):
                 files = loader.locate(path)
                 fingerprint, contents = files.fingerprint(), loader.read(files)
@@ -73,9 +76,8 @@ def stage_adapter(folder: Path, factors: Mapping[str, Factors]) -> int:
     rank = -(-max(len(a) for a, _ in factors.values()) // _RANK_STEP) * _RANK_STEP
     tensors = {}
     for name, (a, b) in factors.items():
-        missing = rank - len(a)
-        tensors[f"base_model.model.{name}.lora_A.weight"] = pad(a, (0, 0, 0, missing)).contiguous()
-        tensors[f"base_model.model.{name}.lora_B.weight"] = pad(b, (0, missing)).contiguous()
+        tensors[f"base_model.model.{name}.lora_A.weight"] = resized(a, rank).contiguous()
+        tensors[f"base_model.model.{name}.lora_B.weight"] = resized(b.T, rank).T.contiguous()
     settings = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",

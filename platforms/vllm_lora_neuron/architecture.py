@@ -37,6 +37,7 @@ _STRAY_KEYS = "_name_or_path", "auto_map", "attention_chunk_size", "layer_types"
 
 class Architecture(NamedTuple):
     info: ModelInfo
+    model: CausalLM  # Its layers, with no weights.
     family: str
     hf_settings: dict[str, Any]  # What config.json must say for the SDK.
 
@@ -80,12 +81,12 @@ def describe(info: ModelInfo, settings: Settings, max_model_len: int) -> Archite
     for key in _STRAY_KEYS:
         hf_settings.pop(key, None)
     hf_settings |= {"sliding_window": windows.pop(), "head_dim": layers[0].head_size}
-    return Architecture(info, family, hf_settings)
+    return Architecture(info, model, family, hf_settings)
 
 
 def check_for_lora(architecture: Architecture, num_cores: int) -> None:
     config = architecture.info.hf_config
-    has_biases = any(part.has_bias for part in architecture.info.build().parts().values())
+    has_biases = any(part.has_bias for part in architecture.model.parts().values())
     if nxdi_version() < (0, 8) and (architecture.family != "Llama" or has_biases):
         what = "LoRA on a Qwen model, or on one with biased projections,"
         checks.refuse(f"In {NXDI} 0.7, {what}", "Upgrade it to 0.8 or 0.9.")

@@ -52,7 +52,7 @@ def stage_model(
     cache: Cache,
     vocab_multiple: int = 1,
 ) -> StagedModel:
-    info, model = architecture.info, architecture.info.build()
+    info, model = architecture.info, architecture.model
     base, checkpoint = BaseWeights(model, info.files), Checkpoint(info.files, model.backbone)
     _check_tensors(model, checkpoint)
     sources = sorted({stored.path for stored in info.files.tensors.values()})

@@ -17,9 +17,9 @@ from vllm_lora_neuron.checkpoint import stage_model
 from vllm_lora_neuron.compiled import CompiledModel
 from vllm_lora_neuron.conversion import Factors
 from vllm_lora_neuron.nxdi import NxdiModel, StagedLora
-from vllm_lora_neuron.nxdi_config import length_keywords
+from vllm_lora_neuron.nxdi_config import length_keywords, vocab_multiple
 from vllm_lora_neuron.sdk import TNX
-from vllm_lora_neuron.settings import Draft, Settings, samples_on_host_only
+from vllm_lora_neuron.settings import Draft, Settings
 from vllm_lora_neuron.tnx import TnxModel
 
 logger = logging.getLogger(__name__)
@@ -54,22 +54,17 @@ class Loader:
                 self._name_of(digest),
                 sum(table.nbytes for table in own) / 2**20,
             )
-        multiple = self._vocab_multiple(has_tables=bool(tables))
+        is_tnx = self.settings.framework == TNX
+        multiple = 1 if is_tnx else vocab_multiple(self.settings, has_tables=bool(tables))
         staged = stage_model(
             folder / "model", self._architecture, tables, self._dtype, cache, multiple
         )
         del converted, tables  # The SDK is about to need the memory.
         common = self.settings, staged, self.max_model_len, self._dtype
-        if self.settings.framework == TNX:
+        if is_tnx:
             return TnxModel(*common), staged.vocabularies
         draft = self._draft and stage_model(folder / "draft", self._draft, {}, self._dtype, cache)
         return NxdiModel(*common, lora, draft, cache), staged.vocabularies
-
-    def _vocab_multiple(self, has_tables: bool) -> int:
-        """With no sampler, NxDI strips the rows that it padded the head with, and then masks as
-        many real ones. So it must have none to add."""
-        lacks_sampler = has_tables or samples_on_host_only(self.settings.overrides)
-        return self.settings.num_cores if lacks_sampler and self.settings.framework != TNX else 1
 
     def _describe_draft(self, draft: Draft) -> Architecture:
         # Its context does not bind: past it, a draft only guesses worse.

@@ -51,8 +51,7 @@ def neuron_keywords(
             "enable_fused_speculation": True,
             "speculation_length": settings.draft.num_tokens,
         }
-    # The device's sampler would choose among all adapters' tables at once.
-    if has_tables or samples_on_host_only(settings.overrides):
+    if _lacks_sampler(settings, has_tables):
         return keywords | {"on_device_sampling_config": None, "output_logits": False}
     own = keywords.get("on_device_sampling_config", {})
     sampling = {"dynamic": True, "global_topk": min(_GLOBAL_TOP_K, vocab_size)}
@@ -71,6 +70,17 @@ def prefill_buckets(keywords: dict[str, Any]) -> list[int]:
         return [longest]
     powers = [2**exponent for exponent in range(7, round(math.log2(longest)))]
     return keywords.get("context_encoding_buckets") or [*powers, longest]
+
+
+def vocab_multiple(settings: Settings, has_tables: bool) -> int:
+    """With no sampler, NxDI strips the rows that it padded the head with, and then masks as many
+    real ones. So it must have none to add."""
+    return settings.num_cores if _lacks_sampler(settings, has_tables) else 1
+
+
+def _lacks_sampler(settings: Settings, has_tables: bool) -> bool:
+    """The device's sampler would choose among all adapters' tables at once."""
+    return has_tables or samples_on_host_only(settings.overrides)
 
 
 def _fit_window(keywords: dict[str, Any], window: int) -> dict[str, Any]:

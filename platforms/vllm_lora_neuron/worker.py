@@ -90,10 +90,8 @@ class NeuronWorker:
                 on_host[self._table_of(sequence)].append(row)
         for table, rows in on_host.items():
             assert output.logits is not None
-            logits, own = (
-                output.logits[rows, self._vocabularies[table]],
-                [sequences[r] for r in rows],
-            )
+            logits = output.logits[rows, self._vocabularies[table]]
+            own = [sequences[row] for row in rows]
             self._sampler.sample(logits.float(), own, [results[s.sequence_id] for s in own])()
 
     def _inputs(self, sequence: SequenceStep) -> tuple[list[int], list[int]]:

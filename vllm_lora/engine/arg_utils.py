@@ -1,9 +1,7 @@
 """vLLM's engine arguments, old and new, translated here into `EngineConfig`."""
 
 import argparse
-import copy
 import dataclasses
-import os
 from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
@@ -109,8 +107,7 @@ class EngineArgs(InertArgs, RefusedArgs, SpeculativeArgs):
     def create_engine_config(self) -> EngineConfig:
         self._refuse_unsupported()
         policy = checks.choice("scheduling_policy", self.scheduling_policy, ("fcfs", "priority"))
-        # Deep, because the SDK sorts some lists in place.
-        overrides = copy.deepcopy(self._mapping("override_neuron_config"))
+        overrides = self._mapping("override_neuron_config")
         for key in overrides:
             checks.text("A key of override_neuron_config", key)
         modules = parse_lora_modules(self.lora_modules, overrides.pop("lora_modules", None))
@@ -137,7 +134,7 @@ class EngineArgs(InertArgs, RefusedArgs, SpeculativeArgs):
             sampling=SamplingConfig(
                 max_logprobs=checks.integer("max_logprobs", self.max_logprobs, -1),
                 logprobs_mode=checks.choice("logprobs_mode", self.logprobs_mode, _LOGPROBS_MODES),
-                generation_config=_path_or_name("generation_config", self.generation_config),
+                generation_config=checks.path_or_name("generation_config", self.generation_config),
                 override_generation_config=self._mapping("override_generation_config"),
             ),
             lora=self._lora_config(modules) if self.enable_lora else None,
@@ -152,8 +149,8 @@ class EngineArgs(InertArgs, RefusedArgs, SpeculativeArgs):
         )
 
     def _model_config(self) -> ModelConfig:
-        model = _path_or_name("model", self.model)
-        tokenizer = _path_or_name("tokenizer", self.tokenizer or model)
+        model = checks.path_or_name("model", self.model)
+        tokenizer = checks.path_or_name("tokenizer", self.tokenizer or model)
         mode = checks.choice("tokenizer_mode", self.tokenizer_mode, ("auto", "hf", "slow"))
         formats = ("auto", "hf", "safetensors", "dummy")
         return ModelConfig(
@@ -212,7 +209,3 @@ class EngineArgs(InertArgs, RefusedArgs, SpeculativeArgs):
         if not isinstance(value, Mapping):
             checks.reject(name, value, "a dict")
         return dict(value)
-
-
-def _path_or_name(name: str, value: Any) -> str:
-    return os.fspath(value) if isinstance(value, os.PathLike) else checks.text(name, value)

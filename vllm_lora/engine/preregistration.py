@@ -94,8 +94,7 @@ class Preregistered:
             checks.refuse(action, f"{_FIXED}. To change them, start a new engine.")
 
     def _unknown(self, name: Any) -> LoRAAdapterNotFoundError:
-        names = list(map(repr, self.requests))
-        listed = ", ".join(names[:_MOST_LISTED]) + ", ..." * (len(names) > _MOST_LISTED)
+        listed = checks.listed(list(self.requests), _MOST_LISTED)
         advice = _FIXED if self.is_fixed else f"Give its path, or preregister it with {_HOW}"
         return LoRAAdapterNotFoundError(
             f"Adapter {name!r} is not preregistered. {advice}. Registered: {listed or 'none'}.",

@@ -1,6 +1,5 @@
 """vLLM's spellings of speculative decoding, and the rule that it cannot be combined with LoRA."""
 
-import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -9,6 +8,7 @@ from typing import Any
 from vllm_lora import checks
 from vllm_lora.config import SpeculativeConfig
 from vllm_lora.engine.flags import option
+from vllm_lora.engine.vllm_args import UNSET
 from vllm_lora.exceptions import VLLMValidationError
 
 # Each separate argument, and its key in speculative_config.
@@ -26,7 +26,6 @@ _KEYS = {
     "speculative_disable_by_batch_size": "disable_by_batch_size",
 }
 _NEURON_KEYS = re.compile("speculation|fused_spec|eagle|medusa|token_tree")
-_UNSET: tuple[Any, ...] = None, {}, [], "auto"
 
 
 @dataclass(kw_only=True, repr=False)
@@ -51,7 +50,7 @@ class SpeculativeArgs:
     ) -> SpeculativeConfig | None:
         """`lora_setting` is the argument that asks for LoRA, if one does."""
         names = "speculative_config", *_KEYS
-        given = {name: value for name in names if (value := getattr(self, name)) not in _UNSET}
+        given = {name: value for name in names if (value := getattr(self, name)) not in UNSET}
         asking = [
             *given,
             *(f"override_neuron_config[{k!r}]" for k in _speculative_keys(neuron_overrides)),
@@ -78,12 +77,13 @@ def _parse(given: dict[str, Any]) -> SpeculativeConfig:
         if settings.setdefault(_KEYS[name], value) != value:
             checks.reject(name, value, f"unset, since the speculative {_KEYS[name]} is given twice")
     model = settings.pop("model", None)
-    model = os.fspath(model) if isinstance(model, os.PathLike) else model
+    if model is not None:
+        model = checks.path_or_name(f"The model of {argument}", model)
     implied = "ngram" if model in ("ngram", "[ngram]") else "draft_model"
     return SpeculativeConfig(
         argument=argument,
         method=checks.text("method", settings.pop("method", implied)),
-        model=None if model is None else checks.text(f"The model of {argument}", model),
+        model=model,
         num_tokens=checks.optional_integer(
             "num_speculative_tokens", settings.pop("num_speculative_tokens", None), 1
         ),

@@ -7,6 +7,8 @@ from typing import Any
 
 from vllm_lora import checks
 
+UNSET: tuple[Any, ...] = None, {}, [], "auto"
+
 
 @dataclass(kw_only=True, repr=False)
 class InertArgs:
@@ -63,5 +65,5 @@ class RefusedArgs:
     def _refuse_unsupported(self) -> None:
         for field in dataclasses.fields(RefusedArgs):
             value = getattr(self, field.name)
-            if value not in (field.default, None, {}, [], "auto"):
+            if value not in (field.default, *UNSET):
                 checks.refuse(field.name, f"It was set to {value!r}; leave it unset.")

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path, PurePath
 from typing import NamedTuple
 
+from vllm_lora.checks import listed
 from vllm_lora.exceptions import LoRAAdapterNotFoundError
 
 logger = logging.getLogger(__name__)
@@ -117,7 +118,9 @@ def only_subfolder(candidates: Iterable[PurePath]) -> str | None:
 def _only_one(candidates: Iterable[str]) -> str | None:
     found = sorted(candidates, key=lambda name: (len(name), name))
     if len(found) > 1:
-        raise ValueError(f"it holds {len(found)} adapters: {_listed(found)}. Give the path of one")
+        raise ValueError(
+            f"it holds {len(found)} adapters: {listed(found, _MOST_LISTED)}. Give the path of one"
+        )
     return found[0] if found else None
 
 
@@ -162,10 +165,5 @@ def _missing(folder: Path, name: str) -> LoRAAdapterNotFoundError:
     advice = "Give the folder that PEFT's save_pretrained wrote"
     if "config.json" in held and any(n.startswith(("model", "pytorch_model")) for n in held):
         advice = "That is a full or merged model: pass it as the model, with no adapter"
-    return LoRAAdapterNotFoundError(
-        f"{name} was not found; the folder holds {_listed(held) or 'nothing'}. {advice}"
-    )
-
-
-def _listed(names: list[str]) -> str:
-    return ", ".join(map(repr, names[:_MOST_LISTED])) + (", ..." * (len(names) > _MOST_LISTED))
+    contents = listed(held, _MOST_LISTED) or "nothing"
+    return LoRAAdapterNotFoundError(f"{name} was not found; the folder holds {contents}. {advice}")

@@ -32,10 +32,10 @@ class AdapterLoader:
         self, info: ModelInfo, model_config: ModelConfig, config: LoraConfig, largest: SizeLimit
     ) -> None:
         model, self._model_config, self.largest = info.build(), model_config, largest
-        base = BaseWeights(model, None if model_config.dummy_weights else info.files)
+        self.base = BaseWeights(model, None if model_config.dummy_weights else info.files)
         dtype = None if config.dtype == "auto" else getattr(torch, config.dtype)
-        self._reader = AdapterReader(model, base, dtype, config.max_rank)
-        self._packer = Packer(model, base, dtype)
+        self._reader = AdapterReader(model, self.base, dtype, config.max_rank)
+        self._packer = Packer(model, self.base, dtype)
         head = model.lm_head.part
         self._spare_bytes = _HEADER_BYTES + _SPARE_TABLES * 4 * head.in_features * head.out_features
         self._downloads: dict[str, Path] = {}
