@@ -1,10 +1,7 @@
 """The errors that callers may want to tell apart."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from vllm_lora.outputs import RequestOutput
+from typing import Any
 
 
 class VLLMValidationError(ValueError):
@@ -20,9 +17,9 @@ class LoRAAdapterNotFoundError(VLLMValidationError):
 
 
 class GenerationError(RuntimeError):
-    """Some requests of a call failed while running. `outputs` holds every result of the call;
-    the failed ones have `finish_reason == "error"`, with the cause in `stop_reason`."""
+    """Some requests of a call failed while running. `outputs` holds what the call would return;
+    failed ones have `finish_reason == "error"`, with the cause in `stop_reason`."""
 
-    def __init__(self, message: str, outputs: Sequence["RequestOutput"] = ()) -> None:
+    def __init__(self, message: str, outputs: Sequence[Any] = ()) -> None:
         super().__init__(message)
         self.outputs = list(outputs)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from vllm_lora.sampling_params import SamplingParams
+from vllm_lora.sampling_params import BeamSearchParams, SamplingParams
 
 if TYPE_CHECKING:
     from vllm_lora.lora.request import LoRARequest
@@ -33,6 +33,9 @@ class SamplingRules:
     bad_words: tuple[tuple[int, ...], ...]
     # With a repetition penalty, the prompt's distinct tokens: too slow to list at every step.
     penalised_token_ids: Sequence[int] = ()
+    # If set, scores are raw log-probabilities whatever `logprobs_mode` says, and the likeliest are
+    # taken from `allowed_token_ids` if there are any.
+    beam_search: BeamSearchParams | None = None
 
 
 @dataclass(frozen=True, eq=False)

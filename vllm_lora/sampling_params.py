@@ -152,6 +152,45 @@ class SamplingParams:
         self.output_kind = RequestOutputKind(self.output_kind)
 
 
+@dataclass
+class BeamSearchParams:
+    """vLLM's beam search parameters; docs/beam-search.md describes each."""
+
+    beam_width: int
+    max_tokens: int | None
+    ignore_eos: bool = False
+    temperature: float = 0.0
+    length_penalty: float = 1.0
+    include_stop_str_in_output: bool = False
+    _: KW_ONLY
+    skip_special_tokens: bool = True
+    allowed_token_ids: list[int] | None = None
+
+    # Refused by name when set.
+    structured_outputs: Any = None
+    watermarking: bool | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("structured_outputs", "watermarking"):
+            if getattr(self, name):
+                checks.refuse(name)
+        self.beam_width = checks.integer("beam_width", self.beam_width, 1, MAX_SAMPLES)
+        self.length_penalty = checks.number("length_penalty", self.length_penalty)
+        self.allowed_token_ids = params_of_a_beam(self).allowed_token_ids
+
+
+def params_of_a_beam(search: BeamSearchParams) -> SamplingParams:
+    """The fields that an ordinary request has too, under the same checks."""
+    return SamplingParams(
+        max_tokens=search.max_tokens,
+        ignore_eos=search.ignore_eos,
+        temperature=search.temperature,
+        include_stop_str_in_output=search.include_stop_str_in_output,
+        skip_special_tokens=search.skip_special_tokens,
+        allowed_token_ids=search.allowed_token_ids,
+    )
+
+
 def _strings(name: str, value: Any) -> list[str]:
     strings = [] if value is None else [value] if isinstance(value, str) else value
     return [checks.text(name, string) for string in checks.items(name, strings)]

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
+from vllm_lora.prompt_lookup import PromptLookup
 from vllm_lora.request import Adapter, SamplingRules
 
 
@@ -27,6 +28,16 @@ class Capacity:
     mixes_prefill_and_decode: bool = True
     # If not, there is no prefix cache and no forking.
     shares_blocks: bool = True
+    # If so, the worker follows `SamplingRules.beam_search`, and keeps nothing by sequence id: a
+    # beam's tokens and blocks are replaced between steps.
+    searches_beams: bool = False
+    # If set, the worker follows `SequenceStep.num_guessed`.
+    prompt_lookup: PromptLookup | None = None
+
+    @property
+    def forks_beams(self) -> bool:
+        """If not, a beam whose parent's cache went to a sibling is computed from its start."""
+        return self.shares_blocks and self.chunks_prefill and self.mixes_prefill_and_decode
 
 
 class AdapterHost(Protocol):
@@ -58,6 +69,9 @@ class SequenceStep:
     seed: int
     # Positions in this step whose next prompt token needs its log-probability.
     scored_positions: range
+    # This many of the last tokens are guesses. The result has the token sampled in the place of
+    # each, up to the first that differs, and one more if none does.
+    num_guessed: int = 0
 
     @property
     def samples(self) -> bool:

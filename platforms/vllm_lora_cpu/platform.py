@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from vllm_lora import checks
 from vllm_lora.config import EngineConfig
 from vllm_lora.platforms import Worker
+from vllm_lora.prompt_lookup import read_prompt_lookup
 
 if TYPE_CHECKING:
     from vllm_lora.lora.store import AdapterStore
@@ -13,8 +14,11 @@ if TYPE_CHECKING:
 
 
 class CpuPlatform:
+    accepts: tuple[str, ...] = ("speculative",)
+
     def check_config(self, config: EngineConfig) -> None:
         _kv_bytes(config)
+        read_prompt_lookup(config.speculative)
 
     def why_unavailable(self) -> str | None:
         return None

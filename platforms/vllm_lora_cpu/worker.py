@@ -10,6 +10,7 @@ from vllm_lora.exceptions import VLLMValidationError
 from vllm_lora.host_memory import available_host_bytes
 from vllm_lora.lora.store import AdapterStore
 from vllm_lora.models.info import ModelInfo
+from vllm_lora.prompt_lookup import read_prompt_lookup
 from vllm_lora.runtime.adapters import HostAdapters
 from vllm_lora.runtime.kv_cache import KVSpec
 from vllm_lora.runtime.runner import ModelRunner
@@ -57,6 +58,8 @@ class CpuWorker(TorchWorker):
             max_num_seqs=max_num_seqs,
             max_num_batched_tokens=config.scheduler.max_num_batched_tokens
             or _MAX_NUM_BATCHED_TOKENS,
+            searches_beams=True,
+            prompt_lookup=read_prompt_lookup(config.speculative),
             **self._adapters.limits if self._adapters else {},
         )
 

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from vllm_lora import checks
 from vllm_lora.config import EngineConfig
 from vllm_lora.platforms import Worker
+from vllm_lora.prompt_lookup import read_prompt_lookup
 
 if TYPE_CHECKING:
     from vllm_lora.lora.store import AdapterStore
@@ -18,12 +19,14 @@ _INSTALL = "install vllm-lora[cuda] (in a clone: pip install '.[cuda]')"
 
 
 class CudaPlatform:
+    accepts: tuple[str, ...] = ("speculative",)
     _is_named = False  # By the user, rather than chosen by device="auto".
     _needs_triton = True
 
     def check_config(self, config: EngineConfig) -> None:
         if config.gpu.memory_utilization is not None:
             checks.positive("gpu_memory_utilization", config.gpu.memory_utilization, 1)
+        read_prompt_lookup(config.speculative)
         self._is_named, self._needs_triton = config.device == "cuda", config.kernels == "auto"
 
     def why_unavailable(self) -> str | None:

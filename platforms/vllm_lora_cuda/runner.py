@@ -24,8 +24,9 @@ _BUCKETS = (1, 2, 4, 8, 16, 24, 32, 48, 64, *range(96, 257, 32), *range(320, 513
 
 
 class GraphRunner(ModelRunner):
-    """A step of one row for each sequence is padded to the next bucket. A bucket has a graph for
-    any mix of adapters and base rows, and one with no LoRA launches for steps with no adapter.
+    """A step of up to `rows_each` rows for each sequence is padded to the next bucket. A bucket has
+    a graph for any mix of adapters and base rows, and one with no LoRA launches for steps with no
+    adapter.
 
     The head and the sampler stay outside: the host queues them while the graph runs.
     """
@@ -40,10 +41,12 @@ class GraphRunner(ModelRunner):
         gpu: Gpu,
         sampling: SamplingConfig,
         most_rows: int,
+        rows_each: int,
         most_blocks: int,
     ) -> None:
         super().__init__(model, ops, cache, gpu, sampling)
         self._gpu, rows = gpu, min(most_rows, _BUCKETS[-1])
+        self._rows_each = rows_each
         self._buckets = [*(size for size in _BUCKETS if size < rows), rows]
         self._graphs: dict[tuple[int, bool], Callable[[], Tensor]] = {}
         # The graphs read each step's inputs from these.
@@ -66,14 +69,18 @@ class GraphRunner(ModelRunner):
     def _forward(
         self, token_ids: list[int], layout: PagedLayout, segments: list[Segment]
     ) -> Tensor:
-        count = len(token_ids)
+        count, counts = len(token_ids), np.diff(layout.query_starts)
         if (
             not self._graphs
-            or not len(layout.block_tables) == count <= self._buckets[-1]
+            or count > self._buckets[-1]
+            or counts.max() > self._rows_each
             or any(segment.weights.max_rank > lora_plan.MAX_FIXED_RANK for segment in segments)
             or in_body(segments)
         ):
             return super()._forward(token_ids, layout, segments)
+        if count > len(counts):  # A layer writes before it attends, so each row can decode alone.
+            tables = layout.block_tables.repeat(counts, axis=0)
+            layout = layout._replace(query_starts=np.arange(count + 1), block_tables=tables)
         key = self._buckets[bisect_left(self._buckets, count)], bool(segments)
         self._stage(*key, token_ids, layout, segments)
         return self._graphs[key]()[:count]

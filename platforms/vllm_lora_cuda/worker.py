@@ -11,6 +11,7 @@ from vllm_lora.exceptions import VLLMValidationError
 from vllm_lora.lora.store import AdapterStore
 from vllm_lora.models.attention import Attention
 from vllm_lora.models.info import ModelInfo
+from vllm_lora.prompt_lookup import read_prompt_lookup
 from vllm_lora.runtime.adapters import HostAdapters
 from vllm_lora.runtime.kv_cache import KVSpec
 from vllm_lora.runtime.runner import ModelRunner
@@ -54,6 +55,10 @@ class CudaWorker(TorchWorker):
         self._max_num_tokens = config.scheduler.max_num_batched_tokens or (
             _MAX_NUM_BATCHED_TOKENS if self._is_tuned else _MAX_REFERENCE_TOKENS
         )
+        self._lookup = read_prompt_lookup(config.speculative)
+        # What a decoding sequence can have in a step, and what all of them can.
+        self._rows_each = 1 + (self._lookup.num_tokens if self._lookup else 0)
+        self._most_rows = min(self._max_num_seqs * self._rows_each, self._max_num_tokens)
 
     def load(self) -> Capacity:
         try:
@@ -105,6 +110,8 @@ class CudaWorker(TorchWorker):
             num_blocks=num_blocks,
             max_num_seqs=self._max_num_seqs,
             max_num_batched_tokens=self._max_num_tokens,
+            searches_beams=True,
+            prompt_lookup=self._lookup,
             **self._adapters.limits if self._adapters else {},
         )
 
@@ -113,7 +120,7 @@ class CudaWorker(TorchWorker):
         pool = AdapterPool(shape, self._gpu) if shape else None
         runner = self._build_runner(1, pool, captures=False)  # Its buffers count in the peak.
         longest, most = self._info.max_model_len, self._max_num_tokens
-        steps = [(self._max_num_seqs, most, MAX_FIXED_RANK)]
+        steps = [(self._most_rows, most, MAX_FIXED_RANK)]
         many = max(FEW_ROWS, 2 * ATTENDING_ROWS) + 1
         steps += [(2, min(tokens, most), LOW_RANK) for tokens in (many, 3)]
         for num_seqs, num_tokens, rank in steps:
@@ -133,9 +140,8 @@ class CudaWorker(TorchWorker):
             return ModelRunner(*shared, self._config.sampling)
         from vllm_lora_cuda.runner import GraphRunner
 
-        most_rows = min(self._max_num_seqs, self._max_num_tokens)
-        most_blocks = self._kv.blocks_for(self._info.max_model_len)
-        runner = GraphRunner(*shared, self._config.sampling, most_rows, most_blocks)
+        limits = self._most_rows, self._rows_each, self._kv.blocks_for(self._info.max_model_len)
+        runner = GraphRunner(*shared, self._config.sampling, *limits)
         if captures:
             runner.capture(has_lora=pool is not None)
         return runner

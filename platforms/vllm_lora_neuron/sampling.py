@@ -4,6 +4,7 @@ import logging
 from dataclasses import dataclass
 
 from vllm_lora.exceptions import VLLMValidationError
+from vllm_lora.request import SamplingRules
 from vllm_lora.sampling_params import SamplingParams
 
 logger = logging.getLogger(__name__)
@@ -29,7 +30,8 @@ class SamplingRouter:
     has_draft: bool = False
     _has_warned: bool = False
 
-    def check(self, params: SamplingParams) -> None:
+    def check(self, rules: SamplingRules) -> None:
+        params = rules.params
         if params.prompt_logprobs is not None:
             raise VLLMValidationError(
                 "prompt_logprobs is not supported on Neuron, where the model gives logits for a "
@@ -38,7 +40,7 @@ class SamplingRouter:
             )
         if self.has_logits:
             return
-        if name := self._beyond_the_device(params):
+        if name := "beam search" if rules.beam_search else self._beyond_the_device(params):
             advice = f"{_ENABLE_HOST}, to sample such requests on the host"
             if self.has_draft:
                 advice = "Speculative decoding is greedy: start the engine without it"
@@ -47,7 +49,7 @@ class SamplingRouter:
             raise VLLMValidationError(
                 f"This request's {name} is beyond the on-device sampler that the model was "
                 f"compiled with. {advice}.",
-                parameter=name,
+                parameter="beam_width" if rules.beam_search else name,
             )
         if not (self._has_warned or self._is_exact(params)):
             self._has_warned = True

@@ -35,10 +35,11 @@ class NeuronWorker:
             chunks_prefill=False,
             mixes_prefill_and_decode=False,
             shares_blocks=False,
+            searches_beams=True,
         )
 
     def check_request(self, request: Request) -> None:
-        self._model.sampling.check(request.rules.params)
+        self._model.sampling.check(request.rules)
         if request.lora_scale != 1:
             raise VLLMValidationError(
                 "lora_scale is not supported on Neuron, where scales are fixed at start-up. "
@@ -47,6 +48,15 @@ class NeuronWorker:
             )
         if problem := self._why_too_long(len(request.prompt_token_ids)):
             raise VLLMValidationError(problem, parameter="prompt")
+        search, longest = (
+            request.rules.beam_search,
+            len(request.prompt_token_ids) + request.max_tokens,
+        )
+        if search and search.beam_width > 1 and (problem := self._why_too_long(longest - 1)):
+            raise VLLMValidationError(
+                f"On Neuron, beam search runs each new beam as a prompt. {problem}",
+                parameter="max_tokens",
+            )
 
     def prepare(self, adapter: Adapter) -> bool:
         return True

@@ -108,5 +108,5 @@ def test_neurons_arguments_elsewhere(make_llm, oracle, caplog):
     assert "one rank" in caplog.text and "skip_warmup" in caplog.text
     with pytest.raises(ValueError, match=r"'quantized'\] is not supported"):
         make_llm(override_neuron_config={"quantized": True})
-    with pytest.raises(ValueError, match=r"spec_model is not supported.*'cpu'"):
+    with pytest.raises(ValueError, match=r"'draft_model' \(from spec_model\) is not supported"):
         make_llm(enable_lora=False, spec_model="draft", spec_tokens=2)

@@ -2,6 +2,7 @@
 
 from bisect import bisect_left, insort
 
+from vllm_lora.core.guesser import Guesser
 from vllm_lora.core.kv_manager import KVManager
 from vllm_lora.core.residency import AdapterState, Residency
 from vllm_lora.core.sequence import Sequence
@@ -14,24 +15,27 @@ _LOOKAHEAD = 256
 class Scheduler:
     """First come, first served. Both queues are kept sorted by `Sequence.order`.
 
+    A request's beams start together, are preempted together, and hold a seat each throughout.
+
     `schedule` counts its step as done. If the step fails, build a new scheduler and add the
     live sequences again.
     """
 
     def __init__(self, capacity: Capacity, adapters: Residency, prefix_caching: bool) -> None:
         self._capacity = capacity
-        prefix_caching = prefix_caching and capacity.shares_blocks
-        self.kv = KVManager(capacity.num_blocks, capacity.block_size, prefix_caching)
+        self.kv = KVManager(capacity, prefix_caching)
+        self._guesser = Guesser(capacity.prompt_lookup, self.kv)
         self.adapters = adapters
         self.waiting: list[Sequence] = []
         self.running: list[Sequence] = []
         self.num_preemptions = 0
 
     def add(self, sequences: list[Sequence]) -> None:
-        """Queue the samples of one request. Each must fit the pool when it runs alone."""
+        """Queue one request. Each sample, or all the beams together, must fit an empty pool."""
         for sequence in sequences:
             sequence.block_table, sequence.num_computed, sequence.followers = [], 0, []
-        if self._capacity.shares_blocks and not any(s.num_generated for s in sequences):
+        is_new = not any(sequence.num_generated for sequence in sequences)
+        if sequences[0].beams or (is_new and self._capacity.shares_blocks):
             sequences[0].followers, sequences = sequences[1:], sequences[:1]
         for sequence in sequences:
             insort(self.waiting, sequence, key=Sequence.order)
@@ -44,46 +48,72 @@ class Scheduler:
             _discard(self.waiting, sequence)
 
     def schedule(self) -> Step:
-        step = Step()
-        if self._capacity.mixes_prefill_and_decode:
-            num_preemptions = self.num_preemptions
-            budget = self._continue_running(step)
-            if self.num_preemptions == num_preemptions:
-                self._admit(step, budget)
-        else:
-            self._admit(step, self._capacity.max_num_batched_tokens)
-            if not step.sequences:
-                self._continue_running(step)
+        self._guesser.settle()
+        step, mixes = Step(), self._capacity.mixes_prefill_and_decode
+        num_preemptions = self.num_preemptions
+        budget = self._continue_running(step, only_prefill=not mixes)
+        if self.num_preemptions == num_preemptions:
+            budget = self._admit(step, budget)
+        if mixes:
+            self._guesser.add_guesses(step, self.running, budget)
+        elif not step.sequences:
+            # Such a decode leaves no one out, so a beam that is ahead repeats its last token.
+            for sequence in self.running:
+                if sequence.token_ids and sequence.is_computed:
+                    sequence.num_computed -= 1
+            self._continue_running(step, only_prefill=False)
         self._fork_followers()
         return step
 
-    def _continue_running(self, step: Step) -> int:
+    def _continue_running(self, step: Step, only_prefill: bool) -> int:
         """Returns the token budget that is left."""
-        budget = self._capacity.max_num_batched_tokens
+        budget, seats = self._capacity.max_num_batched_tokens, self._capacity.max_num_seqs
+        index = 0
         # Forks can take `running` past max_num_seqs; the newest then wait their turn.
-        while budget and len(step.sequences) < min(len(self.running), self._capacity.max_num_seqs):
-            sequence = self.running[len(step.sequences)]
-            if self.kv.make_writable(sequence, step.copies):
+        while budget and index < len(self.running) and len(step.sequences) < seats:
+            sequence = self.running[index]
+            if not self._make_writable(sequence, step):
+                self._preempt_newest(step)
+                continue
+            index += 1
+            if sequence.num_computed:
+                is_due = not (only_prefill or sequence.is_computed)
+            else:  # A beam that has no part of its parent's cache.
+                is_due = bool(sequence.token_ids) and self._can_start(sequence, budget)
+            if is_due:
                 budget -= self._run(sequence, step, budget)
-            else:
-                self._preempt_newest()
         return budget
 
-    def _preempt_newest(self) -> None:
-        sequence = self.running.pop()
-        self._release(sequence)
-        insort(self.waiting, sequence, key=Sequence.order)
+    def _make_writable(self, sequence: Sequence, step: Step) -> bool:
+        """The first beam does this for all, so that none is in the step if they are preempted."""
+        if not sequence.beams or sequence.followers:
+            return self.kv.make_writable(sequence, step.copies)
+        return sequence.index > 0 or all(
+            self.kv.make_writable(beam, step.copies) for beam in sequence.beams
+        )
+
+    def _can_start(self, sequence: Sequence, budget: int) -> bool:
+        return self._capacity.chunks_prefill or len(sequence.token_ids) <= budget
+
+    def _preempt_newest(self, step: Step) -> None:
+        first, *others = self.running[-1].beams or self.running[-1:]
+        for sequence in first, *others:
+            self.remove(sequence)
+        first.followers = first.followers or others
+        insort(self.waiting, first, key=Sequence.order)
+        step.copies = [copy for copy in step.copies if self.kv.pool.num_holders(copy[1])]
         self.num_preemptions += 1
 
-    def _admit(self, step: Step, budget: int) -> None:
-        """Start waiting sequences, in order, while seats, tokens and blocks last.
+    def _admit(self, step: Step, budget: int) -> int:
+        """Start waiting sequences, in order, while seats, tokens and blocks last. Returns the token
+        budget that is left.
 
         Once one finds no room for its adapter, later ones may pass it only without an adapter,
         or beside an earlier one that starts in this step with the same adapter. The earlier ones
         run out, so the adapters in use drain and its wait ends.
         """
         if not self.waiting:
-            return
+            return budget
         seats = self._capacity.max_num_seqs - len(self.running)
         in_use = {sequence.digest for sequence in self.running}
         started: set[str | None] = {None}
@@ -103,15 +133,16 @@ class Scheduler:
             if state is AdapterState.LOADING:
                 index, seats = index + 1, seats - 1
                 continue
-            fits = self._capacity.chunks_prefill or len(sequence.token_ids) <= budget
+            fits = len(sequence.beams) <= seats and self._can_start(sequence, budget)
             if not fits or not self.kv.place(sequence):
-                return
+                break
             if sequence.num_cached_tokens is None:
                 sequence.num_cached_tokens = sequence.num_computed
             insort(self.running, self.waiting.pop(index), key=Sequence.order)
             started.add(sequence.digest)
             seats -= 1 + len(sequence.followers)
             budget -= self._run(sequence, step, budget)
+        return budget
 
     def _run(self, sequence: Sequence, step: Step, budget: int) -> int:
         """Put as many of the sequence's tokens in the step as fit; returns how many."""
@@ -136,7 +167,7 @@ class Scheduler:
 
     def _fork_followers(self) -> None:
         for leader in [sequence for sequence in self.running if sequence.followers]:
-            if leader.num_computed == len(leader.token_ids):
+            if leader.is_computed:
                 for follower in leader.followers:
                     self.kv.fork(leader, follower)
                     insort(self.running, follower, key=Sequence.order)

@@ -1,4 +1,4 @@
-"""One stream of tokens: one of a request's `n` samples."""
+"""One stream of tokens: one of a request's `n` samples, or one of its beams."""
 
 from dataclasses import dataclass, field
 
@@ -14,17 +14,25 @@ class Sequence:
     token_ids: list[int]  # The prompt, then the output. The engine appends to it.
     # Prompt positions still to score; the engine shortens it as scores arrive.
     unscored: range = range(0)
+    # For a beam, all of its request's, as many as the width. One that is not in use has no tokens.
+    beams: tuple["Sequence", ...] = field(default=(), repr=False)
 
     # The rest belongs to the scheduler.
     num_computed: int = 0  # Tokens in the cache once the scheduled step has run.
     num_cached_tokens: int | None = None  # Found in the prefix cache at first admission.
     block_table: list[int] = field(default_factory=list)
     block_keys: list[bytes] = field(default_factory=list)
-    followers: list["Sequence"] = field(default_factory=list)  # To fork once the prompt is done.
+    followers: list["Sequence"] = field(default_factory=list)  # To fork once this is computed.
+    spelling: str = ""  # The tokens as far as `PromptLookup` has seen them.
 
     @property
     def num_generated(self) -> int:
         return len(self.token_ids) - len(self.request.prompt_token_ids)
+
+    @property
+    def is_computed(self) -> bool:
+        """Between steps, true only of a beam that waits for the others or is not in use."""
+        return self.num_computed == len(self.token_ids)
 
     @property
     def digest(self) -> str | None:

@@ -1,5 +1,6 @@
 """Check everything about a request before it is queued."""
 
+import dataclasses
 import logging
 import random
 import time
@@ -16,7 +17,7 @@ from vllm_lora.lora.request import LoRARequest
 from vllm_lora.models.info import ModelInfo
 from vllm_lora.platforms.interface import AdapterResolver, RequestChecker
 from vllm_lora.request import Adapter, Request, SamplingRules
-from vllm_lora.sampling_params import SamplingParams
+from vllm_lora.sampling_params import BeamSearchParams, SamplingParams, params_of_a_beam
 from vllm_lora.step import Capacity
 
 logger = logging.getLogger(__name__)
@@ -35,7 +36,7 @@ class Admission:
     ) -> None:
         modules = config.lora.modules if config.lora else ()
         self.preregistered = Preregistered(modules, is_fixed=not capacity.loads_adapters)
-        self._checker = checker
+        self._capacity, self._checker = capacity, checker
         self._resolver, self.has_lora = resolver, resolver is not None
         self._max_logprobs = config.sampling.max_logprobs
         self._use_priority = config.scheduler.use_priority
@@ -84,7 +85,7 @@ class Admission:
         self,
         request_id: str,
         prompt: Any,
-        params: SamplingParams,
+        params: SamplingParams | BeamSearchParams,
         arrival_time: float | None,
         lora_request: LoRARequest | None,
         adapter: Adapter | None,
@@ -95,7 +96,12 @@ class Admission:
         caller can change."""
         arrival_time = time.time() if arrival_time is None else arrival_time
         prompts = self.prompts_for(adapter)
-        params = self._check_params(params, prompts)
+        search = None
+        if isinstance(params, BeamSearchParams):
+            search = dataclasses.replace(params)
+            params = self._check_search(search, prompts)
+        else:
+            params = self._check_params(params, prompts)
         if not isinstance(tokenization_kwargs, Mapping | None):
             checks.reject("tokenization_kwargs", tokenization_kwargs, "a dict")
         options = {"truncate_prompt_tokens": params.truncate_prompt_tokens}
@@ -111,13 +117,16 @@ class Admission:
             penalised_token_ids=array(
                 "q", set(token_ids) if params.repetition_penalty != 1 else ()
             ),
+            beam_search=search,
         )
         request = Request(
             request_id=request_id,
             prompt=text,
             prompt_token_ids=token_ids,
             rules=rules,
-            max_tokens=self._max_tokens(len(token_ids), params.max_tokens),
+            max_tokens=self._max_tokens(
+                len(token_ids), params.max_tokens, search.beam_width if search else 1
+            ),
             eos_token_id=active_eos_ids[0] if active_eos_ids else None,
             stop_token_ids=frozenset([*stop_token_ids, *active_eos_ids[1:]]),
             tokenizer=prompts.tokenizer if params.detokenize else None,
@@ -149,6 +158,16 @@ class Admission:
             prompts.require_tokenizer("stop strings")
         return params
 
+    def _check_search(self, search: BeamSearchParams, prompts: PromptEncoder) -> SamplingParams:
+        if not self._capacity.searches_beams:
+            checks.refuse("Beam search on this device", "Use device='cuda' or 'cpu'.")
+        if search.beam_width > (most := self._capacity.max_num_seqs):
+            checks.reject("beam_width", search.beam_width, f"at most max_num_seqs ({most})")
+        params = self._check_params(params_of_a_beam(search), prompts)
+        # A beam's candidates, which max_logprobs does not limit.
+        params.logprobs = len(set(params.allowed_token_ids or ())) or 2 * search.beam_width
+        return params
+
     def _eos_token_ids(self, prompts: PromptEncoder) -> list[int]:
         """The request's own end token first, then the base tokenizer's and the model's."""
         found = dict.fromkeys(
@@ -156,13 +175,21 @@ class Admission:
         )
         return [token for token in found if token is not None and 0 <= token < prompts.vocab_size]
 
-    def _max_tokens(self, num_prompt_tokens: int, wanted: int | None) -> int:
-        room = self._longest_that_fits - num_prompt_tokens
+    def _max_tokens(self, num_prompt_tokens: int, wanted: int | None, num_beams: int) -> int:
+        longest = self._longest_that_fits
+        if num_beams > 1 and num_prompt_tokens < longest:
+            # At worst, beams share nothing but the prompt's whole blocks.
+            size, num_blocks = self._capacity.block_size, self._capacity.num_blocks
+            shared = num_prompt_tokens // size if self._capacity.forks_beams else 0
+            each = shared + (num_blocks - shared) // num_beams
+            longest = max(each * size, num_prompt_tokens) + 1
+        room = longest - num_prompt_tokens
         max_tokens = min(wanted or max(room, 1), self.max_model_len - num_prompt_tokens)
         if max_tokens > room:
+            beams = f" with beam_width={num_beams}" if num_beams > 1 else ""
             raise VLLMValidationError(
                 f"A prompt of {num_prompt_tokens} tokens and {max_tokens} more is too long for the "
-                f"KV cache, which fits {self._longest_that_fits}. Ask for fewer, or {_MORE_KV}.",
+                f"KV cache, which fits {longest}{beams}. Ask for fewer, or {_MORE_KV}.",
                 parameter="max_tokens",
             )
         return max_tokens

@@ -11,10 +11,11 @@ from vllm_lora import checks
 from vllm_lora.config import EngineConfig
 from vllm_lora.core.residency import Residency
 from vllm_lora.core.scheduler import Scheduler
+from vllm_lora.core.sequence import Sequence
 from vllm_lora.engine.admission import Admission
 from vllm_lora.engine.arg_utils import EngineArgs
+from vllm_lora.engine.beam_state import BeamState
 from vllm_lora.engine.catalog import AdapterCatalog
-from vllm_lora.engine.completion import Completion
 from vllm_lora.engine.defaults import default_sampling
 from vllm_lora.engine.interrupts import Deferral, deferred_interrupt
 from vllm_lora.engine.request_state import RequestState
@@ -26,10 +27,13 @@ from vllm_lora.outputs import RequestOutput
 from vllm_lora.platforms.interface import AdapterCache, RequestChecker
 from vllm_lora.platforms.registry import select_platform
 from vllm_lora.request import Request
-from vllm_lora.sampling_params import SamplingParams
+from vllm_lora.sampling_params import BeamSearchParams, SamplingParams
 from vllm_lora.step import StepResult
 
 logger = logging.getLogger(__name__)
+
+State = RequestState | BeamState
+_NOT_RECORDED = "Its output could not be recorded: {!r}"
 
 
 class LLMEngine:
@@ -58,8 +62,8 @@ class LLMEngine:
         self._preregistered = self.admission.preregistered
         for lora_request in self._preregistered.requests.values():
             self._add_lora(lora_request)
-        self._requests: dict[str, RequestState] = {}
-        self._completions: dict[int, Completion] = {}  # The unfinished ones, by sequence id.
+        self._requests: dict[str, State] = {}
+        self._sequences: dict[int, Sequence] = {}  # The unfinished ones, by id.
         self._sequence_ids = itertools.count()
         self._outbox: list[RequestOutput] = []  # Outlives an interrupted `step`.
 
@@ -71,7 +75,7 @@ class LLMEngine:
         self,
         request_id: str,
         prompt: PromptType,
-        params: SamplingParams,
+        params: SamplingParams | BeamSearchParams,
         arrival_time: float | None = None,
         lora_request: LoRARequest | None = None,
         tokenization_kwargs: Mapping[str, Any] | None = None,
@@ -102,14 +106,16 @@ class LLMEngine:
                 f"Request id {request.request_id!r} is in use by an unfinished request.",
                 parameter="request_id",
             )
-        state = RequestState(request, self._sequence_ids)
+        state = (BeamState if request.rules.beam_search else RequestState)(
+            request, self._sequence_ids
+        )
         with deferred_interrupt():
             if request.adapter and request.lora_request:
                 self._catalog.acquire(
                     self._preregistered.id_of(request.lora_request), request.adapter
                 )
             self._requests[request.request_id] = state
-            self._completions.update((c.sequence.sequence_id, c) for c in state.completions)
+            self._sequences.update((s.sequence_id, s) for s in state.sequences)
             self._scheduler.add(state.live_sequences())
 
     def abort_request(
@@ -195,7 +201,7 @@ class LLMEngine:
     def _run_step(self, deferral: Deferral) -> None:
         step, now = self._scheduler.schedule(), time.time()
         for scheduled in step.sequences:
-            metrics = self._state_of(self._completions[scheduled.sequence_id]).metrics
+            metrics = self._state_of(self._sequences[scheduled.sequence_id]).metrics
             metrics.first_scheduled_time = metrics.first_scheduled_time or now
         try:
             deferral.is_breakable = True
@@ -205,25 +211,37 @@ class LLMEngine:
         touched = {self._record(s.sequence_id, result, now): None for s in step.sequences}
         touched |= dict.fromkeys(self._settle_adapters(result))
         for state in filter(None, touched):
+            if isinstance(state, BeamState) and state.is_scored:
+                self._extend_beams(state, now)
             self._report(state, now)
 
-    def _record(self, sequence_id: int, result: StepResult, now: float) -> RequestState | None:
-        completion, news = self._completions.get(sequence_id), result.sequences.get(sequence_id)
-        if completion is None or news is None:  # Ended by a sibling's error, or mid-prompt.
+    def _record(self, sequence_id: int, result: StepResult, now: float) -> State | None:
+        sequence, news = self._sequences.get(sequence_id), result.sequences.get(sequence_id)
+        if sequence is None or news is None:  # Ended by a sibling's error, or mid-prompt.
             return None
-        state = self._state_of(completion)
+        state = self._state_of(sequence)
         if news.error:
             self._fail(state, news.error)
             return state
         try:
-            state.record(completion, news, now)
+            if state.record(sequence, news, now):
+                self._end(sequence)
         except Exception as error:  # A tokenizer's fault, say: it concerns this request only.
-            self._fail(state, f"Its output could not be recorded: {error!r}")
-        if completion.finish_reason and self._completions.pop(sequence_id, None):
-            self._scheduler.remove(completion.sequence)
+            self._fail(state, _NOT_RECORDED.format(error))
         return state
 
-    def _settle_adapters(self, result: StepResult) -> list[RequestState]:
+    def _extend_beams(self, state: BeamState, now: float) -> None:
+        try:
+            choices = state.choose(now)
+        except Exception as error:
+            self._fail(state, _NOT_RECORDED.format(error))
+            return
+        if choices:
+            self._scheduler.kv.branch(state.sequences, choices)
+        else:
+            self._retire(state)
+
+    def _settle_adapters(self, result: StepResult) -> list[State]:
         """Returns the requests that failed with their adapter."""
         for digest in result.ready_adapters:
             self._residency.mark_ready(digest)
@@ -237,7 +255,7 @@ class LLMEngine:
             self._catalog.fail(adapter, cause)
         return failed
 
-    def _report(self, state: RequestState, now: float) -> None:
+    def _report(self, state: State, now: float) -> None:
         if output := state.take_output(now):
             self._outbox.append(output)
             if output.finished:
@@ -248,15 +266,18 @@ class LLMEngine:
         if request.adapter:
             self._catalog.release(request.adapter)
 
-    def _fail(self, state: RequestState, cause: str) -> None:
+    def _fail(self, state: State, cause: str) -> None:
         logger.error("Request %r failed. %s", state.request.request_id, cause)
         state.fail(cause)
         self._retire(state)
 
-    def _retire(self, state: RequestState) -> None:
-        for completion in state.completions:
-            self._completions.pop(completion.sequence.sequence_id, None)
-            self._scheduler.remove(completion.sequence)
+    def _retire(self, state: State) -> None:
+        for sequence in state.sequences:
+            self._end(sequence)
+
+    def _end(self, sequence: Sequence) -> None:
+        self._sequences.pop(sequence.sequence_id, None)
+        self._scheduler.remove(sequence)
 
     def _start_over(self) -> None:
         """A step that broke off leaves the cache unknown. The tokens are enough to go on."""
@@ -268,5 +289,5 @@ class LLMEngine:
             if live := state.live_sequences():
                 self._scheduler.add(live)
 
-    def _state_of(self, completion: Completion) -> RequestState:
-        return self._requests[completion.sequence.request.request_id]
+    def _state_of(self, sequence: Sequence) -> State:
+        return self._requests[sequence.request.request_id]

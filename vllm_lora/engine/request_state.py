@@ -17,11 +17,10 @@ class RequestState:
         self.request = request
         self.metrics = RequestMetrics(request.arrival_time)
         params, prompt = request.rules.params, request.prompt_token_ids
-        self.completions = [
-            Completion(Sequence(next(sequence_ids), request, index, list(prompt)))
-            for index in range(params.n)
+        self.sequences = [
+            Sequence(next(sequence_ids), request, index, list(prompt)) for index in range(params.n)
         ]
-        self._first = self.completions[0].sequence
+        self._completions, self._first = list(map(Completion, self.sequences)), self.sequences[0]
         self._prompt_logprobs: list[dict[int, Logprob] | None] | None = None
         if params.prompt_logprobs is not None:
             self._prompt_logprobs = [None]  # Nothing predicts the first token.
@@ -29,36 +28,37 @@ class RequestState:
         self._advanced: set[int] = set()  # Samples with news since the last output.
 
     def live_sequences(self) -> list[Sequence]:
-        return [c.sequence for c in self.completions if c.finish_reason is None]
+        return [c.sequence for c in self._completions if c.finish_reason is None]
 
-    def record(self, completion: Completion, result: SequenceResult, now: float) -> None:
+    def record(self, sequence: Sequence, result: SequenceResult, now: float) -> bool:
+        """Returns whether the sequence has ended."""
+        completion = self._completions[sequence.index]
         if self._prompt_logprobs is not None and result.prompt_scores:
             tokenizer = self.request.tokenizer
             self._prompt_logprobs += [as_logprobs(s, tokenizer) for s in result.prompt_scores]
             self._first.unscored = self._first.unscored[len(result.prompt_scores) :]
         for index, token_id in enumerate(result.token_ids):
             completion.append(token_id, result.scores[index] if result.scores else None)
-            self._advanced.add(completion.sequence.index)
-            self.metrics.first_token_time = self.metrics.first_token_time or now
-            self.metrics.last_token_time = now
-            self.metrics.num_generation_tokens += 1
+            self._advanced.add(sequence.index)
+            count_token(self.metrics, now)
             if completion.finish_reason:
-                break
+                return True
+        return False
 
     def fail(self, cause: str) -> None:
         for sequence in self.live_sequences():
-            completion = self.completions[sequence.index]
+            completion = self._completions[sequence.index]
             completion.finish_reason, completion.stop_reason = "error", cause
             self._advanced.add(sequence.index)
 
     def take_output(self, now: float) -> RequestOutput | None:
         """What the caller should be told now, if anything."""
         request, kind = self.request, self.request.rules.params.output_kind
-        finished = all(completion.finish_reason for completion in self.completions)
+        finished = all(completion.finish_reason for completion in self._completions)
         if not self._advanced or (kind is RequestOutputKind.FINAL_ONLY and not finished):
             return None
         only_new = kind is RequestOutputKind.DELTA
-        indices = sorted(self._advanced) if only_new else range(len(self.completions))
+        indices = sorted(self._advanced) if only_new else range(len(self._completions))
         self._advanced.clear()
         if finished:
             self.metrics.finished_time = now
@@ -72,9 +72,15 @@ class RequestState:
             prompt=request.prompt,
             prompt_token_ids=list(request.prompt_token_ids),
             prompt_logprobs=prompt_logprobs,
-            outputs=[self.completions[index].output(only_new) for index in indices],
+            outputs=[self._completions[index].output(only_new) for index in indices],
             finished=finished,
             metrics=copy.copy(self.metrics),
             lora_request=request.lora_request,
             num_cached_tokens=self._first.num_cached_tokens or 0,
         )
+
+
+def count_token(metrics: RequestMetrics, now: float) -> None:
+    metrics.first_token_time = metrics.first_token_time or now
+    metrics.last_token_time = now
+    metrics.num_generation_tokens += 1

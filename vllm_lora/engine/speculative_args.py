@@ -31,7 +31,7 @@ _NEURON_KEYS = re.compile("speculation|fused_spec|eagle|medusa|token_tree")
 @dataclass(kw_only=True, repr=False)
 class SpeculativeArgs:
     speculative_config: Mapping[str, Any] | None = option(
-        None, "A draft model and num_speculative_tokens. Neuron only, and without LoRA."
+        None, "Without LoRA: the method ngram on CPU and CUDA, or a draft model on Neuron."
     )
     speculative_model: str | None = None
     num_speculative_tokens: int | None = None

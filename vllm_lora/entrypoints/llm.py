@@ -6,22 +6,24 @@ import numbers
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from tqdm.auto import tqdm
 
 from vllm_lora import checks
+from vllm_lora.beam_search import BeamSearchOutput
 from vllm_lora.engine.arg_utils import EngineArgs
 from vllm_lora.engine.interrupts import deferred_interrupt
 from vllm_lora.engine.llm_engine import LLMEngine
 from vllm_lora.engine.prompts import PromptEncoder
-from vllm_lora.entrypoints import chat
+from vllm_lora.entrypoints import beams, chat
 from vllm_lora.exceptions import GenerationError, VLLMValidationError
 from vllm_lora.inputs import PromptType
 from vllm_lora.lora.request import LoRARequest
 from vllm_lora.outputs import RequestOutput
 from vllm_lora.request import Adapter, Request
-from vllm_lora.sampling_params import RequestOutputKind, SamplingParams
+from vllm_lora.sampling_params import BeamSearchParams, RequestOutputKind, SamplingParams
 
 Prompts = PromptType | Sequence[PromptType]
 Params = SamplingParams | Sequence[SamplingParams] | None
@@ -117,6 +119,33 @@ class LLM:
             )
             return self._collect(request_ids, use_tqdm)
 
+    def beam_search(
+        self,
+        prompts: Prompts,
+        params: BeamSearchParams,
+        lora_request: Adapters = None,
+        use_tqdm: ProgressBar = False,
+        concurrency_limit: int | None = None,
+        priority: Priorities = None,
+    ) -> list[BeamSearchOutput]:
+        """The likeliest continuations of each prompt, under its adapter. At most
+        `concurrency_limit` prompts are in the engine at a time."""
+        if not isinstance(params, BeamSearchParams):
+            checks.reject("params", params, "a vllm_lora.sampling_params.BeamSearchParams")
+        limit = checks.optional_integer("concurrency_limit", concurrency_limit, 1)
+        params = dataclasses.replace(params, include_stop_str_in_output=True)
+        with self._lock, self._aborting_on_failure() as request_ids:
+            requests = self._check(
+                _as_list(prompts), params, lora_request, priority, None, is_search=True
+            )
+            self._submit(requests[:limit], request_ids)
+            convert = partial(beams.as_offline, requests, self.llm_engine.admission.max_model_len)
+            try:
+                return convert(self._collect(request_ids, use_tqdm, requests[len(request_ids) :]))
+            except GenerationError as error:
+                error.outputs = convert(error.outputs)
+                raise
+
     def enqueue(
         self,
         prompts: Prompts,
@@ -172,11 +201,12 @@ class LLM:
     def _check(
         self,
         prompts: list[Any],
-        params: Params,
+        params: Params | BeamSearchParams,
         adapters: Adapters,
         priorities: Priorities,
         tokenization_kwargs: Mapping[str, Any] | None,
         render: Callable[[Any, PromptEncoder], str] | None = None,
+        is_search: bool = False,
     ) -> list[Request]:
         rows = zip(
             prompts,
@@ -189,6 +219,8 @@ class LLM:
         resolved: dict[Any, Adapter | None] = {}  # One look at the files serves the whole call.
         for index, (prompt, own_params, named, priority) in enumerate(rows):
             try:
+                if isinstance(own_params, BeamSearchParams) and not is_search:
+                    checks.refuse("BeamSearchParams as sampling_params", "Call beam_search().")
                 found = admission.look_up(named)
                 key = found and (found.path, found.load_inplace)
                 if key not in resolved:
@@ -227,8 +259,12 @@ class LLM:
                 self.llm_engine.submit(request)
                 request_ids.append(request.request_id)
 
-    def _collect(self, request_ids: list[str], use_tqdm: ProgressBar) -> list[RequestOutput]:
-        finished = self._step_until_finished(set(request_ids), use_tqdm)
+    def _collect(
+        self, request_ids: list[str], use_tqdm: ProgressBar, held_back: Sequence[Request] = ()
+    ) -> list[RequestOutput]:
+        """The next of `held_back` is submitted whenever a request ends."""
+        request_ids += [request.request_id for request in held_back]
+        finished = self._step_until_finished(set(request_ids), use_tqdm, iter(held_back))
         outputs = [finished[request_id] for request_id in request_ids if request_id in finished]
         failures = [
             (index, sample.stop_reason)
@@ -246,7 +282,7 @@ class LLM:
         return outputs
 
     def _step_until_finished(
-        self, own: set[str], use_tqdm: ProgressBar
+        self, own: set[str], use_tqdm: ProgressBar, held_back: Iterator[Request]
     ) -> dict[str, RequestOutput]:
         make_bar = use_tqdm if callable(use_tqdm) else tqdm
         bar = make_bar(total=len(own), desc="Processed prompts") if use_tqdm else None
@@ -259,6 +295,8 @@ class LLM:
                         others.append(output)
                         continue
                     finished[output.request_id] = output
+                    if request := next(held_back, None):
+                        self.llm_engine.submit(request)
                     if bar is not None:
                         bar.update(1)
         finally:

@@ -7,18 +7,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vllm_lora.request import SamplingRules
 from vllm_lora.step import SequenceStep
 from vllm_lora_kernels.transfers import Transfers
 
 
-def has_edits(rules: SamplingRules, token_ids: list[int]) -> bool:
-    params = rules.params
+def has_edits(sequence: SequenceStep) -> bool:
+    rules, params = sequence.rules, sequence.rules.params
     return bool(
         params.allowed_token_ids
         or rules.bad_words
         or params.logit_bias
-        or len(token_ids) - rules.num_prompt_tokens < params.min_tokens
+        or sequence.stop - rules.num_prompt_tokens < params.min_tokens
         or params.repetition_penalty != 1
         or params.frequency_penalty
         or params.presence_penalty
@@ -32,9 +31,9 @@ def apply_edits(logits: Tensor, sequences: Sequence[SequenceStep], transfers: Tr
     restricted_rows = []
     for row, sequence in enumerate(sequences):
         rules, params = sequence.rules, sequence.rules.params
-        if not has_edits(rules, sequence.token_ids):
+        if not has_edits(sequence):
             continue
-        generated = sequence.token_ids[rules.num_prompt_tokens :]
+        generated = sequence.token_ids[rules.num_prompt_tokens : sequence.stop]
         if params.allowed_token_ids:
             restricted_rows.append(row)
             allowed.add(row, params.allowed_token_ids)

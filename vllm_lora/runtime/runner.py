@@ -1,6 +1,7 @@
 """Run one step through the model and the sampler."""
 
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from vllm_lora.config import SamplingConfig
 from vllm_lora.models.batch import Batch
 from vllm_lora.models.causal_lm import CausalLM
 from vllm_lora.models.changes import in_body
-from vllm_lora.runtime import batching
+from vllm_lora.runtime import batching, guesses
 from vllm_lora.runtime.kv_cache import PagedCache
 from vllm_lora.runtime.sampler import Sampler
 from vllm_lora.step import SequenceResult, SequenceStep, Step
@@ -58,20 +59,32 @@ class ModelRunner:
         hidden = self._forward(batching.flat_token_ids(sequences), layout, segments)
         if not any(segment.weights.changes for segment in segments):
             adapters = {}  # None of them can concern the head.
-        sampling, last_rows = [], []
+        sampling: list[SequenceStep] = []
+        outcomes: list[SequenceResult] = []
+        sampled_rows: list[int] = []
+        verdicts = []
         for sequence, first_row in zip(sequences, layout.query_starts.tolist(), strict=False):
+            result, end = results[sequence.sequence_id], first_row + sequence.stop - sequence.start
             if sequence.scored_positions:
-                result = results[sequence.sequence_id]
                 yield from self._score_prompt(hidden[first_row:], adapters, sequence, result)
-            if sequence.samples:
+            if sequence.num_guessed:
+                places, found = guesses.split(sequence)
+                sampling += places
+                outcomes += found
+                sampled_rows += range(end - len(places), end)
+                verdicts.append(partial(guesses.keep_agreed, sequence, found, result))
+            elif sequence.samples:
                 sampling.append(sequence)
-                last_rows.append(first_row + sequence.stop - sequence.start - 1)
+                outcomes.append(result)
+                sampled_rows.append(end - 1)
         if sampling:
             if len(sampling) < len(hidden):
-                hidden = hidden.index_select(0, self._transfers.send(last_rows))
+                hidden = hidden.index_select(0, self._transfers.send(sampled_rows))
+            run = slice(0)
             for logits in self._logits(hidden, sampling, 1, adapters):
-                run, sampling = sampling[: len(logits)], sampling[len(logits) :]
-                yield self._sampler.sample(logits, run, [results[s.sequence_id] for s in run])
+                run = slice(run.stop, run.stop + len(logits))
+                yield self._sampler.sample(logits, sampling[run], outcomes[run])
+        yield from verdicts
 
     def _logits(
         self,

@@ -27,7 +27,7 @@ _HOST_ROWS = 8
 
 class Sampler:
     """Keeps no state: a draw depends only on the logits, the seed and the position. Batching,
-    chunking and preemption therefore cannot change it.
+    chunking, preemption and speculation therefore cannot change it.
 
     Its methods queue work on the logits' device. Each returns a function that fills in the
     results, to call after `Transfers.wait`.
@@ -57,7 +57,8 @@ class Sampler:
     ) -> Callable[[], None]:
         """The score of each row's next prompt token. No sampling rule applies to a prompt."""
         is_finite = self._transfers.fetch(logits.amax(dim=-1).isfinite().all())
-        scores = self._scores(logits, self._transfers.send(next_token_ids), [count] * len(logits))
+        token_ids = self._transfers.send(next_token_ids)
+        scores = self._scores(self._reported(logits), token_ids, [count] * len(logits))
 
         def read() -> None:
             if is_finite:
@@ -73,12 +74,23 @@ class Sampler:
         params, logits = [sequence.rules.params for sequence in sequences], raw
         highest_raw, tokens = raw.max(dim=-1)
         highest = highest_raw
-        if any(has_edits(sequence.rules, sequence.token_ids) for sequence in sequences):
+        if any(map(has_edits, sequences)):
             logits = raw.clone()
             apply_edits(logits, sequences, self._transfers)
             highest, tokens = logits.max(dim=-1)
 
-        scored = [row for row, p in enumerate(params) if p.logprobs is not None]
+        beams: list[int] = []
+        scored: list[int] = []
+        for row, sequence in enumerate(sequences):
+            if sequence.rules.params.logprobs is not None:
+                (beams if sequence.rules.beam_search else scored).append(row)
+        reports: list[tuple[list[int], Tensor | slice, Tensor]] = []
+        if beams:
+            rows = self._select(beams, len(params))
+            values = raw[rows].log_softmax(dim=-1)
+            if logits is not raw:
+                values.masked_fill_(logits[rows].isneginf(), -torch.inf)
+            reports.append((beams, rows, values))
         if drawing := [row for row, p in enumerate(params) if p.temperature]:
             rows = self._select(drawing, len(params))
             scaled = truncate(logits[rows], [params[row] for row in drawing], self._transfers)
@@ -88,9 +100,13 @@ class Sampler:
                 shifts = highest[rows] / self._transfers.send(temperatures, np.float32)
                 logits[rows] = scaled + shifts[:, None]
         if scored:
-            rows, counts = self._select(scored, len(params)), [params[r].logprobs for r in scored]
-            reported = logits if self._reports_processed else raw
-            scores = self._scores(reported[rows], tokens[rows], counts)
+            rows = self._select(scored, len(params))
+            values = self._reported((logits if self._reports_processed else raw)[rows])
+            reports.append((scored, rows, values))
+        scores = [
+            (listed, self._scores(values, tokens[rows], [params[row].logprobs for row in listed]))
+            for listed, rows, values in reports
+        ]
         columns = [self._transfers.fetch(column) for column in (highest_raw, highest, tokens)]
 
         def read() -> None:
@@ -102,18 +118,21 @@ class Sampler:
                     result.error = _NO_TOKEN_LEFT
                 else:
                     result.token_ids.append(token)
-            for row, entry in zip(scored, scores() if scored else [], strict=True):
-                results[row].scores.append(entry)
+            for listed, read_scores in scores:
+                for row, entry in zip(listed, read_scores(), strict=True):
+                    results[row].scores.append(entry)
 
         return read
 
     def _select(self, rows: list[int], num_rows: int) -> Tensor | slice:
         return slice(None) if len(rows) == num_rows else self._transfers.send(rows)
 
+    def _reported(self, logits: Tensor) -> Tensor:
+        return logits if self._reports_logits else logits.log_softmax(dim=-1)
+
     def _scores(
-        self, logits: Tensor, token_ids: Tensor, counts: list[int | None]
+        self, values: Tensor, token_ids: Tensor, counts: list[int | None]
     ) -> Callable[[], list[list[TokenScore]]]:
-        values = logits if self._reports_logits else logits.log_softmax(dim=-1)
         own = values.gather(1, token_ids[:, None])
         sizes = [values.shape[1] if count == -1 else count or 0 for count in counts]
         top = values.topk(min(max(sizes), values.shape[1]))

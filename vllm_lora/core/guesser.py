@@ -1,0 +1,44 @@
+"""Speculative decoding's part in scheduling: guessed tokens fill what a step leaves unused."""
+
+from vllm_lora.core.kv_manager import KVManager
+from vllm_lora.core.sequence import Sequence
+from vllm_lora.prompt_lookup import PromptLookup, spell
+from vllm_lora.step import Step
+
+
+class Guesser:
+    """Guesses take only spare tokens and free blocks, and hold them for one step, so they never
+    keep a request out or preempt one. Only accepted ones reach the prefix cache."""
+
+    def __init__(self, lookup: PromptLookup | None, kv: KVManager) -> None:
+        self._lookup, self._kv = lookup, kv
+        self._guessing: list[Sequence] = []
+
+    def add_guesses(self, step: Step, running: list[Sequence], budget: int) -> None:
+        lookup = self._lookup
+        if lookup is None or len(running) > (lookup.most_sequences or len(running)):
+            return
+        by_id = {sequence.sequence_id: sequence for sequence in running}
+        for scheduled in step.sequences:
+            sequence = by_id[scheduled.sequence_id]
+            # A prompt's last block may yet be shared with forks.
+            if sequence.beams or not (scheduled.samples and sequence.num_generated):
+                continue
+            token_ids = sequence.token_ids
+            sequence.spelling += spell(token_ids[len(sequence.spelling) :])
+            limit = min(budget, sequence.request.max_tokens - sequence.num_generated - 1)
+            guesses = lookup.guess(token_ids, sequence.spelling, limit)
+            if count := guesses and self._kv.extend(sequence, len(guesses)):
+                scheduled.token_ids, scheduled.num_guessed = token_ids + guesses[:count], count
+                scheduled.stop += count
+                budget -= count
+                self._guessing.append(sequence)
+
+    def settle(self) -> None:
+        """After a step: all but the last of a sequence's new tokens were right guesses, so they
+        are in the cache already."""
+        for sequence in self._guessing:
+            if sequence.block_table:  # Otherwise it has ended.
+                self._kv.advance(sequence, len(sequence.token_ids) - 1)
+                self._kv.trim(sequence)
+        self._guessing = []

@@ -1,0 +1,1 @@
+"""Exists for newer vLLM's import path."""

@@ -1,0 +1,70 @@
+"""N-gram speculation: guess that a sequence goes on as it did when it last ended this way."""
+
+import sys
+from dataclasses import dataclass
+
+from vllm_lora import checks
+from vllm_lora.config import SpeculativeConfig
+from vllm_lora.exceptions import VLLMValidationError
+
+_NAMES = "ngram", "[ngram]"
+_DEFAULT_SIZE = 5
+# They concern a draft model, and n-grams have none.
+_INERT_KEYS = {"draft_tensor_parallel_size", "max_model_len", "enforce_eager"}
+
+
+@dataclass(frozen=True)
+class PromptLookup:
+    num_tokens: int  # The most to guess.
+    # Of the ending that is looked for, in tokens.
+    shortest: int
+    longest: int
+    most_sequences: int | None = None  # With more running, nothing is guessed.
+
+    def guess(self, token_ids: list[int], spelling: str, limit: int) -> list[int]:
+        """What followed the latest earlier match of the longest ending that has one."""
+        length, end = len(token_ids), 0
+        before = length - 1  # A longer ending matches only where a shorter one does.
+        for size in range(self.shortest, min(self.longest, length - 1) + 1):
+            start = spelling.rfind(spelling[-size:], 0, before)
+            if start < 0:
+                break
+            before = end = start + size
+        count = min(self.num_tokens, limit) if end else 0
+        # A match close to the end is a loop, which is guessed to go round again.
+        return [token_ids[end + offset % (length - end)] for offset in range(count)]
+
+
+def spell(token_ids: list[int]) -> str:
+    """A character for each token, so that `str.rfind` does the searching, with no index to keep.
+    Two ids that share a character would only make a guess worse."""
+    return "".join([chr(token_id % sys.maxunicode) for token_id in token_ids])
+
+
+def read_prompt_lookup(config: SpeculativeConfig | None) -> PromptLookup | None:
+    """For a platform whose one method this is. Raises `ValueError`."""
+    if config is None:
+        return None
+    if config.method not in _NAMES:
+        raise VLLMValidationError(
+            f"The speculative method {config.method!r} (from {config.argument}) is not supported "
+            "on this device. Use speculative_config={'method': 'ngram', "
+            "'num_speculative_tokens': 3}.",
+            parameter=config.argument,
+        )
+    if config.model not in (None, *_NAMES):
+        checks.reject(f"The model of {config.argument}", config.model, "unset with method 'ngram'")
+    if config.num_tokens is None:
+        checks.reject("num_speculative_tokens", None, "given with the speculative method 'ngram'")
+    others = dict(config.other_settings)
+    shortest, longest, most_sequences = (
+        checks.optional_integer(key, others.pop(key, None), 1)
+        for key in ("prompt_lookup_min", "prompt_lookup_max", "disable_by_batch_size")
+    )
+    for key in others.keys() - _INERT_KEYS:
+        checks.refuse(f"speculative_config[{key!r}]")
+    shortest = shortest or longest or _DEFAULT_SIZE
+    longest = longest or shortest
+    if shortest > longest:
+        checks.reject("prompt_lookup_min", shortest, f"at most prompt_lookup_max ({longest})")
+    return PromptLookup(config.num_tokens, shortest, longest, most_sequences)
