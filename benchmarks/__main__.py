@@ -50,7 +50,7 @@ def main() -> int:
             speeds = _median_speeds(workload, contenders, jobs[1:])
             error = _largest_error(contenders[OURS], contenders[REFERENCE], jobs[0])
             worst_error = max(worst_error, error)
-            limit = limit_tokens_per_second(machine, config, WORKLOADS[workload])
+            limit = limit_tokens_per_second(machine, config, jobs[0])
             ours, *peers = speeds.values()
             ratios = f"{ours / max(peers):.1f}x", f"{limit:.0f}", f"{ours / limit:.0%}"
             rows.append([workload, *(f"{s:.0f}" for s in speeds.values()), *ratios, f"{error:.4f}"])
@@ -80,11 +80,12 @@ def _median_speeds(
 
 def _largest_error(ours: Remote, reference: Remote, job: Job) -> float:
     """Over every output token: how far our log-probability is from PEFT's for that token, and
-    from PEFT's for its own greedy choice."""
+    unless it is a beam's, from PEFT's for its own greedy choice."""
     samples, _ = ours.call("generate_with_logprobs", job)
     errors = []
     for prompt, adapter, (tokens, logprobs) in zip(job.prompts, job.adapters, samples, strict=True):
-        for expected in reference.call("score", prompt, tokens, adapter)[0]:
+        same, likeliest = reference.call("score", prompt, tokens, adapter)[0]
+        for expected in [same] if job.beam_width > 1 else [same, likeliest]:
             errors += [abs(a - b) for a, b in zip(logprobs, expected, strict=True)]
     return max(errors)
 

@@ -23,30 +23,38 @@ class Engine:
         self._package = import_module(package)
         self.llm = self._package.LLM(enable_lora=True, **settings)
         request = import_module(f"{package}.lora.request").LoRARequest
+        self._search_params = import_module(f"{package}.sampling_params").BeamSearchParams
         self._adapters = [request(path, i, path) for i, path in enumerate(folders, 1)]
 
     def generate(self, job: Job) -> list[list[int]]:
-        return [sample.token_ids for sample in self._run(job, logprobs=None)]
+        return [tokens for tokens, _ in self._run(job, logprobs=None)]
 
     def generate_with_logprobs(self, job: Job) -> list[tuple[list[int], list[float]]]:
         return [
-            (s.token_ids, [at[t].logprob for t, at in zip(s.token_ids, s.logprobs, strict=True)])
-            for s in self._run(job, logprobs=0)
+            (tokens, [at[token].logprob for token, at in zip(tokens, logprobs, strict=True)])
+            for tokens, logprobs in self._run(job, logprobs=0)
         ]
 
-    def arguments(self, job: Job, logprobs: int | None = None) -> dict[str, Any]:
-        """For `LLM.generate`."""
-        return {
-            "prompts": [{"prompt_token_ids": prompt} for prompt in job.prompts],
-            "sampling_params": self._package.SamplingParams(
-                temperature=0, max_tokens=job.output_tokens, ignore_eos=True, logprobs=logprobs
-            ),
-            "lora_request": [None if i is None else self._adapters[i] for i in job.adapters],
-            "use_tqdm": False,
-        }
+    def requests(self, job: Job) -> tuple[list[Any], list[Any]]:
+        """The prompts and their adapters."""
+        adapters = [None if index is None else self._adapters[index] for index in job.adapters]
+        return [{"prompt_token_ids": prompt} for prompt in job.prompts], adapters
 
-    def _run(self, job: Job, logprobs: int | None) -> list[Any]:
-        return [output.outputs[0] for output in self.llm.generate(**self.arguments(job, logprobs))]
+    def params(self, job: Job, **fields: Any) -> Any:
+        shared = {"temperature": 0, "max_tokens": job.output_tokens, "ignore_eos": True}
+        if job.beam_width > 1:
+            return self._search_params(beam_width=job.beam_width, **shared)
+        return self._package.SamplingParams(**shared | fields)
+
+    def _run(self, job: Job, logprobs: int | None) -> list[tuple[list[int], Any]]:
+        (prompts, adapters), params = self.requests(job), self.params(job, logprobs=logprobs)
+        if job.beam_width > 1:
+            beams = [
+                found.sequences[0] for found in self.llm.beam_search(prompts, params, adapters)
+            ]
+            return [(beam.tokens[len(job.prompts[0]) :], beam.logprobs) for beam in beams]
+        outputs = self.llm.generate(prompts, params, lora_request=adapters, use_tqdm=False)
+        return [(output.outputs[0].token_ids, output.outputs[0].logprobs) for output in outputs]
 
 
 def load_pretrained(dtype: str) -> Any:
@@ -86,6 +94,7 @@ class Peft:
                 input_ids=prompts,
                 attention_mask=torch.ones_like(prompts),
                 do_sample=False,
+                num_beams=job.beam_width,
                 max_new_tokens=job.output_tokens,
                 eos_token_id=None,
                 **options,

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from benchmarks.workloads import OUTPUT_TOKENS, PROMPT_TOKENS, RANK, projection_shapes
+from benchmarks.workloads import OUTPUT_TOKENS, PROMPT_TOKENS, RANK, Job, projection_shapes
 
 
 class Machine(NamedTuple):
@@ -28,25 +28,26 @@ def measure_machine() -> Machine:
     return Machine(2 * len(x) * weight.numel() / product, large.nbytes / read)
 
 
-def limit_tokens_per_second(machine: Machine, config: Any, adapters: list[int | None]) -> float:
+def limit_tokens_per_second(machine: Machine, config: Any, job: Job) -> float:
     """Prefill is bound by arithmetic; each decode step by the slower of arithmetic and memory."""
-    requests, (body, head, adapter, _) = len(adapters), _sizes(config)
+    requests, (body, head, adapter, _) = len(job.adapters), _sizes(config)
     # Multiply-adds for one token of every request, and for each token that it attends to.
-    per_token = requests * body + sum(index is not None for index in adapters) * adapter
+    per_token = requests * body + sum(index is not None for index in job.adapters) * adapter
     q_size = config.num_attention_heads * config.head_dim
     per_context = requests * config.num_hidden_layers * 2 * q_size
 
     prefill = PROMPT_TOKENS * (per_token + per_context * PROMPT_TOKENS / 2) + requests * head
     seconds = 2 * prefill / machine.flops
     for context in range(PROMPT_TOKENS + 1, PROMPT_TOKENS + OUTPUT_TOKENS):
-        flops = 2 * (per_token + requests * head + per_context * context)
-        num_bytes = decode_bytes(config, adapters, context)
+        flops = 2 * job.beam_width * (per_token + requests * head + per_context * context)
+        num_bytes = decode_bytes(config, job.adapters, context)
         seconds += max(flops / machine.flops, num_bytes / machine.bandwidth)
     return requests * OUTPUT_TOKENS / seconds
 
 
 def decode_bytes(config: Any, adapters: list[int | None], context: float) -> float:
-    """What one decode step must read, at 16 bits: the weights, each adapter once, and the cache."""
+    """What one decode step must read, at 16 bits: the weights, each adapter once, and the cache,
+    of which a request's beams may share all."""
     body, head, adapter, kv = _sizes(config)
     return 2 * (body + head + len(set(adapters) - {None}) * adapter + len(adapters) * kv * context)
 

@@ -15,19 +15,22 @@ WORKLOADS: dict[str, list[int | None]] = {
     "identical": [0] * 32,
     "distinct": list(range(NUM_ADAPTERS)),
     "single": [0],
+    "beams": list(range(8)),
 }
+BEAM_WIDTHS = {"beams": 4}
 
 
 class Job(NamedTuple):
     prompts: list[list[int]]
     adapters: list[int | None]
     output_tokens: int
+    beam_width: int = 1  # Above 1, a request's output is its best beam.
 
 
 def fresh_job(workload: str, vocab_size: int, rng: random.Random) -> Job:
     adapters = list(WORKLOADS[workload])
     prompts = [rng.choices(range(100, vocab_size), k=PROMPT_TOKENS) for _ in adapters]
-    return Job(prompts, adapters, OUTPUT_TOKENS)
+    return Job(prompts, adapters, OUTPUT_TOKENS, BEAM_WIDTHS.get(workload, 1))
 
 
 def tokens_per_second(job: Job, outputs: list[list[int]], seconds: float) -> float:

@@ -13,11 +13,12 @@ from typing import Any
 from benchmarks.contenders import Engine, Peft, Remote
 from benchmarks.gpu.model import llama_3_8b, transformers_twin
 from benchmarks.gpu.peers import MOST_ERROR_OVER_PEFT, check_accuracy, compare_throughput
+from benchmarks.speculation import compare_speculation, random_cases
 from benchmarks.workloads import write_adapters
 from vllm_lora_cuda import platform
 from vllm_lora_kernels.cuda.gpu import Gpu
 
-PARTS = ("kernels", "decode", "peft", "vllm")
+PARTS = ("kernels", "decode", "speculation", "peft", "vllm")
 
 
 def main() -> int:
@@ -45,11 +46,8 @@ def run(gpu: Gpu, config: Any, parts: list[str], rounds: int) -> bool:
     print(versions, end="\n\n")
     if "kernels" in parts:
         compare_kernels(gpu, config, bandwidth, rounds)
-    if set(parts) == {"kernels"}:
-        return True
     with tempfile.TemporaryDirectory() as scratch:
         config.save_pretrained(scratch)
-        folders = write_adapters(config, Path(scratch), gpu.device)
         # Just what the workloads need, which leaves the peers room.
         settings = {
             "model": scratch,
@@ -57,9 +55,13 @@ def run(gpu: Gpu, config: Any, parts: list[str], rounds: int) -> bool:
             "skip_tokenizer_init": True,
             "max_model_len": 512,
             "max_num_seqs": 32,
-            "max_loras": len(folders),
-            "max_lora_rank": 16,
         }
+        if "speculation" in parts:
+            compare_speculation(settings | {"device": "cuda"}, random_cases(config), rounds)
+        if set(parts) <= {"kernels", "speculation"}:
+            return True
+        folders = write_adapters(config, Path(scratch), gpu.device)
+        settings |= {"max_loras": len(folders), "max_lora_rank": 16}
         ours = Engine(folders, settings | {"device": "cuda"})
         if "decode" in parts:
             time_decode_steps(ours, config, bandwidth, rounds)

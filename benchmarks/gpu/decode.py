@@ -11,7 +11,7 @@ from benchmarks.contenders import Engine
 from benchmarks.limit import decode_bytes
 from benchmarks.report import print_table
 from benchmarks.workloads import WORKLOADS, Job, fresh_job
-from vllm_lora.sampling_params import RequestOutputKind, SamplingParams
+from vllm_lora.sampling_params import RequestOutputKind
 
 LEAST_SHARE_OF_LIMIT = 0.7
 MOST_OVER_BASE = {"identical": 1.15, "distinct": 1.35}
@@ -50,16 +50,9 @@ def _cases(vocab_size: int, rng: random.Random) -> Iterator[tuple[str, Job, dict
 
 def _median_step(ours: Engine, job: Job, sampling: dict[str, float]) -> float:
     """The median passes over the one step of prefill."""
-    engine, timings, arguments = ours.llm.llm_engine, [], ours.arguments(job)
-    params = SamplingParams(
-        **{"temperature": 0} | sampling,
-        max_tokens=job.output_tokens,
-        ignore_eos=True,
-        output_kind=RequestOutputKind.FINAL_ONLY,
-    )
-    for index, (prompt, adapter) in enumerate(
-        zip(arguments["prompts"], arguments["lora_request"], strict=True)
-    ):
+    engine, timings = ours.llm.llm_engine, []
+    params = ours.params(job, output_kind=RequestOutputKind.FINAL_ONLY, **sampling)
+    for index, (prompt, adapter) in enumerate(zip(*ours.requests(job), strict=True)):
         engine.add_request(f"decode-{index}", prompt, params, lora_request=adapter)
     while engine.has_unfinished_requests():
         start = time.perf_counter()

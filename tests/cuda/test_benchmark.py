@@ -28,6 +28,7 @@ def run(monkeypatch):
         monkeypatch.setattr(workloads, name, value)
     for name, adapters in {"base": [None], "identical": [0, 0], "distinct": [0, 1, 2] * 10}.items():
         monkeypatch.setitem(workloads.WORKLOADS, name, adapters)
+    monkeypatch.setitem(workloads.WORKLOADS, "beams", [0, 1])
     cases = {"decode": (1, [0, 1], [4, 20]), "prefill": (40, [0, 0, 1], [3, 16])}
     monkeypatch.setattr(kernels, "CASES", cases)
     monkeypatch.setattr(timing, "REPLAYS", 1)
@@ -45,9 +46,10 @@ def run(monkeypatch):
 
 
 def test_every_table_is_filled_and_the_twin_model_agrees(run, capsys):
-    assert run("kernels", "decode", "peft")
+    assert run("kernels", "decode", "speculation", "peft")
     rows = [line.split(" | ")[0][2:] for line in capsys.readouterr().out.splitlines()]
     assert {"decode", "prefill", "skewed", "distinct, top-p", "vllm-lora", "PEFT"} <= set(rows)
+    assert {"every guess right", "no repeats"} <= set(rows)
     assert all(rows.count(workload) == 2 for workload in workloads.WORKLOADS)
 
 
