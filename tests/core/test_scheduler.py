@@ -10,6 +10,7 @@ import pytest
 from vllm_lora.core.residency import Residency
 from vllm_lora.core.scheduler import Scheduler
 from vllm_lora.core.sequence import Sequence
+from vllm_lora.prompt_lookup import PromptLookup
 from vllm_lora.request import Adapter
 from vllm_lora.step import Capacity
 
@@ -25,7 +26,7 @@ class Simulation:
         self.scheduler = Scheduler(self.capacity, Residency(self.capacity, self), prefix_caching)
         self.rng, self.ids = random.Random(seed), itertools.count()
         self.live, self.finished, self.blocks = {}, [], {}
-        self.resident, self.loading = {}, set()
+        self.resident, self.loading, self.scored = {}, set(), set()
 
     def prepare(self, adapter):
         assert adapter.digest not in self.resident
@@ -40,7 +41,7 @@ class Simulation:
         assert all(sequence.digest != digest for sequence in self.scheduler.running)
         del self.resident[digest]
 
-    def add(self, prompt, max_tokens, adapter=None, n=1, scale=1.0, salt=None, priority=0):
+    def add(self, prompt, max_tokens, adapter=None, n=1, scale=1.0, salt=None, priority=0, beams=0):
         request = SimpleNamespace(
             prompt_token_ids=prompt,
             max_tokens=max_tokens,
@@ -52,6 +53,10 @@ class Simulation:
             seed=0,
         )
         sequences = [Sequence(next(self.ids), request, index, list(prompt)) for index in range(n)]
+        if beams:
+            sequences += [Sequence(next(self.ids), request, index, []) for index in range(1, beams)]
+            for sequence in sequences:
+                sequence.beams = tuple(sequences)
         self.live |= {sequence.sequence_id: sequence for sequence in sequences}
         self.scheduler.add(sequences)
         return sequences[0]
@@ -71,12 +76,23 @@ class Simulation:
             for position in range(item.stop):
                 block, offset = self._slot(item, position)
                 assert self.blocks[block][offset] == self._content(item, position)
+        searches = {}
         for item in [item for item in step.sequences if item.samples]:
             sequence = self.live[item.sequence_id]
-            sequence.token_ids.append(self.rng.randrange(2))
+            if sequence.beams:
+                self.scored.add(sequence)
+                searches[sequence.beams] = None
+                continue
+            for guess in [*item.token_ids[item.stop - item.num_guessed :], None]:
+                sequence.token_ids.append(self.rng.randrange(2))
+                if sequence.token_ids[-1] != guess:
+                    break
+            assert sequence.num_generated <= sequence.request.max_tokens
             if sequence.num_generated == sequence.request.max_tokens:
                 self.finished.append(sequence)
                 self.end(sequence)
+        for beams in searches:
+            self._choose_beams(beams)
         for digest in sorted(self.loading):
             if self.rng.random() < 0.5:
                 self.loading.remove(digest)
@@ -92,6 +108,23 @@ class Simulation:
             self.step()
         pytest.fail(f"no end after {max_steps} steps")
 
+    def _choose_beams(self, beams):
+        in_use = [beam for beam in beams if beam.token_ids]
+        if not self.scored.issuperset(in_use):
+            return
+        self.scored -= set(beams)
+        if beams[0].num_generated + 1 == beams[0].request.max_tokens:
+            self.finished.append(beams[0])
+            for beam in beams:
+                self.end(beam)
+            return
+        candidates = list(itertools.product(range(len(in_use)), range(3)))
+        count = min(self.rng.choice([1, len(beams), len(beams), len(beams)]), len(candidates))
+        choices = self.rng.sample(candidates, count)
+        expected = [[*beams[parent].token_ids, token] for parent, token in choices]
+        self.scheduler.kv.branch(beams, choices)
+        assert [beam.token_ids for beam in beams if beam.token_ids] == expected
+
     def _check_limits(self, step):
         capacity = self.capacity
         assert len(step.sequences) <= capacity.max_num_seqs
@@ -104,7 +137,10 @@ class Simulation:
             blocks = [block for s in self.scheduler.running for block in s.block_table]
             assert len(blocks) == len(set(blocks))
         if not capacity.mixes_prefill_and_decode and any(s.start for s in step.sequences):
-            assert [s.stop - s.start for s in step.sequences] == [1] * len(self.scheduler.running)
+            in_use = [sequence for sequence in self.scheduler.running if sequence.token_ids]
+            assert [s.stop - s.start for s in step.sequences] == [1] * len(in_use)
+        assert len(step.copies) == len({target for _, target in step.copies})
+        assert step.sequences or not step.copies
 
     def _slot(self, item, position):
         index, offset = divmod(position, self.capacity.block_size)
@@ -122,16 +158,20 @@ class Simulation:
 
 def random_traffic(simulation, rng):
     """Two token values make shared prefixes common. No sequence passes 24 tokens."""
+    capacity = simulation.capacity
+    widest = min(capacity.max_num_seqs, capacity.num_blocks // -(-23 // capacity.block_size), 5)
     for _ in range(120):
         if rng.random() < 0.4:
             simulation.add(
                 rng.choice([[0] * 8, []]) + rng.choices([0, 1], k=rng.randint(1, 6)),
                 max_tokens=rng.randint(1, 10),
                 adapter=rng.choice([None, *ADAPTERS]),
-                n=rng.choice([1, 1, 2, 5]),
                 scale=rng.choice([1.0, 1.0, 0.5]),
                 salt=rng.choice([None, None, "salt"]),
                 priority=rng.choice([0, 0, -1]),
+                **rng.choice(
+                    [{}, {}, {"n": 2}, {"n": 5}, {"beams": widest}, {"beams": min(widest, 2)}]
+                ),
             )
         if simulation.live and rng.random() < 0.05:
             request = rng.choice(list(simulation.live.values())).request
@@ -152,11 +192,12 @@ def test_random_traffic_ends_with_no_leak_and_no_foreign_block(seed):
         seed,
         prefix_caching=rng.random() < 0.8,
         block_size=block_size,
-        num_blocks=-(-23 // block_size) * rng.choice([1, 1, 2, 10]),
+        num_blocks=-(-23 // block_size) * rng.choice([1, 2, 3, 4, 10]),
         max_num_seqs=rng.choice([1, 3, 16]),
         max_num_batched_tokens=rng.choice([1, 5, 64]),
         max_adapters=rng.choice([None, 1, 2]),
         adapter_bytes=rng.choice([None, 4, 6]),
+        prompt_lookup=rng.choice([None, PromptLookup(4, 1, 3)]),
     )
     random_traffic(simulation, rng)
 
@@ -177,6 +218,21 @@ def test_a_worker_with_one_block_per_sequence_and_whole_steps(seed):
     assert simulation.scheduler.num_preemptions == 0
 
 
+@pytest.mark.parametrize("seed", range(10))
+@pytest.mark.parametrize(
+    "lacking",
+    [
+        ["shares_blocks"],
+        ["chunks_prefill"],
+        # With no prefix cache, so that the simulation can tell a prefill by its start.
+        ["chunks_prefill", "mixes_prefill_and_decode", "prefix_caching"],
+    ],
+)
+def test_a_paged_worker_that_lacks_features(seed, lacking):
+    limits = {"num_blocks": 19, "max_num_seqs": 64} | dict.fromkeys(lacking, False)
+    random_traffic(Simulation(seed, **limits), random.Random(seed))
+
+
 @pytest.mark.parametrize("seed", range(20))
 @pytest.mark.parametrize(
     ("limits", "prompt_length"),
@@ -195,6 +251,14 @@ def test_an_endless_stream_does_not_starve_a_waiting_request(seed, limits, promp
         simulation.step()
     waiter = simulation.add([1] * prompt_length, 2, D)
     simulation.run_until(lambda: waiter in simulation.finished, 60, arrive)
+
+
+def test_an_endless_stream_does_not_starve_a_search_that_needs_every_seat():
+    simulation = Simulation(max_num_seqs=4)
+    simulation.add([1], 6)
+    simulation.step()
+    first = simulation.add([1, 2], 5, beams=4)
+    simulation.run_until(lambda: first in simulation.finished, 12, lambda: simulation.add([0], 3))
 
 
 def test_base_rows_and_companions_pass_a_request_that_waits_for_room():

@@ -1,12 +1,16 @@
 """Platform choice, with a third-party platform installed the way pip would."""
 
 import re
+from dataclasses import replace
 
 import pytest
 
+from tests.beams import check_beams
 from tests.support import ROOT, greedy, random_prompts
 from vllm_lora import LLM, SamplingParams
 from vllm_lora.platforms.registry import survey
+from vllm_lora.sampling_params import BeamSearchParams
+from vllm_lora_cpu.worker import CpuWorker
 
 FAULTY = """
 class Absent:
@@ -46,6 +50,19 @@ def test_a_plugin_serves_adapters_under_its_own_rules(
     params = [greedy(3), greedy(9), greedy(5), SamplingParams(n=3, top_k=1, logprobs=0)]
     oracle.check(llm.generate(random_prompts([5, 9, 30, 7]), params, lora_request=chosen), chosen)
     assert all(len({count == 1 for _, count in step}) == 1 for step in steps)
+
+
+def test_a_plugin_that_cannot_fork_recomputes_beams(plugins, make_llm, oracle, adapters):
+    llm, params = make_llm(device="slotted"), BeamSearchParams(3, 6)
+    prompts, chosen = random_prompts([5, 1, 9]), [adapters[0], None, adapters[1]]
+    check_beams(oracle, llm.beam_search(prompts, params, chosen), prompts, chosen, params)
+
+
+def test_a_worker_that_does_not_claim_beams_refuses_them(make_llm, monkeypatch):
+    load = CpuWorker.load
+    monkeypatch.setattr(CpuWorker, "load", lambda own: replace(load(own), searches_beams=False))
+    with pytest.raises(ValueError, match="Beam search on this device is not supported"):
+        make_llm().beam_search("a", BeamSearchParams(2, 2))
 
 
 def test_a_bad_plugin_hides_no_other_platform(plugins):
