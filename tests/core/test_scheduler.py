@@ -67,6 +67,10 @@ class Simulation:
     def step(self):
         step = self.scheduler.schedule()
         self._check_limits(step)
+        stops = {item.sequence_id: item.stop for item in step.sequences}
+        for sequence in self.scheduler.running:  # No block outlasts a wrong guess.
+            longest = max(len(sequence.token_ids), stops.get(sequence.sequence_id, 0))
+            assert len(sequence.block_table) <= -(-longest // self.capacity.block_size)
         self.blocks |= {target: dict(self.blocks[source]) for source, target in step.copies}
         written = [
             self._write(item, p) for item in step.sequences for p in range(item.start, item.stop)
@@ -140,6 +144,7 @@ class Simulation:
             in_use = [sequence for sequence in self.scheduler.running if sequence.token_ids]
             assert [s.stop - s.start for s in step.sequences] == [1] * len(in_use)
         assert len(step.copies) == len({target for _, target in step.copies})
+        assert all(self.scheduler.kv.pool.num_holders(target) for _, target in step.copies)
         assert step.sequences or not step.copies
 
     def _slot(self, item, position):
@@ -259,6 +264,25 @@ def test_an_endless_stream_does_not_starve_a_search_that_needs_every_seat():
     simulation.step()
     first = simulation.add([1, 2], 5, beams=4)
     simulation.run_until(lambda: first in simulation.finished, 12, lambda: simulation.add([0], 3))
+
+
+def test_preempted_beams_wait_until_all_of_them_fit():
+    simulation = Simulation(num_blocks=9, prefix_caching=False)
+    older = simulation.add([1] * 24, 9)
+    simulation.add([0] * 3, 9, beams=3)
+    simulation.run_until(lambda: older in simulation.finished, 9 + 1)
+    assert simulation.scheduler.num_preemptions == 1
+
+
+def test_a_resumed_beam_never_writes_in_a_cached_block_of_a_dropped_sibling():
+    simulation = Simulation()
+    first = simulation.add([1], 9, beams=2)
+    first.token_ids, first.beams[1].token_ids = [1, 0, 0, 0, 0], [1, 0, 1, 1, 1]
+    simulation.step()
+    simulation.scheduler.kv.branch(first.beams, [(1, 0)])  # On a score from before.
+    simulation.step()
+    simulation.add([1, 0, 0, 0, 0], 1)
+    assert simulation.step().sequences[-1].start == 4
 
 
 def test_base_rows_and_companions_pass_a_request_that_waits_for_room():

@@ -2,6 +2,7 @@
 
 import random
 from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -73,6 +74,30 @@ def test_beams_that_never_end_equal_those_of_transformers(ending_llm, oracle, ch
 def test_a_search_that_is_decided_stops(ending_llm, oracle, chosen, steps, length_penalty):
     search(ending_llm(), oracle, chosen, BeamSearchParams(3, 40, length_penalty=length_penalty))
     assert len(steps) < 40
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_stopping_early_changes_no_beam(llm, monkeypatch, seed):
+    """On made-up logits, some so sure that a beam goes on at almost no cost."""
+    rng = random.Random(seed)
+
+    def logits_after(tokens):
+        own = random.Random(str([seed, tokens]))
+        spread = own.choice([1, 1, 20])
+        return [spread * own.gauss(0, 1) for _ in range(5)]
+
+    def made_up(batch):
+        return SimpleNamespace(logits=torch.tensor([[logits_after(t)] for t in batch.tolist()]))
+
+    def head(runner, hidden, sequences, *_):
+        return [torch.tensor([logits_after(sequence.token_ids) for sequence in sequences])]
+
+    monkeypatch.setattr(ModelRunner, "_logits", head)
+    params = BeamSearchParams(rng.randint(1, 3), 9, length_penalty=rng.choice([-2, -0.5, 1, 2]))
+    prompts = [[token] for token in range(4)]
+    for prompt, output in zip(prompts, llm.beam_search(prompts, params), strict=True):
+        expected = plain_search(made_up, prompt, params, [EOS])
+        assert [beam.tokens for beam in output.sequences] == [t for t, _, _ in expected]
 
 
 @pytest.mark.parametrize(("length_penalty", "longest"), [(1e4, True), (-1e4, False)])

@@ -175,6 +175,17 @@ def test_a_stop_inside_a_run(counting_model, steps, kind, count):
     llm.llm_engine._scheduler.kv.pool.audit({})
 
 
+def test_min_tokens_counts_each_guessed_place(counting_model):
+    params = SamplingParams(temperature=0, min_tokens=3, stop_token_ids=[CYCLE[2]], max_tokens=6)
+    plain, guessing = (
+        tokens_of(
+            LLM(counting_model, device="cpu", speculative_config=config).generate(CYCLE, params)
+        )
+        for config in (None, EAGER)
+    )
+    assert guessing == plain and plain[0][:2] == CYCLE[:2] and plain[0][2] != CYCLE[2]
+
+
 def test_a_wrong_guess_that_would_fail_does_no_harm(counting_model, monkeypatch):
     monkeypatch.setattr(PromptLookup, "guess", lambda _, *arguments: [POISON][: arguments[-1]])
     llm = LLM(counting_model, device="cpu", speculative_config=NGRAM)
