@@ -1,6 +1,7 @@
 """N-gram speculation: guess that a sequence goes on as it did when it last ended this way."""
 
 import sys
+from bisect import bisect_left
 from dataclasses import dataclass
 
 from vllm_lora import checks
@@ -23,14 +24,17 @@ class PromptLookup:
 
     def guess(self, token_ids: list[int], spelling: str, limit: int) -> list[int]:
         """What followed the latest earlier match of the longest ending that has one."""
-        length, end = len(token_ids), 0
-        before = length - 1  # A longer ending matches only where a shorter one does.
-        for size in range(self.shortest, min(self.longest, length - 1) + 1):
-            start = spelling.rfind(spelling[-size:], 0, before)
-            if start < 0:
-                break
-            before = end = start + size
-        count = min(self.num_tokens, limit) if end else 0
+        length = len(token_ids)
+
+        def match(size: int) -> int:
+            return spelling.rfind(spelling[-size:], 0, length - 1)
+
+        # A longer ending matches only if a shorter one does.
+        sizes = range(self.shortest, min(self.longest, length - 1) + 1)
+        sizes = sizes[: bisect_left(sizes, True, key=lambda size: match(size) < 0)]
+        if not sizes:
+            return []
+        end, count = match(sizes[-1]) + sizes[-1], min(self.num_tokens, limit)
         # A match close to the end is a loop, which is guessed to go round again.
         return [token_ids[end + offset % (length - end)] for offset in range(count)]
 

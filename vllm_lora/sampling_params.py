@@ -149,6 +149,7 @@ class SamplingParams:
             setattr(self, name, checks.optional_integer(name, count, -1))
         if self.truncate_prompt_tokens != -1:
             checks.optional_integer("truncate_prompt_tokens", self.truncate_prompt_tokens, 1)
+        self.skip_special_tokens = bool(self.skip_special_tokens)  # Tokenizers take nothing else.
         self.output_kind = RequestOutputKind(self.output_kind)
 
 

@@ -266,6 +266,13 @@ def test_an_endless_stream_does_not_starve_a_search_that_needs_every_seat():
     simulation.run_until(lambda: first in simulation.finished, 12, lambda: simulation.add([0], 3))
 
 
+def test_beams_hold_their_seats_while_their_prompt_is_chunked():
+    simulation = Simulation(max_num_seqs=4, max_num_batched_tokens=8)
+    first, later = simulation.add([1] * 9, 5, beams=4), simulation.add([0], 2)
+    simulation.run_until(lambda: first in simulation.finished, 7)
+    assert later.num_generated == 0
+
+
 def test_preempted_beams_wait_until_all_of_them_fit():
     simulation = Simulation(num_blocks=9, prefix_caching=False)
     older = simulation.add([1] * 24, 9)

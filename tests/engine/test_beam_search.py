@@ -127,6 +127,16 @@ def test_no_setting_or_temperature_changes_a_score(ending_llm, oracle, chosen, m
     assert {len(at) for o in warm for b in o.sequences for at in b.logprobs} == {6, 7}
 
 
+def test_a_long_list_of_allowed_tokens_gives_its_likeliest(llm, oracle):
+    params = BeamSearchParams(3, 4, True, allowed_token_ids=list(range(9, VOCAB_SIZE)))
+    [output] = llm.beam_search(PROMPTS[:1], params)
+    expected = plain_search(oracle.model(), PROMPTS[0], params, ())
+    assert [beam.tokens for beam in output.sequences] == [tokens for tokens, _, _ in expected]
+    first = expected[0][2][0]
+    assert set(output.sequences[0].logprobs[0]) == set(sorted(first, key=first.get)[-256:])
+    assert output.sequences[0].logprobs[0] is output.sequences[2].logprobs[0]
+
+
 def test_a_width_past_the_vocabulary(ending_llm, oracle):
     llm, params = ending_llm(max_num_seqs=400), BeamSearchParams(400, 1)
     [output] = llm.beam_search(PROMPTS[:1], params)
@@ -150,7 +160,7 @@ def test_the_fields_of_a_beam(llm, adapters):
         assert [entry.rank for entry in at.values()] == [1, 2, 3, 4]
         assert [entry.decoded_token for entry in at.values()] == [tokenizer.decode([t]) for t in at]
 
-    params = BeamSearchParams(1, 4, skip_special_tokens=False, allowed_token_ids=[EOS])
+    params = BeamSearchParams(1, 4, skip_special_tokens=0, allowed_token_ids=[EOS])
     [beam] = llm.beam_search("the quick", params)[0].sequences
     assert (beam.text, beam.finish_reason) == ("<s>the quick</s>", None)
 

@@ -21,6 +21,7 @@ from tests.support import (
 from vllm_lora import LLM, SamplingParams
 from vllm_lora.exceptions import VLLMValidationError
 from vllm_lora.prompt_lookup import PromptLookup, spell
+from vllm_lora.runtime import guesses
 from vllm_lora.sampling_params import BeamSearchParams, RequestOutputKind
 
 NGRAM = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_max": 3}
@@ -65,8 +66,9 @@ def test_greedy_output_is_that_of_transformers(guessing, oracle, steps, kernels)
 
 
 @pytest.mark.parametrize("seed", range(15))
-def test_no_setting_gives_other_output_than_without_guesses(guessing, make_llm, steps, seed):
-    rng = random.Random(seed)
+def test_no_setting_gives_other_output_than_without_guesses(guessing, make_llm, monkeypatch, seed):
+    rng, runs, keep_agreed = random.Random(seed), [], guesses.keep_agreed
+    monkeypatch.setattr(guesses, "keep_agreed", lambda *a: (keep_agreed(*a), runs.append(a[-1])))
     options = [
         {"temperature": 0},
         {"n": 3, "top_p": 0.9},
@@ -85,8 +87,8 @@ def test_no_setting_gives_other_output_than_without_guesses(guessing, make_llm, 
         num_gpu_blocks_override=48,
         max_num_batched_tokens=rng.choice([10, 64]),
     )
-    outputs, num_rows = llm.generate(prompts, params), sum(map(len, steps))
-    assert num_rows < sum(map(len, tokens_of(outputs))) or llm.llm_engine._scheduler.num_preemptions
+    outputs = llm.generate(prompts, params)
+    assert {1, 2} <= {len(run.token_ids) for run in runs}
     for ours, plain in zip(outputs, make_llm().generate(prompts, params), strict=True):
         for a, b in zip(ours.outputs, plain.outputs, strict=True):
             assert (a.token_ids, a.text, a.stop_reason) == (b.token_ids, b.text, b.stop_reason)

@@ -65,6 +65,15 @@ def test_a_worker_that_does_not_claim_beams_refuses_them(make_llm, monkeypatch):
         make_llm().beam_search("a", BeamSearchParams(2, 2))
 
 
+def test_a_worker_that_cannot_mix_steps_refuses_guesses(plugins, make_llm, monkeypatch):
+    settings = {"device": "slotted", "enable_lora": False, "spec_method": "ngram", "spec_tokens": 2}
+    with pytest.raises(ValueError, match="spec_method is not supported"):
+        make_llm(**settings)
+    monkeypatch.delattr("slotted_platform.SlottedPlatform.accepts")  # It inherits the CPU's.
+    with pytest.raises(ValueError, match="speculative_config is not supported"):
+        make_llm(**settings)
+
+
 def test_a_bad_plugin_hides_no_other_platform(plugins):
     problems = dict(survey())
     assert problems["cpu"] is problems["slotted"] is None

@@ -114,7 +114,7 @@ class Scheduler:
         """
         if not self.waiting:
             return budget
-        seats = self._capacity.max_num_seqs - len(self.running)
+        seats = self._capacity.max_num_seqs - sum(1 + len(s.followers) for s in self.running)
         in_use = {sequence.digest for sequence in self.running}
         started: set[str | None] = {None}
         index, out_of_room = 0, False

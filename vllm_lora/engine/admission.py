@@ -23,6 +23,7 @@ from vllm_lora.step import Capacity
 logger = logging.getLogger(__name__)
 
 _MORE_KV = "raise kv_cache_memory_bytes or num_gpu_blocks_override"
+_ALLOWED_CANDIDATES = 256  # vLLM makes every allowed token a candidate, and allows no more.
 
 
 class Admission:
@@ -165,7 +166,9 @@ class Admission:
             checks.reject("beam_width", search.beam_width, f"at most max_num_seqs ({most})")
         params = self._check_params(params_of_a_beam(search), prompts)
         # A beam's candidates, which max_logprobs does not limit.
-        params.logprobs = len(set(params.allowed_token_ids or ())) or 2 * search.beam_width
+        params.logprobs = 2 * search.beam_width
+        if allowed := params.allowed_token_ids:
+            params.logprobs = min(len(set(allowed)), max(params.logprobs, _ALLOWED_CANDIDATES))
         return params
 
     def _eos_token_ids(self, prompts: PromptEncoder) -> list[int]:

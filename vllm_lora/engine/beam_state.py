@@ -126,26 +126,19 @@ class BeamState:
         return self._search.length_penalty * math.log(length) - math.log(-logprob)
 
     def _describe(self, beams: list[_Beam]) -> list[CompletionOutput]:
-        tokenizer, params = self.request.tokenizer, self.request.rules.params
-        decode: Callable[[int], str | None] = functools.cache(
-            lambda token_id: None if tokenizer is None else tokenizer.decode([token_id])
-        )
-        has_ranks, outputs = not params.allowed_token_ids, []
+        params, outputs = self.request.rules.params, []
+        logprobs = self._logprobs({id(at): at for beam in beams for at in beam.candidates})
         for index, beam in enumerate(beams):
             *body, last = token_ids = list(beam.token_ids)
             has_ended = last in self._end_tokens
             shown = body if has_ended else token_ids
-            logprobs = [
-                {t: Logprob(value, rank if has_ranks else None, decode(t)) for t, value, rank in at}
-                for at in beam.candidates
-            ]
             outputs.append(
                 CompletionOutput(
                     index=index,
                     text=self._text(shown),
                     token_ids=token_ids if params.include_stop_str_in_output else shown,
                     cumulative_logprob=beam.logprob,
-                    logprobs=logprobs,
+                    logprobs=[logprobs[id(at)] for at in beam.candidates],
                     finish_reason="stop" if has_ended else "length",
                     stop_reason=last if has_ended else None,
                     lora_request=self.request.lora_request,
@@ -153,9 +146,22 @@ class BeamState:
             )
         return outputs
 
+    def _logprobs(self, candidates: dict[int, list[TokenScore]]) -> dict[int, dict[int, Logprob]]:
+        """Beams share most of their history, so they share these too, as in vLLM."""
+        tokenizer, has_ranks = self.request.tokenizer, not self._search.allowed_token_ids
+        decode: Callable[[int], str | None] = functools.cache(
+            lambda token_id: None if tokenizer is None else tokenizer.decode([token_id])
+        )
+        return {
+            key: {
+                t: Logprob(value, rank if has_ranks else None, decode(t)) for t, value, rank in at
+            }
+            for key, at in candidates.items()
+        }
+
     def _text(self, token_ids: list[int]) -> str:
         """As it goes on from the prompt, with any leading space."""
-        request, skips = self.request, self._search.skip_special_tokens
+        request, skips = self.request, self.request.rules.params.skip_special_tokens
         if request.tokenizer is None:
             return ""
         detokenizer = Detokenizer(request.tokenizer, request.prompt_token_ids, skips, True)

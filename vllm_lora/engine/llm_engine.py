@@ -47,6 +47,8 @@ class LLMEngine:
         self._worker = platform.build_worker(config, model, resolver)
         weakref.finalize(self, self._worker.close)
         self._capacity = self._worker.load()
+        if self._capacity.prompt_lookup and not self._capacity.mixes_prefill_and_decode:
+            checks.refuse("speculative_config", "This device decodes one token in a step.")
         self._prefix_caching = config.cache.prefix_caching
         self._residency = Residency(self._capacity, self._worker)
         self._scheduler = Scheduler(self._capacity, self._residency, self._prefix_caching)
