@@ -8,7 +8,7 @@ from vllm_lora import checks
 from vllm_lora.config import SpeculativeConfig
 from vllm_lora.exceptions import VLLMValidationError
 
-_NAMES = "ngram", "[ngram]"
+NGRAM_NAMES = "ngram", "[ngram]"
 _DEFAULT_SIZE = 5
 # They concern a draft model, and n-grams have none.
 _INERT_KEYS = {"draft_tensor_parallel_size", "max_model_len", "enforce_eager"}
@@ -49,14 +49,14 @@ def read_prompt_lookup(config: SpeculativeConfig | None) -> PromptLookup | None:
     """For a platform whose one method this is. Raises `ValueError`."""
     if config is None:
         return None
-    if config.method not in _NAMES:
+    if config.method not in NGRAM_NAMES:
         raise VLLMValidationError(
             f"The speculative method {config.method!r} (from {config.argument}) is not supported "
             "on this device. Use speculative_config={'method': 'ngram', "
             "'num_speculative_tokens': 3}.",
             parameter=config.argument,
         )
-    if config.model not in (None, *_NAMES):
+    if config.model not in (None, *NGRAM_NAMES):
         checks.reject(f"The model of {config.argument}", config.model, "unset with method 'ngram'")
     if config.num_tokens is None:
         checks.reject("num_speculative_tokens", None, "given with the speculative method 'ngram'")

@@ -10,6 +10,7 @@ from vllm_lora.config import SpeculativeConfig
 from vllm_lora.engine.flags import option
 from vllm_lora.engine.vllm_args import UNSET
 from vllm_lora.exceptions import VLLMValidationError
+from vllm_lora.prompt_lookup import NGRAM_NAMES
 
 # Each separate argument, and its key in speculative_config.
 _KEYS = {
@@ -79,7 +80,7 @@ def _parse(given: dict[str, Any]) -> SpeculativeConfig:
     model = settings.pop("model", None)
     if model is not None:
         model = checks.path_or_name(f"The model of {argument}", model)
-    implied = "ngram" if model in ("ngram", "[ngram]") else "draft_model"
+    implied = "ngram" if model in NGRAM_NAMES else "draft_model"
     return SpeculativeConfig(
         argument=argument,
         method=checks.text("method", settings.pop("method", implied)),
