@@ -23,6 +23,7 @@ from vllm_lora.exceptions import VLLMValidationError
 from vllm_lora.inputs import PromptType
 from vllm_lora.lora.request import LoRARequest
 from vllm_lora.models.info import describe_model
+from vllm_lora.openmp import release_team
 from vllm_lora.outputs import RequestOutput
 from vllm_lora.platforms.interface import AdapterCache, RequestChecker
 from vllm_lora.platforms.registry import select_platform
@@ -68,6 +69,7 @@ class LLMEngine:
         self._sequences: dict[int, Sequence] = {}  # The unfinished ones, by id.
         self._sequence_ids = itertools.count()
         self._outbox: list[RequestOutput] = []  # Outlives an interrupted `step`.
+        release_team()  # Steps may run on another thread.
 
     @classmethod
     def from_engine_args(cls, engine_args: EngineArgs) -> "LLMEngine":

@@ -21,6 +21,7 @@ from vllm_lora.entrypoints import beams, chat
 from vllm_lora.exceptions import GenerationError, VLLMValidationError
 from vllm_lora.inputs import PromptType
 from vllm_lora.lora.request import LoRARequest
+from vllm_lora.openmp import release_team
 from vllm_lora.outputs import RequestOutput
 from vllm_lora.request import Adapter, Request
 from vllm_lora.sampling_params import BeamSearchParams, RequestOutputKind, SamplingParams
@@ -301,6 +302,7 @@ class LLM:
                         bar.update(1)
         finally:
             self.llm_engine.put_back(others)
+            release_team()  # The next call may come from another thread.
             if bar is not None:
                 bar.close()
         return finished

@@ -9,6 +9,7 @@ from vllm_lora.config import EngineConfig
 from vllm_lora.host_memory import available_host_bytes
 from vllm_lora.lora.store import AdapterStore
 from vllm_lora.models.info import ModelInfo
+from vllm_lora.openmp import beside_steps
 from vllm_lora.request import Adapter
 from vllm_lora.step import StepResult
 
@@ -55,7 +56,7 @@ class ResidentAdapters:
         self._loader.shutdown(wait=False, cancel_futures=True)
 
     def _start_load(self, adapter: Adapter, load: Callable[[], Any]) -> None:
-        self._loading[adapter] = self._loader.submit(load)
+        self._loading[adapter] = self._loader.submit(beside_steps, load)
 
 
 class HostAdapters(ResidentAdapters):

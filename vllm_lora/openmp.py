@@ -1,0 +1,46 @@
+"""Keep one OpenMP team in the process: that of the thread which runs steps.
+
+GNU OpenMP keeps a team for every thread that has ever run a parallel torch operation. Once their
+members outnumber the cores, all teams sleep between kernels instead of spinning, and decoding on a
+CPU is half as fast. Other OpenMP libraries are left alone: there, ending a team ends every team.
+"""
+
+import ctypes
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+_PAUSE_SOFT = 1
+
+
+def release_team() -> None:
+    """End the calling thread's team. Its next parallel operation starts a new one."""
+    if (gomp := _gnu_openmp()) is not None:
+        gomp.omp_pause_resource_all(_PAUSE_SOFT)
+
+
+def beside_steps(work: Callable[..., T], *arguments: Any) -> T:
+    """Call `work` on a helper thread, which takes one core from the steps and keeps no team."""
+    import torch
+
+    torch.get_num_threads()  # A thread's first call into torch would undo the next setting.
+    if (gomp := _gnu_openmp()) is not None:
+        gomp.omp_set_num_threads(1)  # Unlike torch's, this concerns the calling thread only.
+    try:
+        return work(*arguments)
+    finally:
+        release_team()  # BLAS has a thread count of its own.
+
+
+@functools.cache
+def _gnu_openmp() -> ctypes.CDLL | None:
+    import torch
+
+    try:
+        library = ctypes.CDLL(torch._C.__file__)
+    except OSError:
+        return None
+    is_gnu = hasattr(library, "GOMP_parallel") and not hasattr(library, "__kmpc_fork_call")
+    return library if is_gnu and hasattr(library, "omp_pause_resource_all") else None
