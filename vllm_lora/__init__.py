@@ -9,13 +9,16 @@ from vllm_lora.sampling_params import SamplingParams
 from vllm_lora.version import __version__
 
 if TYPE_CHECKING:
-    from vllm_lora.engine.arg_utils import EngineArgs
+    from vllm_lora.engine.arg_utils import AsyncEngineArgs, EngineArgs
+    from vllm_lora.engine.async_llm_engine import AsyncLLMEngine
     from vllm_lora.engine.llm_engine import LLMEngine
     from vllm_lora.entrypoints.llm import LLM
     from vllm_lora.models import register_model
 
 __all__ = [
     "LLM",
+    "AsyncEngineArgs",
+    "AsyncLLMEngine",
     "CompletionOutput",
     "EngineArgs",
     "LLMEngine",
@@ -30,6 +33,8 @@ __all__ = [
 
 # Imported on first use: torch and transformers take seconds, and `--help` needs neither.
 _LAZY_MODULES = {
+    "AsyncEngineArgs": "vllm_lora.engine.arg_utils",
+    "AsyncLLMEngine": "vllm_lora.engine.async_llm_engine",
     "EngineArgs": "vllm_lora.engine.arg_utils",
     "LLMEngine": "vllm_lora.engine.llm_engine",
     "LLM": "vllm_lora.entrypoints.llm",

@@ -23,3 +23,7 @@ class GenerationError(RuntimeError):
     def __init__(self, message: str, outputs: Sequence[Any] = ()) -> None:
         super().__init__(message)
         self.outputs = list(outputs)
+
+
+class EngineDeadError(RuntimeError):
+    """An `AsyncLLMEngine` has stopped for good: it was shut down, or a step failed."""

@@ -24,7 +24,7 @@ BLOCK_BYTES = 16 * 2 * 2 * 2 * 12 * 4  # Tokens, layers, keys and values, heads,
 
 
 def num_blocks(llm):
-    return llm.llm_engine._capacity.num_blocks
+    return llm.llm_engine.capacity.num_blocks
 
 
 def test_kv_size_settings_in_order_of_precedence(make_llm, monkeypatch):

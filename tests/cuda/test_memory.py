@@ -31,7 +31,7 @@ def counted(h100):
 
 
 def capacity(llm):
-    return llm.llm_engine._capacity
+    return llm.llm_engine.capacity
 
 
 @pytest.mark.parametrize(("utilization", "tokens"), [(0.1, 512), (0.5, 16384)])

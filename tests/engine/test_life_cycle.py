@@ -20,7 +20,7 @@ def under(lora_id, adapter, **fields):
 
 
 def in_memory(llm):
-    return len(llm.llm_engine._cache._weights)
+    return len(llm.llm_engine.cache._weights)
 
 
 def finished(engine):
@@ -213,4 +213,4 @@ def test_random_traffic(make_llm, oracle, adapters, seed):
     oracle.check([done[request_id] for request_id in sent], sent.values())
     for lora_id in range(4):
         engine.remove_lora(lora_id)
-    assert not engine._worker._adapters.resident and not engine._cache._pinned
+    assert not engine._worker._adapters.resident and not engine.cache._pinned

@@ -61,7 +61,7 @@ def serve(model, **settings):
 
 def weights_of(llm, adapter):
     engine = llm.llm_engine
-    return engine._cache.fetch(engine.admission.resolve(adapter))
+    return engine.cache.fetch(engine.admission.resolve(adapter))
 
 
 @pytest.mark.parametrize(("group", "name"), [(g, name) for g in GROUPS for name in GROUPS[g]])
@@ -202,7 +202,7 @@ def test_scales_share_memory_and_a_batch_but_no_cached_blocks(llm, oracle, adapt
     outputs = llm.generate(random_prompts([40]) * 5, greedy(), lora_request=chosen)
     oracle.check(outputs, [*chosen[:-1], None])
     assert [output.num_cached_tokens for output in outputs] == [0, 0, 0, 32, 0]
-    assert len(steps[0]) == 5 and len(llm.llm_engine._cache._weights) == 1
+    assert len(steps[0]) == 5 and len(llm.llm_engine.cache._weights) == 1
 
 
 @pytest.mark.parametrize("scale", [float("nan"), float("inf"), "0.5", None, True])

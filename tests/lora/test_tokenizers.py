@@ -226,7 +226,7 @@ def test_tokenizers_are_shared_and_bounded(llm, adapters, tmp_path, monkeypatch)
         prompts = [llm.chat(HELLO, greedy(1), lora_request=one)[0].prompt for one in chosen]
         assert prompts == list("112345")
         gc.collect()
-        assert len(llm.llm_engine._cache._tokenizers._alive) == 2
+        assert len(llm.llm_engine.cache._tokenizers._alive) == 2
 
 
 def test_added_rows_with_no_tokenizer_get_a_warning(llm, chatty, tmp_path, caplog):

@@ -1,6 +1,7 @@
 """Which adapters the worker holds: bounded in count and bytes, least recently used out first."""
 
 import math
+import time
 from collections import OrderedDict
 from collections.abc import Container, Mapping
 from enum import Enum, auto
@@ -23,7 +24,7 @@ class Residency:
         self._host = host
         self._sizes: OrderedDict[str, int] = OrderedDict()  # Least recently used first.
         self._num_bytes = 0
-        self._loading: set[str] = set()
+        self._loading: dict[str, float] = {}  # When each began.
         self.pinned: dict[str, Adapter] = {}  # Once in, these are never evicted for room.
 
     def holds(self, digest: str) -> bool:
@@ -49,20 +50,22 @@ class Residency:
             self._sizes[adapter.digest] = num_bytes
             self._num_bytes += num_bytes
             if not self._host.prepare(adapter):
-                self._loading.add(adapter.digest)
+                self._loading[adapter.digest] = time.monotonic()
         self.touch(adapter.digest)
         return AdapterState.READY if self.is_ready(adapter.digest) else AdapterState.LOADING
 
     def touch(self, digest: str) -> None:
         self._sizes.move_to_end(digest)
 
-    def mark_ready(self, digest: str) -> None:
-        self._loading.discard(digest)
+    def mark_ready(self, digest: str) -> float | None:
+        """Returns the seconds that it took, if it was loading."""
+        began = self._loading.pop(digest, None)
+        return None if began is None else time.monotonic() - began
 
     def evict(self, digest: str) -> None:
         self._host.evict(digest)
         self._num_bytes -= self._sizes.pop(digest, 0)
-        self._loading.discard(digest)
+        self._loading.pop(digest, None)
 
     def clear(self) -> None:
         for digest in list(self._sizes):

@@ -15,7 +15,7 @@ from vllm_lora.engine.prompts import PromptEncoder
 from vllm_lora.exceptions import VLLMValidationError
 from vllm_lora.lora.request import LoRARequest
 from vllm_lora.models.info import ModelInfo
-from vllm_lora.platforms.interface import AdapterResolver, RequestChecker
+from vllm_lora.platforms.interface import AdapterMemory, AdapterResolver, RequestChecker
 from vllm_lora.request import Adapter, Request, SamplingRules
 from vllm_lora.sampling_params import BeamSearchParams, SamplingParams, params_of_a_beam
 from vllm_lora.step import Capacity
@@ -39,6 +39,7 @@ class Admission:
         self.preregistered = Preregistered(modules, is_fixed=not capacity.loads_adapters)
         self._capacity, self._checker = capacity, checker
         self._resolver, self.has_lora = resolver, resolver is not None
+        self._memory = resolver if isinstance(resolver, AdapterMemory) else None
         self._max_logprobs = config.sampling.max_logprobs
         self._use_priority = config.scheduler.use_priority
         self._seeds = random.Random(config.model.seed)
@@ -76,6 +77,11 @@ class Admission:
         """Read and check the adapter that a request names. Raises `ValueError`."""
         found = self.look_up(lora_request)
         return self._resolver.resolve(found) if found and self._resolver else None
+
+    def recall(self, lora_request: LoRARequest) -> Adapter | None:
+        """As `resolve`, or None where that would be slow."""
+        found = self.look_up(lora_request)
+        return self._memory.recall(found) if found and self._memory else None
 
     def prompts_for(self, adapter: Adapter | None) -> PromptEncoder:
         if adapter is None:

@@ -4,7 +4,7 @@ import argparse
 import dataclasses
 from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass
-from typing import Any
+from typing import Any, Self
 
 from vllm_lora import checks
 from vllm_lora.config import (
@@ -100,7 +100,7 @@ class EngineArgs(InertArgs, RefusedArgs, SpeculativeArgs):
         return parser
 
     @classmethod
-    def from_cli_args(cls, args: argparse.Namespace) -> "EngineArgs":
+    def from_cli_args(cls, args: argparse.Namespace) -> Self:
         names = [field.name for field in dataclasses.fields(cls)]
         return cls(**{name: getattr(args, name) for name in names if hasattr(args, name)})
 
@@ -209,3 +209,13 @@ class EngineArgs(InertArgs, RefusedArgs, SpeculativeArgs):
         if not isinstance(value, Mapping):
             checks.reject(name, value, "a dict")
         return dict(value)
+
+
+@dataclass(kw_only=True)
+class AsyncEngineArgs(EngineArgs):
+    enable_log_requests: bool = option(False, "Log each request's id, adapter and parameters.")
+    disable_log_requests: bool | None = None  # Older vLLM's spelling.
+
+    @property
+    def logs_requests(self) -> bool:
+        return self.enable_log_requests or self.disable_log_requests is False

@@ -54,6 +54,9 @@ class BeamState:
     def live_sequences(self) -> list[Sequence]:
         return [] if self._outputs else list(self.sequences)
 
+    def finish_reasons(self) -> list[str | None]:
+        return [output.finish_reason for output in self._outputs] or [None]
+
     def record(self, sequence: Sequence, result: SequenceResult, now: float) -> bool:
         """A beam's sequence never ends on its own."""
         if result.token_ids:
@@ -84,9 +87,9 @@ class BeamState:
         self._outputs = self._describe(heapq.nlargest(width, pool, key=self._score))
         return []
 
-    def fail(self, cause: str) -> None:
+    def break_off(self, finish_reason: str, cause: str | None = None) -> None:
         self._outputs = [
-            CompletionOutput(0, "", [], 0.0, [], "error", cause, self.request.lora_request)
+            CompletionOutput(0, "", [], 0.0, [], finish_reason, cause, self.request.lora_request)
         ]
 
     def take_output(self, now: float) -> RequestOutput | None:

@@ -76,12 +76,11 @@ class AdapterCatalog:
     def is_loaded(self, lora_id: int) -> bool:
         """Whether its adapter is in memory, or pinned and on its way."""
         adapter = self._named.get(lora_id)
-        return adapter is not None and (
-            self._cache is None
-            or lora_id in self._pinned_ids
-            or self._cache.holds(adapter.digest)
-            or self._residency.holds(adapter.digest)
-        )
+        return adapter is not None and (lora_id in self._pinned_ids or self.holds(adapter.digest))
+
+    def holds(self, digest: str) -> bool:
+        """Whether this content is in device or host memory. Any thread may ask."""
+        return self._cache is None or self._cache.holds(digest) or self._residency.holds(digest)
 
     def acquire(self, lora_id: int, adapter: Adapter) -> None:
         """For a request that is about to be queued."""

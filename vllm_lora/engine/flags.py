@@ -12,8 +12,11 @@ def option(default: Any, help_text: str, *, repr: bool = True) -> Any:
     return dataclasses.field(default=default, repr=repr, metadata={"help": help_text})
 
 
-def add_flags(parser: Any, options: type, skip: tuple[str, ...] = ()) -> None:
-    """One flag for each field. Fields declared without `option` are left out of `--help`."""
+def add_flags(
+    parser: Any, options: type, skip: tuple[str, ...] = (), defaults: bool = True
+) -> None:
+    """One flag for each field. Fields declared without `option` are left out of `--help`. Without
+    `defaults`, only the flags that were given appear in the result."""
     for field in dataclasses.fields(options):
         if field.name in skip:
             continue
@@ -25,10 +28,10 @@ def add_flags(parser: Any, options: type, skip: tuple[str, ...] = ()) -> None:
         elif kind is Mapping:
             parsing = {"type": json.loads, "metavar": "JSON"}
         elif kind is list:
-            parsing = {"nargs": "+"}
+            parsing = {"nargs": "+", "action": "extend"}
         parser.add_argument(
             "--" + field.name.replace("_", "-"),
-            default=field.default,
+            default=field.default if defaults else argparse.SUPPRESS,
             help=field.metadata.get("help", argparse.SUPPRESS),
             **parsing,
         )

@@ -18,6 +18,7 @@ from vllm_lora.engine.beam_state import BeamState
 from vllm_lora.engine.catalog import AdapterCatalog
 from vllm_lora.engine.defaults import default_sampling
 from vllm_lora.engine.interrupts import Deferral, deferred_interrupt
+from vllm_lora.engine.observer import Observer, Occupancy, State
 from vllm_lora.engine.request_state import RequestState
 from vllm_lora.exceptions import VLLMValidationError
 from vllm_lora.inputs import PromptType
@@ -27,13 +28,12 @@ from vllm_lora.openmp import release_team
 from vllm_lora.outputs import RequestOutput
 from vllm_lora.platforms.interface import AdapterCache, RequestChecker
 from vllm_lora.platforms.registry import select_platform
-from vllm_lora.request import Request
+from vllm_lora.request import Adapter, Request
 from vllm_lora.sampling_params import BeamSearchParams, SamplingParams
 from vllm_lora.step import StepResult
 
 logger = logging.getLogger(__name__)
 
-State = RequestState | BeamState
 _NOT_RECORDED = "Its output could not be recorded: {!r}"
 
 
@@ -46,25 +46,26 @@ class LLMEngine:
         self.default_sampling = default_sampling(config.sampling, model.generation_config)
         resolver = platform.build_resolver(config, model) if config.lora else None
         self._worker = platform.build_worker(config, model, resolver)
-        weakref.finalize(self, self._worker.close)
-        self._capacity = self._worker.load()
-        if self._capacity.prompt_lookup and not self._capacity.mixes_prefill_and_decode:
+        self.close = weakref.finalize(self, self._worker.close)
+        self.capacity = self._worker.load()
+        if self.capacity.prompt_lookup and not self.capacity.mixes_prefill_and_decode:
             checks.refuse("speculative_config", "This device decodes one token in a step.")
         self._prefix_caching = config.cache.prefix_caching
-        self._residency = Residency(self._capacity, self._worker)
-        self._scheduler = Scheduler(self._capacity, self._residency, self._prefix_caching)
-        self._cache = resolver if isinstance(resolver, AdapterCache) else None
-        self._catalog = AdapterCatalog(
+        self._residency = Residency(self.capacity, self._worker)
+        self._scheduler = Scheduler(self.capacity, self._residency, self._prefix_caching)
+        self.cache = resolver if isinstance(resolver, AdapterCache) else None
+        self.catalog = AdapterCatalog(
             self._residency,
-            self._cache,
-            self._capacity.keeps_idle_adapters,
-            config.lora.max_cpu_loras if config.lora and self._capacity.loads_adapters else None,
+            self.cache,
+            self.capacity.keeps_idle_adapters,
+            config.lora.max_cpu_loras if config.lora and self.capacity.loads_adapters else None,
         )
         checker = self._worker if isinstance(self._worker, RequestChecker) else None
-        self.admission = Admission(config, model, self._capacity, resolver, checker)
+        self.admission = Admission(config, model, self.capacity, resolver, checker)
         self._preregistered = self.admission.preregistered
         for lora_request in self._preregistered.requests.values():
             self._add_lora(lora_request)
+        self.observer: Observer | None = None
         self._requests: dict[str, State] = {}
         self._sequences: dict[int, Sequence] = {}  # The unfinished ones, by id.
         self._sequence_ids = itertools.count()
@@ -106,16 +107,13 @@ class LLMEngine:
     def submit(self, request: Request) -> None:
         """Queue a request that `admission` has checked."""
         if request.request_id in self._requests:
-            raise VLLMValidationError(
-                f"Request id {request.request_id!r} is in use by an unfinished request.",
-                parameter="request_id",
-            )
+            raise id_in_use(request.request_id)
         state = (BeamState if request.rules.beam_search else RequestState)(
             request, self._sequence_ids
         )
         with deferred_interrupt():
             if request.adapter and request.lora_request:
-                self._catalog.acquire(
+                self.catalog.acquire(
                     self._preregistered.id_of(request.lora_request), request.adapter
                 )
             self._requests[request.request_id] = state
@@ -131,8 +129,17 @@ class LLMEngine:
         with deferred_interrupt():
             for known_id in aborted & self._requests.keys():
                 self._retire(self._requests[known_id])
-                self._forget(self._requests[known_id].request)
+                self._forget(self._requests[known_id])
             self._outbox = [out for out in self._outbox if out.request_id not in aborted]
+
+    def cut_short(self, request_ids: Iterable[str]) -> list[RequestOutput]:
+        """Abort requests, and return a last output for each."""
+        for state in filter(None, map(self._requests.get, request_ids)):
+            state.break_off("abort")
+            self._retire(state)
+            self._report(state, time.time())
+        outputs, self._outbox = self._outbox, []
+        return outputs
 
     def step(self) -> list[RequestOutput]:
         """Run one batch and return the outputs of the requests that advanced.
@@ -159,6 +166,14 @@ class LLMEngine:
     def get_num_unfinished_requests(self) -> int:
         return len(self._requests) + sum(output.finished for output in self._outbox)
 
+    def occupancy(self) -> Occupancy:
+        """Unlike the other methods, this may be called while another thread runs a step."""
+        scheduler = self._scheduler
+        running = {sequence.request for sequence in scheduler.running.copy()}
+        waiting = {state.request for state in self._requests.copy().values()} - running
+        num_used = self.capacity.num_blocks - scheduler.kv.pool.num_free
+        return Occupancy(running, waiting, num_used, scheduler.num_preemptions)
+
     def get_tokenizer(self, lora_request: LoRARequest | None = None) -> Any:
         """The adapter's own tokenizer if it has one, and otherwise the base model's."""
         adapter = self.admission.resolve(lora_request) if self.admission.has_lora else None
@@ -174,33 +189,38 @@ class LLMEngine:
         """Forget an id and its pin; returns whether it was known. Its requests still finish."""
         self._preregistered.refuse_if_fixed("remove_lora")
         with deferred_interrupt():
-            return self._catalog.remove(checks.integer("lora_id", lora_id))
+            return self.catalog.remove(checks.integer("lora_id", lora_id))
 
     def pin_lora(self, lora_id: int) -> bool:
         """Keep a loaded adapter on the device until it is removed."""
         self._preregistered.refuse_if_fixed("pin_lora")
         with deferred_interrupt():
-            self._catalog.pin(checks.integer("lora_id", lora_id))
+            self.catalog.pin(checks.integer("lora_id", lora_id))
         return True
 
     def list_loras(self) -> set[int]:
         """The ids, added or used by requests, whose adapters are in device or host memory."""
-        return self._catalog.ids()
+        return self.catalog.ids()
 
     def reset_prefix_cache(self) -> bool:
         self._scheduler.kv.pool.forget_keys()
         return True
 
+    def name_adapter(self, lora_request: LoRARequest, adapter: Adapter) -> int:
+        """The part of `add_lora` that reads no file. Returns the id."""
+        lora_id = self._preregistered.id_of(lora_request)
+        with deferred_interrupt():
+            self.catalog.add(lora_id, adapter)
+        return lora_id
+
     def _add_lora(self, lora_request: LoRARequest) -> bool:
         adapter = self.admission.resolve(lora_request)
         if adapter is None:
             checks.reject("lora_request", lora_request, "a vllm_lora LoRARequest")
-        lora_id = self._preregistered.id_of(lora_request)
-        with deferred_interrupt():
-            self._catalog.add(lora_id, adapter)
-        if self._cache is not None:
-            self._cache.fetch(adapter)
-        return self._catalog.is_loaded(lora_id)
+        lora_id = self.name_adapter(lora_request, adapter)
+        if self.cache is not None:
+            self.cache.fetch(adapter)
+        return self.catalog.is_loaded(lora_id)
 
     def _run_step(self, deferral: Deferral) -> None:
         step, now = self._scheduler.schedule(), time.time()
@@ -212,6 +232,8 @@ class LLMEngine:
             result, now = self._worker.execute(step), time.time()
         finally:
             deferral.is_breakable = False
+        if self.observer:
+            self.observer.stepped(step, result)
         touched = {self._record(s.sequence_id, result, now): None for s in step.sequences}
         touched |= dict.fromkeys(self._settle_adapters(result))
         for state in filter(None, touched):
@@ -248,7 +270,9 @@ class LLMEngine:
     def _settle_adapters(self, result: StepResult) -> list[State]:
         """Returns the requests that failed with their adapter."""
         for digest in result.ready_adapters:
-            self._residency.mark_ready(digest)
+            seconds = self._residency.mark_ready(digest)
+            if self.observer and seconds is not None:
+                self.observer.adapter_arrived(seconds)
         failed = []
         for adapter, cause in result.failed_adapters.items():
             # Requests for the same content in another folder get a load of their own.
@@ -256,23 +280,27 @@ class LLMEngine:
                 if state.request.adapter == adapter:
                     self._fail(state, cause)
                     failed.append(state)
-            self._catalog.fail(adapter, cause)
+            self.catalog.fail(adapter, cause)
         return failed
 
     def _report(self, state: State, now: float) -> None:
+        if self.observer:
+            self.observer.advanced(state)
         if output := state.take_output(now):
             self._outbox.append(output)
             if output.finished:
-                self._forget(state.request)
+                self._forget(state)
 
-    def _forget(self, request: Request) -> None:
-        del self._requests[request.request_id]
-        if request.adapter:
-            self._catalog.release(request.adapter)
+    def _forget(self, state: State) -> None:
+        del self._requests[state.request.request_id]
+        if state.request.adapter:
+            self.catalog.release(state.request.adapter)
+        if self.observer:
+            self.observer.ended(state)
 
     def _fail(self, state: State, cause: str) -> None:
         logger.error("Request %r failed. %s", state.request.request_id, cause)
-        state.fail(cause)
+        state.break_off("error", cause)
         self._retire(state)
 
     def _retire(self, state: State) -> None:
@@ -286,8 +314,8 @@ class LLMEngine:
     def _start_over(self) -> None:
         """A step that broke off leaves the cache unknown. The tokens are enough to go on."""
         self._residency.clear()
-        self._catalog.load_pins()
-        self._scheduler = Scheduler(self._capacity, self._residency, self._prefix_caching)
+        self.catalog.load_pins()
+        self._scheduler = Scheduler(self.capacity, self._residency, self._prefix_caching)
         for state in list(self._requests.values()):
             self._report(state, time.time())
             if live := state.live_sequences():
@@ -295,3 +323,8 @@ class LLMEngine:
 
     def _state_of(self, sequence: Sequence) -> State:
         return self._requests[sequence.request.request_id]
+
+
+def id_in_use(request_id: str) -> VLLMValidationError:
+    message = f"Request id {request_id!r} is in use by an unfinished request."
+    return VLLMValidationError(message, parameter="request_id")

@@ -27,13 +27,14 @@ def parse_lora_modules(*lists: Any) -> tuple[LoraModule, ...]:
     paths: dict[str, str] = {}
     for entries in lists:
         for entry in checks.items("lora_modules", entries) if entries is not None else ():
-            name, path = _parse_entry(entry)
+            name, path, _ = parse_lora_module(entry)
             if paths.setdefault(name, path) != path:
                 checks.reject("lora_modules", name, "a list in which each name has one path")
     return tuple(map(LoraModule._make, paths.items()))
 
 
-def _parse_entry(entry: Any) -> tuple[str, str]:
+def parse_lora_module(entry: Any) -> tuple[str, str, Any]:
+    """Its name, its path and any `base_model_name`."""
     fields = entry
     if isinstance(entry, str) and entry.lstrip().startswith("{"):
         try:
@@ -52,7 +53,7 @@ def _parse_entry(entry: Any) -> tuple[str, str]:
     path = os.fspath(path) if isinstance(path, os.PathLike) else path
     if not all(isinstance(text, str) and text.strip() for text in (name, path)):
         checks.reject("lora_modules", entry, f"a list of {_ENTRY}")
-    return str(name), str(path)
+    return str(name), str(path), fields.get("base_model_name")
 
 
 class Preregistered:
@@ -88,6 +89,11 @@ class Preregistered:
 
     def id_of(self, given: LoRARequest) -> int:
         return self.requests.get(str(given.name), given).lora_int_id
+
+    def free_names(self) -> None:
+        """For a server, which gives names their meaning itself."""
+        if not self.is_fixed:
+            self.requests = {}
 
     def refuse_if_fixed(self, action: str) -> None:
         if self.is_fixed:

@@ -23,7 +23,7 @@ class PromptEncoder:
     ) -> None:
         """`limit_note` tells the user how to lift `max_model_len`."""
         self.tokenizer, self.vocab_size = tokenizer, vocab_size
-        self._max_model_len, self._limit_note = max_model_len, limit_note
+        self.max_model_len, self._limit_note = max_model_len, limit_note
         self.eos_token_id: int | None = getattr(tokenizer, "eos_token_id", None)
 
     def with_vocabulary(self, tokenizer: Any, vocab_size: int | None) -> "PromptEncoder":
@@ -31,7 +31,7 @@ class PromptEncoder:
         if tokenizer is None and vocab_size in (None, self.vocab_size):
             return self
         own = self.tokenizer if tokenizer is None else tokenizer, vocab_size or self.vocab_size
-        return PromptEncoder(*own, self._max_model_len, self._limit_note)
+        return PromptEncoder(*own, self.max_model_len, self._limit_note)
 
     def encode(self, prompt: Any, options: Mapping[str, Any]) -> Prompt:
         """`options` is vLLM's `tokenization_kwargs`."""
@@ -51,7 +51,7 @@ class PromptEncoder:
         token_ids = token_ids[:keep_first][-(keep_last or 0) :]
         if not token_ids:
             raise VLLMValidationError("The prompt is empty: give some text.", parameter="prompt")
-        if len(token_ids) >= self._max_model_len:
+        if len(token_ids) >= self.max_model_len:
             raise self._too_long(f"{len(token_ids)} tokens")
         token_ids = self.check_token_ids("prompt_token_ids", token_ids)
         return Prompt(text, token_ids, None if salt is None else checks.text("cache_salt", salt))
@@ -81,7 +81,7 @@ class PromptEncoder:
             return []
         text, tokenizer = checks.text("prompt", text), self.require_tokenizer("a text prompt")
         # Tokenising costs time and memory, so do not start on text that cannot fit.
-        characters_per_token = len(text) / self._max_model_len
+        characters_per_token = len(text) / self.max_model_len
         if not is_cut and characters_per_token > 8 and characters_per_token > self._longest_token:
             raise self._too_long(f"{len(text)} characters")
         return tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
@@ -92,11 +92,11 @@ class PromptEncoder:
 
     def _limit(self, name: str, value: Any) -> int | None:
         """-1 asks for as much as fits."""
-        return self._max_model_len - 1 if value == -1 else checks.optional_integer(name, value, 1)
+        return self.max_model_len - 1 if value == -1 else checks.optional_integer(name, value, 1)
 
     def _too_long(self, size: str) -> VLLMValidationError:
         return VLLMValidationError(
-            f"The prompt is too long ({size}): max_model_len is {self._max_model_len} tokens, and "
+            f"The prompt is too long ({size}): max_model_len is {self.max_model_len} tokens, and "
             f"at least one is needed for the output. Shorten the prompt{self._limit_note}.",
             parameter="prompt",
         )

@@ -30,6 +30,9 @@ class RequestState:
     def live_sequences(self) -> list[Sequence]:
         return [c.sequence for c in self._completions if c.finish_reason is None]
 
+    def finish_reasons(self) -> list[str | None]:
+        return [completion.finish_reason for completion in self._completions]
+
     def record(self, sequence: Sequence, result: SequenceResult, now: float) -> bool:
         """Returns whether the sequence has ended."""
         completion = self._completions[sequence.index]
@@ -45,10 +48,10 @@ class RequestState:
                 return True
         return False
 
-    def fail(self, cause: str) -> None:
+    def break_off(self, finish_reason: str, cause: str | None = None) -> None:
         for sequence in self.live_sequences():
             completion = self._completions[sequence.index]
-            completion.finish_reason, completion.stop_reason = "error", cause
+            completion.finish_reason, completion.stop_reason = finish_reason, cause
             self._advanced.add(sequence.index)
 
     def take_output(self, now: float) -> RequestOutput | None:

@@ -45,9 +45,7 @@ class LLM:
 
     @classmethod
     def from_engine_args(cls, engine_args: EngineArgs) -> "LLM":
-        return cls(
-            **{f.name: getattr(engine_args, f.name) for f in dataclasses.fields(engine_args)}
-        )
+        return cls(**{f.name: getattr(engine_args, f.name) for f in dataclasses.fields(EngineArgs)})
 
     def generate(
         self,

@@ -44,10 +44,13 @@ class AdapterLoader:
         """A Hub id keeps the commit that it first gave, until a `refresh`."""
         if not hub.is_hub_id(path):
             return folder.locate(path)
+        if refresh or self.needs_download(path):
+            self._downloads[path] = hub.download(path, self._model_config, self._file_limit)
+        return folder.locate(self._downloads[path])
+
+    def needs_download(self, path: str) -> bool:
         known = self._downloads.get(path)
-        if refresh or known is None or not known.is_dir():
-            known = self._downloads[path] = hub.download(path, self._model_config, self._file_limit)
-        return folder.locate(known)
+        return hub.is_hub_id(path) and (known is None or not known.is_dir())
 
     def read(self, files: AdapterFiles) -> Contents:
         return self._reader.read(files, self._file_limit)

@@ -53,6 +53,12 @@ class AdapterStore:
             files = self._loader.locate(lora_request.path, lora_request.load_inplace)
             return (not lora_request.load_inplace and self._recall(files)) or self._load(files)
 
+    def recall(self, lora_request: LoRARequest) -> Adapter | None:
+        if lora_request.load_inplace or self._loader.needs_download(lora_request.path):
+            return None
+        with naming_the_adapter(lora_request.name, lora_request.path):
+            return self._recall(self._loader.locate(lora_request.path))
+
     def refuse_larger_than(self, num_bytes: int, setting: str) -> None:
         """For a device with less room than the host. Call it before any `resolve`."""
         self._loader.largest = min(self._loader.largest, SizeLimit(num_bytes, setting))
@@ -94,8 +100,8 @@ class AdapterStore:
         except FAULTS as error:
             cause = as_sentence(error)
         raise ValueError(
-            f"The adapter in {adapter.folder!r} left memory while the request waited, and cannot "
-            f"be read back: {cause} Send the request again."
+            f"The adapter in {adapter.folder!r} has left memory, and cannot be read back: {cause} "
+            "Send the request again; if a server loaded it under a name, load that again first."
         )
 
     def _recall(self, files: AdapterFiles) -> Adapter | None:

@@ -17,6 +17,14 @@ class AdapterResolver(Protocol):
 
 
 @runtime_checkable
+class AdapterMemory(Protocol):
+    """What a resolver also offers if it remembers the adapters that it has checked."""
+
+    def recall(self, lora_request: "LoRARequest") -> Adapter | None:
+        """What `resolve` would give, or None if that would take a download or a read."""
+
+
+@runtime_checkable
 class AdapterCache(Protocol):
     """What a resolver also offers if it keeps weights in host memory."""
 

@@ -1,0 +1,32 @@
+"""What the engine tells those who keep statistics on it."""
+
+from typing import NamedTuple, Protocol
+
+from vllm_lora.engine.beam_state import BeamState
+from vllm_lora.engine.request_state import RequestState
+from vllm_lora.request import Request
+from vllm_lora.step import Step, StepResult
+
+State = RequestState | BeamState
+
+
+class Observer(Protocol):
+    """Called between steps, on their thread: each call must be quick, and change nothing."""
+
+    def stepped(self, step: Step, result: StepResult) -> None: ...
+
+    def advanced(self, state: State) -> None:
+        """The request's `metrics` may have changed."""
+
+    def ended(self, state: State) -> None:
+        """Called once for each request, however it ends."""
+
+    def adapter_arrived(self, seconds: float) -> None:
+        """The worker took this long to bring in an adapter that it did not hold."""
+
+
+class Occupancy(NamedTuple):
+    running: set[Request]
+    waiting: set[Request]
+    num_used_blocks: int
+    num_preemptions: int

@@ -1,0 +1,67 @@
+"""Outputs on their way to a coroutine. Whatever it has not yet read is merged into one."""
+
+import asyncio
+from collections.abc import Sequence
+
+from vllm_lora.exceptions import GenerationError
+from vllm_lora.outputs import RequestOutput
+from vllm_lora.request import Request
+from vllm_lora.sampling_params import RequestOutputKind
+
+
+class OutputStream:
+    """For one or more requests. Use it on its event loop only."""
+
+    def __init__(self, requests: Sequence[Request]) -> None:
+        self.requests, self.loop = requests, asyncio.get_running_loop()
+        self.unfinished = {request.request_id: request for request in requests}
+        self._unread: dict[str, RequestOutput] = {}
+        self._error: Exception | None = None
+        self._has_news = asyncio.Event()
+
+    def put(self, news: RequestOutput | Exception) -> None:
+        if isinstance(news, Exception):
+            self._error = news
+        else:
+            kind = self.unfinished[news.request_id].rules.params.output_kind
+            older = self._unread.get(news.request_id)
+            if older is not None and kind is RequestOutputKind.DELTA:
+                _prepend(older, news)
+            self._unread[news.request_id] = news
+        self._has_news.set()
+
+    def __aiter__(self) -> "OutputStream":
+        return self
+
+    async def __anext__(self) -> RequestOutput:
+        """Raises `GenerationError` for a request that failed, and `EngineDeadError`."""
+        while not self._unread:
+            if not self.unfinished:
+                raise StopAsyncIteration
+            if self._error:
+                raise self._error
+            self._has_news.clear()
+            await self._has_news.wait()
+        output = self._unread.pop(next(iter(self._unread)))
+        if output.finished:
+            del self.unfinished[output.request_id]
+        for sample in output.outputs:
+            if sample.finish_reason == "error":
+                raise GenerationError(str(sample.stop_reason), [output])
+        return output
+
+
+def _prepend(older: RequestOutput, newer: RequestOutput) -> None:
+    samples = {sample.index: sample for sample in older.outputs}
+    for sample in newer.outputs:
+        if before := samples.get(sample.index):
+            # In place, so that a reader who is far behind costs no more than one who is not.
+            before.text += sample.text
+            before.token_ids += sample.token_ids
+            if before.logprobs is not None:
+                before.logprobs += sample.logprobs or []
+            sample.text, sample.token_ids = before.text, before.token_ids
+            sample.logprobs = before.logprobs
+        samples[sample.index] = sample
+    newer.outputs = [samples[index] for index in sorted(samples)]
+    newer.prompt_logprobs = newer.prompt_logprobs or older.prompt_logprobs

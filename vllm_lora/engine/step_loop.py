@@ -1,0 +1,140 @@
+"""The thread that owns an `LLMEngine`: it runs steps, and between them what other threads ask."""
+
+import asyncio
+import logging
+import queue
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future
+from contextlib import suppress
+from typing import Any, TypeVar
+
+from vllm_lora.engine.llm_engine import LLMEngine
+from vllm_lora.engine.output_stream import OutputStream
+from vllm_lora.exceptions import EngineDeadError
+from vllm_lora.outputs import RequestOutput
+
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+_Delivery = tuple[OutputStream, RequestOutput | Exception]
+
+
+class StepLoop:
+    """Its methods may be called from any thread, and none of them waits. An exception in a call
+    goes to its caller, and one in a step ends the loop."""
+
+    def __init__(self, engine: LLMEngine) -> None:
+        self._engine = engine
+        self._calls: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None]
+        self._calls = queue.SimpleQueue()
+        self._streams: dict[str, OutputStream] = {}  # By the id of an unfinished request.
+        self.cause_of_end: str | None = None
+        self.fault: BaseException | None = None  # None if it was asked to stop.
+        self.thread = threading.Thread(target=self._run, name="step-loop", daemon=True)
+        self.thread.start()
+
+    def call(self, function: Callable[[], T]) -> "Future[T]":
+        """Calls run in order, before the next step."""
+        future: Future[T] = Future()
+        self._calls.put((function, future))
+        if self.cause_of_end:  # The thread may have emptied the queue for the last time.
+            self._refuse_calls()
+        return future
+
+    def submit(self, stream: OutputStream) -> "Future[None]":
+        """Queue the stream's requests. If that fails, `drop` it."""
+
+        def submit_all() -> None:
+            for request in stream.requests:
+                self._engine.submit(request)
+                self._streams[request.request_id] = stream
+
+        return self.call(submit_all)
+
+    def drop(self, stream: OutputStream) -> None:
+        """Its reader has gone."""
+
+        def drop_own() -> None:
+            ids = (request.request_id for request in stream.requests)
+            own = [request_id for request_id in ids if self._streams.get(request_id) is stream]
+            self._engine.abort_request(own)
+            for request_id in own:
+                del self._streams[request_id]
+
+        self.call(drop_own)
+
+    def abort(self, request_ids: Iterable[str]) -> "Future[None]":
+        """Their readers get one last output."""
+        return self.call(lambda: self._route(self._engine.cut_short(request_ids)))
+
+    def stop(self) -> None:
+        self.cause_of_end = self.cause_of_end or "The engine was shut down."
+        self._calls.put(None)
+
+    def dead_error(self) -> EngineDeadError:
+        error = EngineDeadError(self.cause_of_end)
+        error.__cause__ = self.fault
+        return error
+
+    def _run(self) -> None:
+        try:
+            while self._run_calls():
+                self._route(self._engine.step())
+        except BaseException as error:
+            logger.exception("The engine has died.")
+            self.fault = error
+            # The exception's text stays in the log: it may hold another request's data.
+            self.cause_of_end = f"The engine has died of {type(error).__name__}; see its log."
+        self._refuse_calls()
+        _deliver((stream, self.dead_error()) for stream in set(self._streams.values()))
+        self._streams.clear()
+        self._engine.close()
+
+    def _run_calls(self) -> bool:
+        """Those that wait now, so that a flood cannot hold up the steps. Sleeps while there is
+        nothing to do. Returns whether to go on."""
+        count = self._calls.qsize()
+        while not self.cause_of_end and (count > 0 or not self._engine.has_unfinished_requests()):
+            count -= 1
+            # With a time-out, because once the loop is to end, `call` empties the queue too.
+            with suppress(queue.Empty):
+                if call := self._calls.get(timeout=1):
+                    fulfil(*call)
+        return not self.cause_of_end
+
+    def _refuse_calls(self) -> None:
+        with suppress(queue.Empty):
+            while True:
+                call = self._calls.get_nowait()
+                if call and call[1].set_running_or_notify_cancel():
+                    call[1].set_exception(self.dead_error())
+
+    def _route(self, outputs: list[RequestOutput]) -> None:
+        take, look = self._streams.pop, self._streams.__getitem__
+        _deliver(((take if out.finished else look)(out.request_id), out) for out in outputs)
+
+
+def fulfil(function: Callable[[], T], future: "Future[T]") -> None:
+    """Give the future the function's result or exception, unless it was cancelled."""
+    if future.set_running_or_notify_cancel():
+        try:
+            future.set_result(function())
+        except Exception as error:
+            future.set_exception(error)
+
+
+def _deliver(deliveries: Iterable[_Delivery]) -> None:
+    """With one wake-up for each event loop."""
+    by_loop: dict[asyncio.AbstractEventLoop, list[_Delivery]] = defaultdict(list)
+    for delivery in deliveries:
+        by_loop[delivery[0].loop].append(delivery)
+    for loop, own in by_loop.items():
+        with suppress(RuntimeError):  # It was closed, and nobody reads.
+            loop.call_soon_threadsafe(_put_all, own)
+
+
+def _put_all(deliveries: list[_Delivery]) -> None:
+    for stream, news in deliveries:
+        stream.put(news)
