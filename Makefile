@@ -6,7 +6,7 @@ TORCH := $(shell grep '^torch==' constraints.txt)
 TRITON := triton==3.9.0; sys_platform == "linux"
 DEMO_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 
-.PHONY: demo test test-cuda test-neuron lint bench
+.PHONY: demo serve test test-cuda test-neuron lint bench
 
 demo: .venv/.runtime
 	$(BIN)/vllm-lora generate $(DEMO_MODEL) --chat --max-tokens 48 \
@@ -15,6 +15,10 @@ demo: .venv/.runtime
 	  --lora route=examples/adapters/route \
 	  --prompt "Show the orders that Maria Lopez placed in Berlin over 200 dollars" \
 	  --prompt "I was charged 49 dollars twice for order 1042."
+
+serve: .venv/.runtime
+	$(BIN)/vllm-lora serve $(DEMO_MODEL) --enable-lora --lora-modules \
+	  sql=examples/adapters/sql json=examples/adapters/json route=examples/adapters/route $(ARGS)
 
 test: .venv/.dev
 	$(BIN)/pytest -q $(ARGS)

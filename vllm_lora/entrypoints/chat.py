@@ -8,6 +8,8 @@ from typing import Any
 from vllm_lora import checks
 from vllm_lora.exceptions import VLLMValidationError
 
+CONTENT_FORMATS = "auto", "string", "openai"
+
 
 def load_template(template: str | os.PathLike[str] | None) -> str | None:
     """A template, given as itself or as the path of its file."""
@@ -21,8 +23,8 @@ def load_template(template: str | os.PathLike[str] | None) -> str | None:
 
 def render(tokenizer: Any, conversation: Any, content_format: str, options: dict[str, Any]) -> str:
     """`options` go to the tokenizer's `apply_chat_template`."""
-    checks.choice("chat_template_content_format", content_format, ("auto", "string", "openai"))
-    messages = [_message(m, content_format) for m in checks.items("messages", conversation)]
+    checks.choice("chat_template_content_format", content_format, CONTENT_FORMATS)
+    messages = [as_message(m, content_format) for m in checks.items("messages", conversation)]
     if not messages:
         checks.reject("messages", messages, "a conversation with at least one message")
     if not (options.get("chat_template") or tokenizer.chat_template):
@@ -40,7 +42,7 @@ def render(tokenizer: Any, conversation: Any, content_format: str, options: dict
         ) from error
 
 
-def _message(message: Any, content_format: str) -> dict[str, Any]:
+def as_message(message: Any, content_format: str) -> dict[str, Any]:
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         checks.reject("messages", message, "dicts with a 'role' and a 'content'")
     if "content" not in message and "tool_calls" not in message:

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from vllm_lora.config import LoraModule
 from vllm_lora.engine.arg_utils import EngineArgs
 from vllm_lora.engine.flags import add_flags
+from vllm_lora.entrypoints.server import command
 from vllm_lora.exceptions import GenerationError
 from vllm_lora.platforms.registry import survey
 from vllm_lora.sampling_params import SamplingParams
@@ -35,6 +36,11 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(required=True, dest="command")
+
+    summary = "Serve a model and its adapters over HTTP, with OpenAI's API."
+    serve = commands.add_parser("serve", help=summary, description=summary, allow_abbrev=False)
+    serve.set_defaults(run=command.run)
+    command.add_arguments(serve)
 
     summary = "Answer a prompt with the base model and with each adapter, in one batch."
     # No abbreviations: a later flag could make one that works today ambiguous.

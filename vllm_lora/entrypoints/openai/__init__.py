@@ -1,0 +1,1 @@
+"""vLLM's module path for starting the server."""

@@ -1,0 +1,1 @@
+"""The HTTP server. `command` imports none of the web stack until it runs."""

@@ -1,0 +1,174 @@
+"""The engine's outputs as OpenAI's answers, whole or in chunks."""
+
+import time
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from vllm_lora.entrypoints import chat
+from vllm_lora.entrypoints.server import templates
+from vllm_lora.entrypoints.server.bodies import ChatBody, GenerationBody
+from vllm_lora.entrypoints.server.logprobs import LogprobWriter, Place, prompt_logprobs
+from vllm_lora.entrypoints.server.settings import ServerArgs
+from vllm_lora.outputs import CompletionOutput, RequestOutput
+from vllm_lora.request import Request
+
+Json = dict[str, Any]
+
+
+class Answer:
+    """One request of the engine for each prompt, and `n` choices for each of those."""
+
+    id_prefix: str
+    kinds: tuple[str, str]  # Of the whole answer, and of a chunk.
+
+    def __init__(
+        self, body: GenerationBody, settings: ServerArgs, num_logprobs: int | None
+    ) -> None:
+        self.body, self.num_logprobs, self._settings = body, num_logprobs, settings
+        self._num_generated, self._num_cached = 0, dict[str, int]()
+        self._begun: set[int] = set()  # The choices that a chunk has had.
+
+    def begin(self, answer_id: str, model: str, requests: Sequence[Request]) -> None:
+        """Off the event loop, once the requests have been checked."""
+        self._head = {
+            "id": answer_id,
+            "object": self.kinds[self.body.stream],
+            "created": int(time.time()),
+            "model": model,
+        }
+        self._numbers = {request.request_id: number for number, request in enumerate(requests)}
+        self._num_prompt_tokens = sum(len(request.prompt_token_ids) for request in requests)
+        as_ids, self._writer = self.body.return_tokens_as_token_ids, None
+        as_ids = self._settings.return_tokens_as_token_ids if as_ids is None else as_ids
+        if self.num_logprobs is not None:
+            self._writer = LogprobWriter(requests[0].tokenizer, self.num_logprobs, as_ids)
+
+    def whole(self, outputs: Sequence[RequestOutput]) -> Json:
+        choices = [choice for output in outputs for choice in self._choices(output)]
+        choices.sort(key=lambda choice: choice["index"])
+        return self._head | {"choices": choices, "usage": self._usage()}
+
+    def first_chunks(self) -> Iterator[Json]:
+        return iter(())
+
+    def chunks(self, output: RequestOutput) -> Iterator[Json]:
+        return map(self._chunk, self._choices(output))
+
+    def last_chunks(self) -> Iterator[Json]:
+        options = self.body.stream_options
+        if self._settings.enable_force_include_usage or (options and options.include_usage):
+            yield self._head | {"choices": [], "usage": self._usage()}
+
+    def _chunk(self, choice: Json) -> Json:
+        options, chunk = self.body.stream_options, self._head | {"choices": [choice]}
+        if self._settings.enable_force_include_usage or (
+            options and options.include_usage and options.continuous_usage_stats
+        ):
+            chunk["usage"] = self._usage()
+        return chunk
+
+    def _choices(self, output: RequestOutput) -> Iterator[Json]:
+        self._num_cached[output.request_id] = output.num_cached_tokens or 0
+        for sample in output.outputs:
+            index = self._numbers[output.request_id] * self.body.n + sample.index
+            content = self._content(output, sample, index)
+            self._begun.add(index)
+            self._num_generated += len(sample.token_ids)
+            choice = {
+                "index": index,
+                **content,
+                "finish_reason": sample.finish_reason,
+                "stop_reason": sample.stop_reason,
+            }
+            yield choice | {"token_ids": sample.token_ids} if self.body.return_token_ids else choice
+
+    def _content(self, output: RequestOutput, sample: CompletionOutput, index: int) -> Json:
+        """The fields of a choice that differ between the routes."""
+        raise NotImplementedError
+
+    def _usage(self) -> Json:
+        usage: Json = {
+            "prompt_tokens": self._num_prompt_tokens,
+            "completion_tokens": self._num_generated,
+            "total_tokens": self._num_prompt_tokens + self._num_generated,
+        }
+        if self._settings.enable_prompt_tokens_details:
+            usage["prompt_tokens_details"] = {"cached_tokens": sum(self._num_cached.values())}
+        return usage
+
+
+class CompletionAnswer(Answer):
+    id_prefix, kinds = "cmpl", ("text_completion", "text_completion")
+
+    def begin(self, answer_id: str, model: str, requests: Sequence[Request]) -> None:
+        super().begin(answer_id, model, requests)
+        self._echoes = {r.request_id: prompt_text(r, self.body) for r in requests if self.body.echo}
+        self._prompt_places: dict[str, Sequence[Place | None]] = {}
+        self._offsets: dict[int, int] = {}
+
+    def _content(self, output: RequestOutput, sample: CompletionOutput, index: int) -> Json:
+        body, is_first = self.body, index not in self._begun
+        if body.max_tokens == 0:  # Only the prompt is wanted, but the engine makes a token.
+            sample.text, sample.token_ids, sample.logprobs = "", [], []
+            sample.finish_reason, sample.stop_reason = "length", None
+        if output.prompt_logprobs:  # A stream has them once, for all of a prompt's choices.
+            self._prompt_places[output.request_id] = output.prompt_logprobs
+        content: Json = {"text": sample.text, "logprobs": None}
+        token_ids, places = sample.token_ids, list[Place | None](sample.logprobs or ())
+        if body.echo and is_first:
+            content["text"] = self._echoes[output.request_id] + sample.text
+            token_ids = output.prompt_token_ids + token_ids
+            places[:0] = self._prompt_places.get(output.request_id, ())
+        if self._writer:
+            content["logprobs"], self._offsets[index] = self._writer.for_completion(
+                token_ids, places, self._offsets.get(index, 0)
+            )
+        if body.prompt_logprobs is not None:
+            content["prompt_logprobs"] = prompt_logprobs(output.prompt_logprobs)
+        if body.return_token_ids and is_first:
+            content["prompt_token_ids"] = output.prompt_token_ids
+        return content
+
+
+class ChatAnswer(Answer):
+    id_prefix, kinds = "chatcmpl", ("chat.completion", "chat.completion.chunk")
+    body: ChatBody
+
+    def begin(self, answer_id: str, model: str, requests: Sequence[Request]) -> None:
+        super().begin(answer_id, model, requests)
+        body, last = self.body, chat.as_message(self.body.messages[-1], "string")
+        is_new_turn = templates.adds_generation_prompt(body)
+        self._role = self._settings.response_role if is_new_turn else last["role"]
+        self._echo = last["content"] if body.echo and last["role"] == self._role else ""
+        self._prompt = {"prompt_token_ids": requests[0].prompt_token_ids}
+        self._prompt = self._prompt if body.return_token_ids else {}
+
+    def whole(self, outputs: Sequence[RequestOutput]) -> Json:
+        places = prompt_logprobs(outputs[0].prompt_logprobs)
+        return super().whole(outputs) | self._prompt | {"prompt_logprobs": places}
+
+    def first_chunks(self) -> Iterator[Json]:
+        for index in range(self.body.n):
+            delta = {"role": self._role, "content": ""}
+            choice = {"index": index, "delta": delta, "logprobs": None, "finish_reason": None}
+            yield self._chunk(choice) | ({} if index else self._prompt)
+
+    def _content(self, output: RequestOutput, sample: CompletionOutput, index: int) -> Json:
+        text = sample.text if index in self._begun else self._echo + sample.text
+        logprobs = self._writer and self._writer.for_chat(sample.token_ids, sample.logprobs or [])
+        if self.body.stream:
+            return {"delta": {"content": text}, "logprobs": logprobs}
+        return {"message": {"role": self._role, "content": text}, "logprobs": logprobs}
+
+
+def prompt_text(request: Request, body: GenerationBody) -> str:
+    """As it was given, unless it was given as tokens or may have been cut."""
+    if request.prompt is not None and body.truncate_prompt_tokens is None:
+        return request.prompt
+    if request.tokenizer is None:
+        return ""
+    return request.tokenizer.decode(
+        request.prompt_token_ids,
+        skip_special_tokens=request.prompt is not None,
+        clean_up_tokenization_spaces=False,
+    )

@@ -1,0 +1,163 @@
+"""The JSON that each route takes. Types are checked here, and values by the engine."""
+
+import json
+import reprlib
+from typing import Annotated, Any, Literal, TypeVar
+
+import pydantic_core
+from pydantic import BaseModel, Field, StrictInt, ValidationError
+
+from vllm_lora import checks
+from vllm_lora.entrypoints.server.gate import MAX_ID_CHARACTERS
+from vllm_lora.exceptions import VLLMValidationError
+
+MAX_NAME_CHARACTERS = 1024
+# Every stop string and bad word is looked for at every token, while all other requests wait.
+_MOST_WORDS = 256
+
+_Name = Annotated[str, Field(min_length=1, max_length=MAX_NAME_CHARACTERS)]
+_Words = Annotated[list[_Name], Field(max_length=_MOST_WORDS, fail_fast=True)]
+_TokenIds = Annotated[list[StrictInt], Field(fail_fast=True)]
+
+# Fields of OpenAI and vLLM that would change the answer, with the values that ask for nothing.
+_UNSUPPORTED: dict[str, tuple[Any, ...]] = {
+    "response_format": ({"type": "text"},),
+    "tool_choice": ("none", "auto"),
+    "function_call": ("none", "auto"),
+    "modalities": (["text"],),
+    "thinking_token_budget": (-1,),
+    "guided_json": (),
+    "web_search_options": (),
+} | dict.fromkeys(
+    (
+        *("tools", "functions", "audio", "suffix", "reasoning_effort", "prompt_embeds"),
+        *("structured_outputs", "structural_tag", "guided_decoding", "guided_regex"),
+        *("guided_choice", "guided_grammar", "logits_processors", "logprob_token_ids"),
+        *("repetition_detection", "watermarking", "kv_transfer_params", "lora_request"),
+        *("return_prompt_text", "return_token_offsets"),
+    ),
+    (False, "", [], {}),
+)
+
+
+class ModelBody(BaseModel):
+    model: Annotated[str, Field(max_length=MAX_NAME_CHARACTERS)] = ""
+
+
+class StreamOptions(BaseModel):
+    include_usage: bool | None = False
+    continuous_usage_stats: bool | None = False
+
+
+class GenerationBody(ModelBody):
+    """None is the server's default."""
+
+    lora_scale: float = 1.0
+    n: int = 1
+    best_of: int | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    repetition_penalty: float | None = None
+    seed: int | None = None
+    logit_bias: Any = None
+    allowed_token_ids: _TokenIds | None = None
+    bad_words: _Words | None = None
+    max_tokens: int | None = None
+    min_tokens: int = 0
+    stop: _Words | None = None
+    stop_token_ids: _TokenIds | None = None
+    ignore_eos: bool = False
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool | None = None
+    spaces_between_special_tokens: bool = True
+    use_beam_search: bool = False
+    length_penalty: float = 1.0
+
+    add_special_tokens: bool = True
+    truncate_prompt_tokens: Annotated[int, Field(ge=-1, lt=2**63)] | None = None
+    truncation_side: Literal["left", "right"] = "left"
+    cache_salt: _Name | None = None
+    priority: int = 0
+
+    stream: bool = False
+    stream_options: StreamOptions | None = None
+    echo: bool = False
+    prompt_logprobs: int | None = None
+    return_tokens_as_token_ids: bool | None = None
+    return_token_ids: bool = False
+    request_id: Annotated[str, Field(max_length=MAX_ID_CHARACTERS)] = ""
+
+
+class CompletionBody(GenerationBody):
+    prompt: Any
+    max_tokens: int | None = 16
+    logprobs: int | None = None
+
+
+class Conversation(BaseModel):
+    messages: Any = None
+    add_generation_prompt: bool | None = None  # By default, unless the last message is continued.
+    continue_final_message: bool = False
+    chat_template: str | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+    documents: Annotated[list[dict[str, Any]], Field(fail_fast=True)] | None = None
+
+
+class ChatBody(GenerationBody, Conversation):
+    messages: Any
+    max_completion_tokens: int | None = None
+    logprobs: bool = False
+    top_logprobs: int = 0
+    add_special_tokens: bool = False
+
+
+class TokenizeBody(ModelBody, Conversation):
+    prompt: str | None = None
+    add_special_tokens: bool | None = None  # By default, to a prompt only.
+    return_token_strs: bool = False
+
+
+class DetokenizeBody(ModelBody):
+    tokens: _TokenIds
+
+
+class UnloadBody(BaseModel):
+    lora_name: _Name
+
+
+class LoadBody(UnloadBody):
+    lora_path: Annotated[str, Field(min_length=1, max_length=4096)]
+    load_inplace: bool = False
+    is_3d_lora_weight: bool = False
+
+
+Body = TypeVar("Body", bound=BaseModel)
+
+
+def read_body(kind: type[Body], content: bytes) -> Body:
+    """As in vLLM, unknown fields are ignored. Null stands for a field's default."""
+    try:
+        fields = pydantic_core.from_json(content.decode(json.detect_encoding(content)).encode())
+    except ValueError as error:
+        raise VLLMValidationError(f"The body is not valid JSON: {error}.") from None
+    if not isinstance(fields, dict):
+        raise VLLMValidationError(f"The body must be a JSON object, got {reprlib.repr(fields)}.")
+    # But a null max_tokens is no limit.
+    fields = {name: v for name, v in fields.items() if v is not None or name == "max_tokens"}
+    for name in sorted(fields.keys() & _UNSUPPORTED.keys()):
+        if fields[name] not in _UNSUPPORTED[name]:
+            checks.refuse(name)
+    if isinstance(stop := fields.get("stop"), str):
+        fields["stop"] = [stop] if stop else []
+    try:
+        return kind.model_validate(fields)
+    except ValidationError as error:
+        first = error.errors()[0]
+        name = str(first["loc"][0])
+        problem = f"{first['msg']}, got {reprlib.repr(first['input'])}"
+        problem = "it is required" if first["type"] == "missing" else problem
+        raise VLLMValidationError(f"{name} is not valid: {problem}.", parameter=name) from None

@@ -1,0 +1,45 @@
+"""`vllm-lora serve`: its flags, from the command line and from a YAML file."""
+
+import argparse
+import dataclasses
+
+from vllm_lora.engine.arg_utils import AsyncEngineArgs
+from vllm_lora.engine.flags import add_flags
+from vllm_lora.entrypoints.server.config_file import read_config
+from vllm_lora.entrypoints.server.settings import ServerArgs
+from vllm_lora.utils import FlexibleArgumentParser
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model_tag", nargs="?", metavar="MODEL", help="A folder or a Hub id.")
+    parser.add_argument("--config", metavar="FILE", help="YAML with flags. The command line wins.")
+    _add_settings(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    engine_args, server_args = read_arguments(args)
+    from vllm_lora.entrypoints.server.process import serve
+
+    return serve(engine_args, server_args)
+
+
+def read_arguments(args: argparse.Namespace) -> tuple[AsyncEngineArgs, ServerArgs]:
+    given = dict(vars(args))
+    if args.model_tag and given.setdefault("model", args.model_tag) != args.model_tag:
+        raise ValueError("Two models were given, as MODEL and as --model. Give one.")
+    if args.config is not None:
+        parser = FlexibleArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
+        _add_settings(parser)
+        given = read_config(args.config, parser) | given
+    if not given.get("model"):
+        raise ValueError("No model was given. Run `vllm-lora serve MODEL`, or pass --model.")
+    engine_args = AsyncEngineArgs.from_cli_args(argparse.Namespace(**given))
+    names = {field.name for field in dataclasses.fields(ServerArgs)} & given.keys()
+    server_args = ServerArgs(**{name: given[name] for name in names})
+    return engine_args, server_args.checked(has_lora=engine_args.enable_lora)
+
+
+def _add_settings(parser: argparse.ArgumentParser) -> None:
+    add_flags(parser.add_argument_group("server"), ServerArgs, defaults=False)
+    engine = parser.add_argument_group("engine")
+    add_flags(engine, AsyncEngineArgs, skip=("served_model_name",), defaults=False)

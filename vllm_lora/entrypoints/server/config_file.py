@@ -1,0 +1,62 @@
+"""Flags from a YAML file. Errors quote none of its lines, which may hold a key."""
+
+import argparse
+import json
+from typing import Any
+
+from vllm_lora.entrypoints.server.text_files import read_text
+
+_YES, _NO = ("true", "yes", "on", "1"), ("false", "no", "off", "0")
+
+
+def read_config(path: str, parser: argparse.ArgumentParser) -> dict[str, Any]:
+    """`parser` sets no defaults, and raises its errors."""
+    import yaml
+
+    text, where = read_text("--config", path), f"--config {path!r}"
+    try:
+        # As spelled too, because YAML reads a key such as 0123 as a number, and "no" as false.
+        typed, spelled = yaml.safe_load(text), yaml.load(text, yaml.BaseLoader)
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        mark = getattr(error, "problem_mark", None)
+        place = f" at line {mark.line + 1}, column {mark.column + 1}" if mark else ""
+        raise ValueError(f"{where} is not valid YAML{place}.") from None
+    if not isinstance(typed, dict) or typed.keys() != spelled.keys():
+        raise ValueError(f"{where} must hold lines of the form `flag-name: value`.")
+    settings = argparse.Namespace()
+    for name, value in typed.items():
+        flag = "--" + name.strip().lstrip("-").replace("_", "-")
+        try:
+            is_switch = _is_switch(parser, flag)
+            words = (_switch if is_switch else _with_values)(flag, value, spelled[name])
+            _, unknown = parser.parse_known_args(words, settings)
+        except (argparse.ArgumentError, TypeError) as error:
+            raise ValueError(f"{where}, at {name!r}: {error}.") from None
+        if unknown:
+            raise ValueError(f"{where} sets {name!r}, which is no flag of `vllm-lora serve`.")
+    return vars(settings)
+
+
+def _is_switch(parser: argparse.ArgumentParser, flag: str) -> bool:
+    try:
+        return not parser.parse_known_args([flag])[1]
+    except argparse.ArgumentError:
+        return False
+
+
+def _switch(flag: str, value: Any, spelling: Any) -> list[str]:
+    if value is None:
+        return []
+    if str(spelling).lower() not in (*_YES, *_NO):
+        raise TypeError("it must be true or false")
+    opposite = "--" + (flag[5:] if flag.startswith("--no-") else f"no-{flag[2:]}")
+    return [flag if spelling.lower() in _YES else opposite]
+
+
+def _with_values(flag: str, value: Any, spelling: Any) -> list[str]:
+    if value is None or value == []:
+        if flag.startswith("--api-key"):  # Taking it as unset would open the server to all.
+            raise TypeError("it is empty")
+        return []
+    pairs = zip(value, spelling, strict=True) if isinstance(value, list) else [(value, spelling)]
+    return [f"{flag}={json.dumps(one) if isinstance(one, dict) else text}" for one, text in pairs]

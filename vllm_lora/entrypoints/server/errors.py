@@ -1,0 +1,73 @@
+"""Every failure as an HTTP status and a body in OpenAI's shape."""
+
+import json
+import logging
+from http import HTTPStatus
+from typing import Any
+
+from starlette.responses import Response
+
+from vllm_lora.exceptions import (
+    EngineDeadError,
+    GenerationError,
+    LoRAAdapterNotFoundError,
+    VLLMValidationError,
+)
+
+logger = logging.getLogger(__name__)
+
+_MAX_MESSAGE_CHARACTERS = 4000
+_TYPES = {
+    400: "BadRequestError",
+    401: "AuthenticationError",
+    403: "PermissionDeniedError",
+    404: "NotFoundError",
+    429: "RateLimitError",
+    500: "InternalServerError",
+}
+# The engine's names for what a body calls otherwise.
+_FIELDS: dict[str | None, str] = {
+    "lora_request": "model",
+    "prompt_token_ids": "prompt",
+    "beam_width": "n",
+}
+_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+
+# ASCII only, so that any string can be sent and no client sees a line break inside an event.
+to_json = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
+
+
+class JsonResponse(Response):
+    media_type = "application/json"
+
+    def render(self, content: Any) -> bytes:
+        return to_json(content).encode()
+
+
+class HttpError(Exception):
+    def __init__(self, status: int, message: str, parameter: str | None = None) -> None:
+        super().__init__(message[:_MAX_MESSAGE_CHARACTERS])
+        self.status, self.parameter = status, parameter
+
+    @classmethod
+    def of(cls, error: Exception) -> "HttpError":
+        if isinstance(error, HttpError):
+            return error
+        if isinstance(error, VLLMValidationError):
+            status = 404 if isinstance(error, LoRAAdapterNotFoundError) else 400
+            return cls(status, str(error), _FIELDS.get(error.parameter, error.parameter))
+        if isinstance(error, GenerationError):  # This request's own values or adapter caused it.
+            return cls(400, str(error))
+        if isinstance(error, EngineDeadError):
+            return cls(500 if error.__cause__ else 503, str(error))
+        logger.error("A request met a fault of the server.", exc_info=error)
+        return cls(500, "The server met a fault of its own, which is in its log.")
+
+    def body(self) -> dict[str, Any]:
+        """Newer vLLM nests the fields, as OpenAI does, and older vLLM does not."""
+        kind = _TYPES.get(self.status) or HTTPStatus(self.status).phrase.replace(" ", "") + "Error"
+        fields = {"message": str(self), "type": kind, "param": self.parameter, "code": self.status}
+        return {"error": fields, "object": "error", **fields}
+
+    def response(self) -> Response:
+        return JsonResponse(self.body(), self.status, _HEADERS.get(self.status))

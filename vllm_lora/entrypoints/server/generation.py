@@ -1,0 +1,188 @@
+"""The routes that generate: from a checked body, through the engine, to a response."""
+
+import dataclasses
+import time
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
+from typing import Any
+
+from starlette.responses import Response, StreamingResponse
+
+from vllm_lora import checks
+from vllm_lora.engine.async_llm_engine import AsyncLLMEngine
+from vllm_lora.engine.output_stream import OutputStream
+from vllm_lora.engine.prompts import PromptEncoder
+from vllm_lora.entrypoints.server import templates
+from vllm_lora.entrypoints.server.answers import Answer, ChatAnswer, CompletionAnswer, prompt_text
+from vllm_lora.entrypoints.server.bodies import ChatBody, CompletionBody, GenerationBody
+from vllm_lora.entrypoints.server.errors import HttpError, JsonResponse, to_json
+from vllm_lora.entrypoints.server.gate import Call
+from vllm_lora.entrypoints.server.intake import Intake
+from vllm_lora.entrypoints.server.sampling import Sampling
+from vllm_lora.entrypoints.server.settings import ServerArgs
+from vllm_lora.exceptions import VLLMValidationError
+from vllm_lora.request import Request
+from vllm_lora.sampling_params import BeamSearchParams, SamplingParams
+from vllm_lora.utils import random_uuid
+
+_STREAM_HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+
+
+class Generation:
+    def __init__(
+        self, engine: AsyncLLMEngine, intake: Intake, sampling: Sampling, settings: ServerArgs
+    ) -> None:
+        self._engine, self._intake, self._sampling = engine, intake, sampling
+        self._settings = settings
+
+    async def complete(self, call: Call, body: CompletionBody) -> Response:
+        changes: dict[str, Any] = {}
+        if body.echo and body.max_tokens == 0 and not body.use_beam_search:
+            changes["max_tokens"] = 1
+        if body.echo and body.logprobs is not None and body.prompt_logprobs is None:
+            if body.use_beam_search:
+                checks.refuse("echo with logprobs", "A beam search does not score its prompt.")
+            changes["prompt_logprobs"] = body.logprobs
+        params = self._sampling.params(body.model_copy(update=changes), body.logprobs)
+        answer = CompletionAnswer(body, self._settings, body.logprobs)
+        return await self._answer(call, answer, params, _prompts(body.prompt))
+
+    async def chat(self, call: Call, body: ChatBody) -> Response:
+        if body.top_logprobs and not body.logprobs:
+            checks.reject("top_logprobs", body.top_logprobs, "unset unless logprobs is true")
+        if body.max_completion_tokens is not None:
+            body.max_tokens = checks.integer("max_completion_tokens", body.max_completion_tokens, 1)
+        answer = ChatAnswer(body, self._settings, body.top_logprobs if body.logprobs else None)
+        params = self._sampling.params(body, answer.num_logprobs)
+        return await self._answer(call, answer, params, [body])
+
+    async def generate(self, call: Call, body: CompletionBody) -> Response:
+        """vLLM's demonstration route: each text is the prompt and all that follows it so far."""
+        prompts = _prompts(body.prompt)
+        if len(prompts) > 1:
+            checks.reject("prompt", body.prompt, "one prompt; /v1/completions takes several")
+        texts: dict[int, str] = {}
+        starts: list[str] = []
+
+        def begin(_: str, requests: Sequence[Request]) -> None:
+            starts.append(prompt_text(requests[0], body))
+
+        params = self._sampling.params(body, None)
+        outputs = await self._start(call, body, params, prompts, begin)
+
+        async def states() -> AsyncIterator[dict[str, Any]]:
+            async for output in outputs:
+                for sample in output.outputs:
+                    texts[sample.index] = texts.get(sample.index, starts[0]) + sample.text
+                count = len(output.outputs) if body.use_beam_search else body.n
+                yield {"text": [texts.get(index, starts[0]) for index in range(count)]}
+
+        async def lines() -> AsyncIterator[str]:
+            try:
+                async for state in states():
+                    yield to_json(state) + "\n"
+            except Exception as error:
+                yield to_json(HttpError.of(error).body()) + "\n"
+
+        if body.stream:
+            return StreamingResponse(lines(), 200, _STREAM_HEADERS, "application/x-ndjson")
+        return JsonResponse([state async for state in states()][-1])
+
+    async def _answer(
+        self,
+        call: Call,
+        answer: Answer,
+        params: SamplingParams | BeamSearchParams,
+        prompts: list[Any],
+    ) -> Response:
+        body = answer.body
+        if body.stream_options is not None and not body.stream:
+            checks.refuse("stream_options", "It needs stream to be true.")
+        if body.prompt_logprobs is not None and body.stream:
+            checks.refuse("prompt_logprobs", "A stream has no place for them: leave stream unset.")
+        answer_id = f"{answer.id_prefix}-{call.request_id or body.request_id or random_uuid()}"
+        outputs = await self._start(
+            call, body, params, prompts, lambda *begun: answer.begin(answer_id, *begun)
+        )
+        if body.stream:
+            events = _events(answer, outputs)
+            return StreamingResponse(events, 200, _STREAM_HEADERS, "text/event-stream")
+        finished = [output async for output in outputs]
+        return await self._engine.helpers.run(lambda: JsonResponse(answer.whole(finished)))
+
+    async def _start(
+        self,
+        call: Call,
+        body: GenerationBody,
+        params: SamplingParams | BeamSearchParams,
+        prompts: list[Any],
+        begin: Callable[[str, Sequence[Request]], None],
+    ) -> OutputStream:
+        """Check all the prompts and queue them, until the call ends. In between, `begin` gets the
+        model's name and the requests."""
+        arrival_time, admission = time.time(), self._engine.admission
+        model = await self._intake.admit(call, body.model, len(prompts) * body.n)
+        lora_request = model.lora_request
+        if lora_request:
+            lora_request = dataclasses.replace(lora_request, lora_scale=body.lora_scale)
+        elif body.lora_scale != 1:
+            checks.reject("lora_scale", body.lora_scale, "unset when the model is not an adapter")
+        salt, tokenization = call.caller.cache_salt(body.cache_salt), _tokenization(body)
+
+        def check(prompt: Any) -> Request:
+            fields = self._as_fields(prompt, admission.prompts_for(model.adapter))
+            return admission.check(
+                *(random_uuid(), fields | {"cache_salt": salt}, params, arrival_time),
+                *(lora_request, model.adapter, tokenization, body.priority),
+            )
+
+        def check_all() -> list[Request]:
+            requests: list[Request] = []
+            try:
+                requests.extend(map(check, prompts))
+            except VLLMValidationError as error:
+                error.args = (f"Prompt {len(requests)}: {error}",) if prompts[1:] else error.args
+                raise
+            begin(model.name, requests)
+            return requests
+
+        requests = await self._engine.helpers.run(check_all)
+        return await call.held.enter_async_context(self._engine.running(requests))
+
+    def _as_fields(self, prompt: Any, encoder: PromptEncoder) -> dict[str, Any]:
+        if isinstance(prompt, ChatBody):
+            prompt = templates.render(prompt, encoder, self._settings)
+        return {"prompt" if isinstance(prompt, str) else "prompt_token_ids": prompt}
+
+
+async def _events(answer: Answer, outputs: OutputStream) -> AsyncIterator[str]:
+    def lines(chunks: Iterable[dict[str, Any]]) -> str:
+        return "".join(f"data: {to_json(chunk)}\n\n" for chunk in chunks)
+
+    try:
+        if opening := lines(answer.first_chunks()):
+            yield opening
+        async for output in outputs:
+            yield lines(answer.chunks(output))
+        ending = lines(answer.last_chunks())
+    except Exception as error:  # The status has been sent.
+        ending = lines([HttpError.of(error).body()])
+    yield f"{ending}data: [DONE]\n\n"
+
+
+def _prompts(given: Any) -> list[Any]:
+    is_batch = isinstance(given, list) and bool(given) and isinstance(given[0], str | list)
+    prompts = given if is_batch else [given]
+    if not all(isinstance(prompt, str | list) for prompt in prompts):
+        checks.reject("prompt", given, "text, token ids, or a list of either")
+    return prompts
+
+
+def _tokenization(body: GenerationBody) -> dict[str, Any]:
+    options: dict[str, Any] = {"add_special_tokens": body.add_special_tokens}
+    if (count := body.truncate_prompt_tokens) is None:
+        return options
+    if count == 0:
+        checks.reject("truncate_prompt_tokens", count, "at least 1, or -1 for what fits")
+    if body.truncation_side == "right":
+        return options | {"truncation": True, "max_length": count}
+    return options | {"truncate_prompt_tokens": count}

@@ -1,0 +1,98 @@
+"""Log-probabilities in the shapes of OpenAI's two routes and of vLLM's `prompt_logprobs`."""
+
+import functools
+import itertools
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from vllm_lora.logprobs import Logprob
+
+Place = dict[int, Logprob]
+
+_LOWEST = -9999.0  # JSON has no infinity.
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
+# Byte-level tokenizers spell these bytes as themselves, and the others as characters from 256 up.
+_PLAIN = [*range(33, 127), *range(161, 173), *range(174, 256)]
+_BYTES = {chr(byte): byte for byte in _PLAIN} | {
+    chr(256 + index): byte for index, byte in enumerate(sorted(set(range(256)) - set(_PLAIN)))
+}
+
+
+class LogprobWriter:
+    """For one answer. `count` is the number of likeliest tokens to show, or -1 for all."""
+
+    def __init__(self, tokenizer: Any, count: int, as_ids: bool) -> None:
+        self._tokenizer, self._count = tokenizer, None if count < 0 else count
+        self._as_ids = as_ids or tokenizer is None
+        self._bytes = functools.cache(functools.partial(_token_bytes, tokenizer))
+
+    def for_completion(
+        self, token_ids: Sequence[int], places: Sequence[Place | None], offset: int
+    ) -> tuple[dict[str, Any], int]:
+        """Also returns the offset at which the next token starts."""
+        tokens = [self._text(token_id) for token_id in token_ids]
+        *offsets, end = itertools.accumulate(map(len, tokens), initial=offset)
+        pairs = list(zip(token_ids, places, strict=False))  # A beam's end token may be left out.
+        return {
+            "tokens": tokens,
+            "token_logprobs": [place and _value(place[token_id]) for token_id, place in pairs],
+            "top_logprobs": [place and self._by_text(token_id, place) for token_id, place in pairs],
+            "text_offset": offsets,
+        }, end
+
+    def for_chat(self, token_ids: Sequence[int], places: Sequence[Place]) -> dict[str, Any]:
+        content = [
+            self._entry(token_id, place)
+            | {"top_logprobs": [self._entry(other, place) for other in self._likeliest(place)]}
+            for token_id, place in zip(token_ids, places, strict=False)
+        ]
+        return {"content": content}
+
+    def _by_text(self, chosen: int, place: Place) -> dict[str, float]:
+        values: dict[str, float] = {}
+        for token_id in *self._likeliest(place), chosen:  # Of equal texts, the likeliest is kept.
+            values.setdefault(self._text(token_id), _value(place[token_id]))
+        return values
+
+    def _entry(self, token_id: int, place: Place) -> dict[str, Any]:
+        return {
+            "token": self._text(token_id),
+            "logprob": _value(place[token_id]),
+            "bytes": None if self._tokenizer is None else list(self._bytes(token_id)),
+        }
+
+    def _likeliest(self, place: Place) -> list[int]:
+        return sorted(place, key=lambda token_id: -place[token_id].logprob)[: self._count]
+
+    def _text(self, token_id: int) -> str:
+        if self._as_ids:
+            return f"token_id:{token_id}"
+        return self._bytes(token_id).decode(errors="replace")
+
+
+def prompt_logprobs(places: Sequence[Place | None] | None) -> list[Any] | None:
+    return None if places is None else [place and _in_full(place) for place in places]
+
+
+def _in_full(place: Place) -> dict[int, dict[str, Any]]:
+    return {
+        token_id: {"logprob": _value(one), "rank": one.rank, "decoded_token": one.decoded_token}
+        for token_id, one in place.items()
+    }
+
+
+def _value(entry: Logprob) -> float:
+    return max(_LOWEST, entry.logprob)
+
+
+def _token_bytes(tokenizer: Any, token_id: int) -> bytes:
+    """What the token adds to a text: with its leading space, and even if not whole characters."""
+    decode = functools.partial(tokenizer.decode, clean_up_tokenization_spaces=False)
+    if "\ufffd" in (alone := decode([token_id])):
+        spelling = tokenizer.convert_ids_to_tokens(token_id)
+        if byte := _BYTE_TOKEN.fullmatch(spelling):
+            return bytes.fromhex(byte[1])
+        if set(spelling) <= _BYTES.keys():
+            return bytes(_BYTES[character] for character in spelling)
+    return decode([token_id, token_id])[len(alone) :].encode()

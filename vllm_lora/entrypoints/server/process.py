@@ -1,0 +1,131 @@
+"""The server as a process: its log, its start, and the two ways that it ends."""
+
+import asyncio
+import gc
+import logging
+import os
+import signal
+import socket
+import sys
+import threading
+import time
+from types import FrameType
+
+import uvicorn
+
+from vllm_lora import checks
+from vllm_lora.engine.arg_utils import AsyncEngineArgs
+from vllm_lora.entrypoints.server import listener
+from vllm_lora.entrypoints.server.assembly import Service, assemble
+from vllm_lora.entrypoints.server.keys import Keys
+from vllm_lora.entrypoints.server.settings import ServerArgs
+
+logger = logging.getLogger(__name__)
+
+_LOG_LEVELS = "DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL"
+# Once the engine is down: how long /health still answers, and clients get to read their errors.
+_GRACE_SECONDS = 2
+_EXIT_SECONDS = 5
+# Longer than clients and load balancers keep an idle connection, so that they close it first.
+_KEEP_ALIVE_SECONDS = 75
+
+
+def serve(engine_args: AsyncEngineArgs, settings: ServerArgs) -> int:
+    """Returns the exit status."""
+    _set_up_logging()
+    keys = Keys(settings.api_key or (), settings.api_keys_file)
+    with listener.bind(settings) as bound:
+        if not settings.uds:
+            listener.warn_if_open(bound.getsockname()[0], bool(keys))
+        service = assemble(engine_args, settings, keys)
+        # A full collection would otherwise walk torch and transformers while every stream waits.
+        gc.collect()
+        gc.freeze()
+        try:
+            Server(service, settings).run([bound])
+        finally:
+            service.engine.shutdown(timeout=0)
+    status = int(service.engine.steps.fault is not None)
+    _leave_stuck_threads(status)
+    return status
+
+
+class Server(uvicorn.Server):
+    def __init__(self, service: Service, settings: ServerArgs) -> None:
+        config = uvicorn.Config(
+            service.app,
+            lifespan="off",
+            ws="none",
+            log_level=settings.uvicorn_log_level,
+            access_log=not settings.disable_uvicorn_access_log,
+            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+            ssl_keyfile=settings.ssl_keyfile,
+            ssl_certfile=settings.ssl_certfile,
+            ssl_ca_certs=settings.ssl_ca_certs,
+            ssl_cert_reqs=settings.ssl_cert_reqs,
+        )
+        logging.getLogger("uvicorn.access").addFilter(_hide_query)
+        super().__init__(config)
+        self._engine, self._settings = service.engine, settings
+        self._down_since: float | None = None
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        try:
+            await super().startup(sockets)
+        except OSError as error:  # Another process bound the port too, and listened first.
+            raise listener.cannot_listen(self._settings, error) from None
+        for bound in sockets or ():
+            logger.info("Serving at %s", listener.describe(bound, self._settings))
+
+    async def on_tick(self, counter: int) -> bool:
+        return await super().on_tick(counter) or self._is_grace_over()
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        """Unlike uvicorn's, it does not end the process by the signal: a drain is a success."""
+        if self.should_exit and sig == signal.SIGINT:
+            self._engine.shutdown(timeout=0)
+        self.should_exit = True
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        """Take no new requests, and give the others until the time-out."""
+        deadline = time.monotonic() + self._settings.shutdown_timeout
+        draining = asyncio.create_task(super().shutdown(sockets))
+        while (await asyncio.wait([draining], timeout=0.05))[1]:
+            if time.monotonic() > deadline:
+                self._engine.shutdown(timeout=0)
+            if self._is_grace_over():
+                for connection in list(self.server_state.connections):
+                    connection.transport.abort()
+        await draining
+
+    def _is_grace_over(self) -> bool:
+        if self._engine.is_running:
+            return False
+        self._down_since = self._down_since or time.monotonic()
+        return time.monotonic() - self._down_since > _GRACE_SECONDS
+
+
+def _set_up_logging() -> None:
+    level = os.environ.get("VLLM_LOGGING_LEVEL", "").upper() or "INFO"
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+    for name in "vllm_lora", "vllm_lora_cpu", "vllm_lora_cuda", "vllm_lora_neuron":
+        logging.getLogger(name).setLevel(checks.choice("VLLM_LOGGING_LEVEL", level, _LOG_LEVELS))
+
+
+def _hide_query(record: logging.LogRecord) -> bool:
+    """Some clients put their key there."""
+    if isinstance(record.args, tuple):
+        record.args = tuple(a.partition("?")[0] if isinstance(a, str) else a for a in record.args)
+    return True
+
+
+def _leave_stuck_threads(status: int) -> None:
+    """Python waits for a download or a step that hangs. If it is still here later, end it."""
+
+    def leave() -> None:
+        sys.stderr.flush()
+        os._exit(status)
+
+    timer = threading.Timer(_EXIT_SECONDS, leave)
+    timer.daemon = True
+    timer.start()

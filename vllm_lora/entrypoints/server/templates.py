@@ -1,0 +1,49 @@
+"""Render a request's conversation, with only the options that a client may choose."""
+
+import inspect
+from typing import Any
+
+from vllm_lora import checks
+from vllm_lora.engine.prompts import PromptEncoder
+from vllm_lora.entrypoints import chat
+from vllm_lora.entrypoints.server.bodies import Conversation
+from vllm_lora.entrypoints.server.settings import ServerArgs
+from vllm_lora.exceptions import VLLMValidationError
+
+# The other arguments of `apply_chat_template` are not for a client to set.
+_OPEN_ARGUMENTS = {"add_generation_prompt", "continue_final_message", "documents"}
+
+
+def render(body: Conversation, prompts: PromptEncoder, settings: ServerArgs) -> str:
+    tokenizer = prompts.require_tokenizer("chat")
+    if body.chat_template and not settings.trust_request_chat_template:
+        advice = (
+            "A template is a program: the server must start with --trust-request-chat-template."
+        )
+        checks.refuse("chat_template", advice)
+    template = body.chat_template or settings.chat_template  # A request's is never a file's name.
+    if not (template or tokenizer.chat_template):
+        raise VLLMValidationError(
+            "This model has no chat template. Start the server with --chat-template, or use "
+            "/v1/completions.",
+            parameter="messages",
+        )
+    variables = body.chat_template_kwargs or {}
+    if variables:
+        arguments = inspect.signature(tokenizer.apply_chat_template).parameters.keys()
+        for name in sorted(variables.keys() & arguments - _OPEN_ARGUMENTS):
+            checks.refuse(f"chat_template_kwargs[{name!r}]", "Give the template's variables only.")
+    options: dict[str, Any] = {
+        **(settings.default_chat_template_kwargs or {}),
+        "chat_template": template,
+        "add_generation_prompt": adds_generation_prompt(body),
+        "continue_final_message": body.continue_final_message,
+        "documents": body.documents,
+        **variables,
+    }
+    return chat.render(tokenizer, body.messages, settings.chat_template_content_format, options)
+
+
+def adds_generation_prompt(body: Conversation) -> bool:
+    given = body.add_generation_prompt
+    return not body.continue_final_message if given is None else given
