@@ -3,8 +3,10 @@ import sys
 
 import pytest
 import torch
+from huggingface_hub import constants, file_download, hf_api
 
 from tests.cuda import interpreter  # noqa: F401 (before anything can import Triton)
+from tests.lora.hub_server import Hub
 from tests.support import Oracle, save_adapter, save_model
 from vllm_lora import LLM
 from vllm_lora_cuda.platform import CudaPlatform
@@ -83,3 +85,20 @@ def steps(monkeypatch):
 
     monkeypatch.setattr(TorchWorker, "execute", record)
     return seen
+
+
+@pytest.fixture
+def hub(monkeypatch):
+    with Hub() as server:
+        template = server.url + "/{repo_id}/resolve/{revision}/{filename}"
+        monkeypatch.setattr(constants, "ENDPOINT", server.url)
+        for module in constants, file_download:  # Older releases keep a copy.
+            monkeypatch.setattr(module, "HUGGINGFACE_CO_URL_TEMPLATE", template, raising=False)
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+        monkeypatch.setattr(hf_api.api, "endpoint", server.url)
+        monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+        assert file_download.hf_hub_url("a/b", "c").startswith(server.url), "not on loopback"
+        yield server
+        server.shutdown()

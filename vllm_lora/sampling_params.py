@@ -125,7 +125,10 @@ class SamplingParams:
             if not isinstance(self.logit_bias, Mapping):
                 checks.reject("logit_bias", self.logit_bias, "a dict from token id to bias")
             # JSON can only carry the ids as strings.
-            keys = [int(k) if isinstance(k, str) and k.isdecimal() else k for k in self.logit_bias]
+            keys = [
+                int(key) if isinstance(key, str) and key.isdecimal() and len(key) < 20 else key
+                for key in self.logit_bias
+            ]
             biases = [
                 bias if bias == -math.inf else checks.number("logit_bias", bias)
                 for bias in self.logit_bias.values()

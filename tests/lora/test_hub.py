@@ -4,31 +4,13 @@ import shutil
 from pathlib import Path
 
 import pytest
-from huggingface_hub import constants, file_download, hf_api
+from huggingface_hub import constants
 
-from tests.lora.hub_server import Hub
 from tests.support import byte_level_tokenizer, copy_adapter, edit_json, greedy
 from vllm_lora.exceptions import LoRAAdapterNotFoundError
 from vllm_lora.lora.request import LoRARequest
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
-
-
-@pytest.fixture
-def hub(monkeypatch):
-    with Hub() as server:
-        template = server.url + "/{repo_id}/resolve/{revision}/{filename}"
-        monkeypatch.setattr(constants, "ENDPOINT", server.url)
-        for module in constants, file_download:  # Older releases keep a copy.
-            monkeypatch.setattr(module, "HUGGINGFACE_CO_URL_TEMPLATE", template, raising=False)
-        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-        monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
-        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
-        monkeypatch.setattr(hf_api.api, "endpoint", server.url)
-        monkeypatch.setenv("NO_PROXY", "127.0.0.1")
-        assert file_download.hf_hub_url("a/b", "c").startswith(server.url), "not on loopback"
-        yield server
-        server.shutdown()
 
 
 @pytest.fixture

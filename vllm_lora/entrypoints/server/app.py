@@ -38,7 +38,6 @@ def build_app(
     generation = Generation(engine, intake, sampling, settings)
     app = FastAPI(
         openapi_url=None,
-        root_path=settings.root_path,
         telemetry=_NO_TELEMETRY,
         exception_handlers={HTTPException: _no_such_route},
     )

@@ -23,9 +23,11 @@ def read_config(path: str, parser: argparse.ArgumentParser) -> dict[str, Any]:
         raise ValueError(f"{where} is not valid YAML{place}.") from None
     if not isinstance(typed, dict) or typed.keys() != spelled.keys():
         raise ValueError(f"{where} must hold lines of the form `flag-name: value`.")
+    flags = [_flag(key.value) for key, _ in yaml.compose(text, yaml.BaseLoader).value]
     settings = argparse.Namespace()
     for name, value in typed.items():
-        flag = "--" + name.strip().lstrip("-").replace("_", "-")
+        if flags.count(flag := _flag(name)) > 1:
+            raise ValueError(f"{where} sets {name!r} twice. Keep one.")
         try:
             is_switch = _is_switch(parser, flag)
             words = (_switch if is_switch else _with_values)(flag, value, spelled[name])
@@ -34,7 +36,13 @@ def read_config(path: str, parser: argparse.ArgumentParser) -> dict[str, Any]:
             raise ValueError(f"{where}, at {name!r}: {error}.") from None
         if unknown:
             raise ValueError(f"{where} sets {name!r}, which is no flag of `vllm-lora serve`.")
+        if len(words) > 1 and not isinstance(getattr(settings, flag[2:].replace("-", "_")), list):
+            raise ValueError(f"{where} gives a list for {name!r}, which takes one value.")
     return vars(settings)
+
+
+def _flag(name: str) -> str:
+    return "--" + name.strip().lstrip("-").replace("_", "-")
 
 
 def _is_switch(parser: argparse.ArgumentParser, flag: str) -> bool:

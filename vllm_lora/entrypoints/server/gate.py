@@ -31,6 +31,7 @@ class Gate:
         self._app, self._keys, self._settings = app, keys, settings
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        scope["root_path"] = self._settings.root_path  # Routes match with it or without.
         if scope["path"].removeprefix(self._settings.root_path) == "/health":
             return await self._app(scope, receive, send)
         headers, has_started = Headers(scope=scope), False

@@ -11,7 +11,7 @@ from vllm_lora import checks
 from vllm_lora.engine.async_llm_engine import AsyncLLMEngine
 from vllm_lora.engine.output_stream import OutputStream
 from vllm_lora.engine.prompts import PromptEncoder
-from vllm_lora.entrypoints.server import templates
+from vllm_lora.entrypoints.server import copies, templates
 from vllm_lora.entrypoints.server.answers import Answer, ChatAnswer, CompletionAnswer, prompt_text
 from vllm_lora.entrypoints.server.bodies import ChatBody, CompletionBody, GenerationBody
 from vllm_lora.entrypoints.server.errors import HttpError, JsonResponse, to_json
@@ -120,6 +120,7 @@ class Generation:
         """Check all the prompts and queue them, until the call ends. In between, `begin` gets the
         model's name and the requests."""
         arrival_time, admission = time.time(), self._engine.admission
+        copies.check_lists(body, len(prompts) * body.n)
         model = await self._intake.admit(call, body.model, len(prompts) * body.n)
         lora_request = model.lora_request
         if lora_request:
@@ -127,9 +128,10 @@ class Generation:
         elif body.lora_scale != 1:
             checks.reject("lora_scale", body.lora_scale, "unset when the model is not an adapter")
         salt, tokenization = call.caller.cache_salt(body.cache_salt), _tokenization(body)
+        encoder = admission.prompts_for(model.adapter)
 
         def check(prompt: Any) -> Request:
-            fields = self._as_fields(prompt, admission.prompts_for(model.adapter))
+            fields = self._as_fields(prompt, encoder)
             return admission.check(
                 *(random_uuid(), fields | {"cache_salt": salt}, params, arrival_time),
                 *(lora_request, model.adapter, tokenization, body.priority),
@@ -142,6 +144,7 @@ class Generation:
             except VLLMValidationError as error:
                 error.args = (f"Prompt {len(requests)}: {error}",) if prompts[1:] else error.args
                 raise
+            copies.check_prompts(requests, body.n, encoder.vocab_size)
             begin(model.name, requests)
             return requests
 

@@ -1,0 +1,22 @@
+from importlib.util import find_spec
+
+import pytest
+
+# A machine that only checks a GPU need not have these.
+if not all(map(find_spec, ["fastapi", "uvicorn", "prometheus_client", "openai"])):
+    collect_ignore_glob = ["test_*.py"]
+
+
+@pytest.fixture(scope="session")
+def peft(model, oracle):
+    from tests.serving import Texts
+
+    return Texts(model, oracle)
+
+
+@pytest.fixture(scope="module")
+def server(model, adapters):
+    from tests.serving import lora_flags, on_a_thread
+
+    with on_a_thread(model, *lora_flags(adapters)) as endpoint:
+        yield endpoint

@@ -1,0 +1,194 @@
+"""Starting and ending."""
+
+import http.client
+import json
+import shutil
+import signal
+import socket
+import ssl
+import subprocess
+
+import pytest
+
+from tests.brakes import SECONDS, held_steps, wait_until
+from tests.serving import (
+    JSON,
+    as_a_process,
+    check_error,
+    events,
+    lora_flags,
+    on_a_thread,
+    read_arguments,
+    receive,
+)
+from vllm_lora import __version__
+from vllm_lora.entrypoints.cli import main
+from vllm_lora.entrypoints.server import listener, process
+
+ROUTE = "/v1/completions"
+REQUEST = {"prompt": "the fox", "temperature": 0, "max_tokens": 8}
+# Starts a module with steps that wait while a file says "hold", and fail once it says "fail".
+STEERED = """
+import pathlib, runpy, sys, time
+from vllm_lora.runtime.worker import TorchWorker
+order, execute = pathlib.Path(sys.argv.pop(1)), TorchWorker.execute
+def steered(worker, step):
+    while order.read_text() in ("hold", ""):
+        time.sleep(0.01)
+    assert order.read_text() != "fail", "private"
+    return execute(worker, step)
+TorchWorker.execute = steered
+runpy.run_module(sys.argv.pop(1), run_name="__main__")
+"""
+
+
+def start_two(server, order):
+    order.write_text("hold")
+    whole = server.send(ROUTE, REQUEST | {"model": "rank3"})
+    wait_until(lambda: server.metric("num_requests_running"))
+    stream = server.send(ROUTE, REQUEST | {"model": "rank16", "stream": True})
+    wait_until(lambda: server.metric("lora_cache_queries_total") == 2)
+    return whole, stream
+
+
+def refuses_connections(server):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", server.port)) != 0
+
+
+def test_sigterm_drains_and_no_key_is_logged(model, peft, adapters, tmp_path):
+    (order := tmp_path / "order").write_text("go")
+    command = "-c", STEERED, order, "vllm_lora.entrypoints.openai.api_server", "--model", model
+    flags = *lora_flags(adapters), "--dtype=float", "--max_loras", 2, "--enable-log-requests"
+    variables = {"VLLM_API_KEY": "sk-right", "VLLM_LOGGING_LEVEL": "debug"}
+    with as_a_process(tmp_path / "log", *command, *flags, key="sk-right", **variables) as server:
+        assert server.names() == [model, "rank3", "rank16", "rank40"]
+        check_error(server.with_key("sk-wrong").call("/v1/models?key=sk-right"), 401)
+        whole, stream = start_two(server, order)
+        server.process.send_signal(signal.SIGTERM)
+        wait_until(lambda: refuses_connections(server))
+        order.write_text("go")
+        assert receive(whole).json["choices"][0]["text"] == peft(adapters[0])
+        chunks = events(receive(stream).text)
+        assert "".join(chunk["choices"][0]["text"] for chunk in chunks) == peft(adapters[1])
+        assert server.process.wait(SECONDS) == 0
+    log = (tmp_path / "log").read_text()
+    assert "GET /v1/models" in log and "adapter 'rank16'" in log
+    assert not any(word in log for word in ("sk-", "the fox", "WARNING", "Traceback"))
+
+
+def test_when_the_engine_dies(model, adapters, tmp_path):
+    (order := tmp_path / "order").write_text("go")
+    command = "-c", STEERED, order, "vllm_lora.entrypoints.api_server", "--model", model
+    with as_a_process(tmp_path / "log", *command, *lora_flags(adapters)) as server:
+        assert len(server.call("/models").json["data"]) == 4
+        assert server.call("/version").json == {"version": __version__}
+        order.write_text("hold")
+        running = server.send(ROUTE, REQUEST | {"stream": True}).getresponse()
+        waiting = server.send(ROUTE, REQUEST)
+        assert server.call("/health").status == 200
+        order.write_text("fail")
+        check_error(receive(waiting), 500, "engine has died")
+        check_error(server.call("/health"), 503)
+        [event] = events(running.read().decode())
+        assert "AssertionError" in event["error"]["message"] and "private" not in str(event)
+        assert server.process.wait(SECONDS) == 1
+    assert "AssertionError: private" in (tmp_path / "log").read_text()
+
+
+def test_a_drain_has_a_time_limit(model, monkeypatch):
+    monkeypatch.setattr(process, "_GRACE_SECONDS", 1)
+    with on_a_thread(model, "--shutdown-timeout=0") as server:
+        unfinished = server.send(ROUTE, b"{", JSON | {"Content-Length": "100"})
+        with held_steps(server.engine) as steps:
+            running = server.send(ROUTE, REQUEST)
+            steps.wait()
+            server.server.handle_exit(signal.SIGTERM, None)
+            wait_until(lambda: server.engine.is_stopped)
+        check_error(receive(running), 503, "shut down")
+        with pytest.raises(ConnectionError):
+            unfinished.getresponse()
+        server.thread.join(SECONDS)
+        assert not server.thread.is_alive()
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--lora-modules", "a=b"], "enable_lora"),
+        (["--enable-lora", "--lora-modules", "a=/no/such/adapter"], "not found"),
+        (["--enable-lora", "--lora-modules", "a=b", "--served-model-name", "a"], "base model's"),
+        (["--lora-dir", "."], "--enable-lora"),
+        (["--enable-lora", "--lora-dir", "/no/such/folder"], "--lora-dir"),
+        (["--api-key", ""], "--api-key needs a key"),
+        (["--api-keys-file", "/no/such/file"], "cannot be read"),
+        (["--api-keys-file", ""], "cannot be read"),
+        (["--chat-template", "/no/such/file"], "chat_template"),
+        (["--ssl-certfile", "/no/such/file"], "--ssl"),
+        (["--ssl-keyfile", "a"], "--ssl-certfile"),
+        (["--port", "70000"], "--port"),
+        (["--quantization", "awq"], "quantization"),
+        (["--model", "another"], "Two models"),
+        (["--override-generation-config", '{"top_p": 2}'], "top_p"),
+    ],
+)
+def test_a_bad_start_is_one_line(model, capsys, monkeypatch, flags, message):
+    monkeypatch.setattr(process, "_set_up_logging", lambda: None)
+    assert main(["serve", model, "--port=0", *flags]) == 1
+    [line] = capsys.readouterr().err.splitlines()
+    assert message in line
+
+
+def test_a_busy_port_shows_before_the_model_is_looked_for(server, capsys, monkeypatch):
+    monkeypatch.setattr(process, "_set_up_logging", lambda: None)
+    assert main(["serve", "/no/such/model", "--port", str(server.port)]) == 1
+    assert f"port {server.port}" in capsys.readouterr().err
+
+
+def test_it_listens_on_loopback_and_warns_of_other_addresses_with_no_key(caplog):
+    with listener.bind(read_arguments("m", "--port=0")[1]) as bound:
+        assert bound.getsockname()[0] == "127.0.0.1"
+    for address, has_keys in ("127.0.0.1", False), ("::1", False), ("0.0.0.0", True):
+        listener.warn_if_open(address, has_keys)
+    assert not caplog.text
+    listener.warn_if_open("0.0.0.0", False)
+    assert "0.0.0.0 with no API key" in caplog.text
+
+
+def test_behind_a_proxy(model):
+    flags = "--root-path=/llm/", "--enable-request-id-headers", "--enable-force-include-usage"
+    with on_a_thread(model, *flags, "--api-key=k", key="k") as server:
+        assert server.with_key(None).call("/llm/health").status == 200
+        check_error(refused := server.with_key(None).call("/llm/version"), 401)
+        assert len(refused.getheader("X-Request-Id")) == 32
+        headers = JSON | {"X-Request-Id": "mine"}
+        response = server.call(f"/llm{ROUTE}", REQUEST | {"stream": True}, headers)
+        assert response.getheader("X-Request-Id") == "mine"
+        assert all(c["id"] == "cmpl-mine" and c["usage"] for c in events(response.text))
+
+
+def test_a_unix_socket_is_taken_over_only_if_it_is_stale(model, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)  # A socket's path must be short.
+    with socket.socket(socket.AF_UNIX) as stale:
+        stale.bind("socket")
+    with on_a_thread(model, "--uds=socket"):
+        connection = http.client.HTTPConnection("localhost")
+        connection.sock = socket.socket(socket.AF_UNIX)
+        connection.sock.connect("socket")
+        connection.request("GET", "/health")
+        assert receive(connection).status == 200
+        with pytest.raises(ValueError, match="--uds"):
+            listener.bind(read_arguments(model, "--uds=socket")[1])
+
+
+@pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl to make a certificate")
+def test_tls(model, peft, tmp_path):
+    key, certificate = tmp_path / "key.pem", tmp_path / "certificate.pem"
+    command = "openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-subj", "/CN=test"
+    files = "-keyout", key, "-out", certificate
+    subprocess.check_output([*command, "-addext", "subjectAltName=IP:127.0.0.1", *files])
+    with on_a_thread(model, "--ssl-keyfile", key, "--ssl-certfile", certificate) as server:
+        context = ssl.create_default_context(cafile=certificate)
+        connection = http.client.HTTPSConnection("127.0.0.1", server.port, context=context)
+        connection.request("POST", ROUTE, json.dumps(REQUEST), JSON)
+        assert receive(connection).json["choices"][0]["text"] == peft(None)
