@@ -13,9 +13,8 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig
 
-from benchmarks.__main__ import SETTINGS
 from benchmarks.report import print_table
-from benchmarks.workloads import MODEL, RANK, fresh_job, tokens_per_second, write_adapters
+from benchmarks.workloads import MODEL, RANK, SETTINGS, fresh_job, tokens_per_second, write_adapters
 from vllm_lora import LLM, SamplingParams
 from vllm_lora.lora.request import LoRARequest
 

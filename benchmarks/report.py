@@ -1,6 +1,8 @@
 """Results are printed as Markdown, ready for the docs."""
 
+import platform
 from collections.abc import Iterable
+from pathlib import Path
 
 
 def print_table(header: list[str], rows: Iterable[list[str]]) -> None:
@@ -9,3 +11,11 @@ def print_table(header: list[str], rows: Iterable[list[str]]) -> None:
     for row in rows:
         print("| " + " | ".join(row) + " |", flush=True)
     print()
+
+
+def processor() -> str:
+    info = Path("/proc/cpuinfo")
+    lines = info.read_text().splitlines() if info.exists() else []
+    fields = {key.strip(): value.strip() for key, _, value in (s.partition(":") for s in lines)}
+    name = fields.get("model name") or platform.processor() or platform.machine()
+    return f"{name} (family {fields['cpu family']})" if "cpu family" in fields else name

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPT_TOKENS, OUTPUT_TOKENS, RANK = 128, 64, 16
 NUM_ADAPTERS = 32
+# vllm-lora runs at its defaults, but for the size of the KV cache.
+SETTINGS = {"model": MODEL, "device": "cpu", "kv_cache_memory_bytes": 256 * 2**20}
 
 # For each request, the index of its adapter.
 WORKLOADS: dict[str, list[int | None]] = {
@@ -25,6 +27,7 @@ class Job(NamedTuple):
     adapters: list[int | None]
     output_tokens: int
     beam_width: int = 1  # Above 1, a request's output is its best beam.
+    arrivals: tuple[float, ...] = ()  # For a server, in seconds from the start. Empty: all at once.
 
 
 def fresh_job(workload: str, vocab_size: int, rng: random.Random) -> Job:
