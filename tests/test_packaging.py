@@ -40,9 +40,20 @@ def test_an_installed_copy_runs_the_command(llm, model, adapters, tmp_path, sour
 def test_the_light_modules_import_no_heavy_library():
     program = (
         "import sys, vllm_lora.entrypoints.cli, vllm_lora.core.scheduler, vllm_lora.lora.request\n"
-        "print(*sorted(sys.modules.keys() & {'torch', 'transformers', 'numba'}))"
+        "print(*sorted(sys.modules.keys() & {'torch', 'transformers', 'numba', 'fastapi'}))"
     )
     assert run("-c", program).strip() == ""
+
+
+def test_the_engines_need_none_of_the_servers_packages(model):
+    program = (
+        "import sys\n"
+        "web = 'fastapi', 'starlette', 'uvicorn', 'prometheus_client', 'pydantic'\n"
+        "sys.modules.update(dict.fromkeys(web))\n"
+        "from vllm_lora import LLM, AsyncLLMEngine\n"
+        "print(LLM(sys.argv[1], device='cpu').generate('a', use_tqdm=False)[0].finished)"
+    )
+    assert run("-c", program, model).strip() == "True"
 
 
 def test_vllms_other_import_paths():

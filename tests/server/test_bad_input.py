@@ -86,6 +86,7 @@ def test_a_bad_value_is_named(server, fields, name):
         (COMPLETE, BEAMS | {"prompt": "a", "logprobs": 5}, "logprobs"),
         (COMPLETE, {"prompt": [5] * 250, "n": 2000, "echo": True, "logprobs": 20}, "limit"),
         (COMPLETE, {"prompt": ["a"] * 2000, "bad_words": ["b" * 1000] * 5}, "limit"),
+        (CHAT, {"messages": [{"role": "user", "content": ["a"] * 200}] * 2}, "400 parts"),
         (CHAT, {}, "messages"),
         (CHAT, {"messages": []}, "messages"),
         (CHAT, {"messages": MESSAGES, "top_logprobs": 2}, "top_logprobs"),

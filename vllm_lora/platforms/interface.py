@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 class AdapterResolver(Protocol):
     def resolve(self, lora_request: "LoRARequest") -> Adapter:
-        """Find and check an adapter, or raise `ValueError`. Never called inside a step."""
+        """Find and check an adapter, or raise `ValueError`. Any thread may call it."""
 
 
 @runtime_checkable
@@ -55,7 +55,7 @@ class RequestChecker(Protocol):
     """What a worker also offers if it cannot serve every valid request."""
 
     def check_request(self, request: Request) -> None:
-        """Raise `ValueError`, naming the setting that would help. Never called inside a step."""
+        """Raise `ValueError`, naming the setting that would help. Any thread may call it."""
 
 
 class Platform(Protocol):

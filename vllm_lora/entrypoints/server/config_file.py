@@ -23,7 +23,8 @@ def read_config(path: str, parser: argparse.ArgumentParser) -> dict[str, Any]:
         raise ValueError(f"{where} is not valid YAML{place}.") from None
     if not isinstance(typed, dict) or typed.keys() != spelled.keys():
         raise ValueError(f"{where} must hold lines of the form `flag-name: value`.")
-    flags = [_flag(key.value) for key, _ in yaml.compose(text, yaml.BaseLoader).value]
+    document: Any = yaml.compose(text, yaml.BaseLoader)  # Unlike a dict, it keeps repeats.
+    flags = [_flag(key.value) for key, _ in document.value]
     settings = argparse.Namespace()
     for name, value in typed.items():
         if flags.count(flag := _flag(name)) > 1:

@@ -28,6 +28,7 @@ def render(body: Conversation, prompts: PromptEncoder, settings: ServerArgs) -> 
             "/v1/completions.",
             parameter="messages",
         )
+    _check_size(body.messages, prompts.max_model_len)
     variables = body.chat_template_kwargs or {}
     if variables:
         arguments = inspect.signature(tokenizer.apply_chat_template).parameters.keys()
@@ -47,3 +48,16 @@ def render(body: Conversation, prompts: PromptEncoder, settings: ServerArgs) -> 
 def adds_generation_prompt(body: Conversation) -> bool:
     given = body.add_generation_prompt
     return not body.continue_final_message if given is None else given
+
+
+def _check_size(messages: Any, most: int) -> None:
+    """Rendering is Python, which slows the steps. Each part takes a token, so more cannot fit."""
+    if isinstance(messages, list):
+        contents = (one.get("content") for one in messages[:most] if isinstance(one, dict))
+        num_parts = len(messages) + sum(len(c) - 1 for c in contents if c and isinstance(c, list))
+        if num_parts > most:
+            raise VLLMValidationError(
+                f"The prompt is too long: messages has {num_parts} parts, and max_model_len is "
+                f"{most} tokens. Shorten the conversation.",
+                parameter="messages",
+            )
