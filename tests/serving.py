@@ -115,7 +115,7 @@ def lora_flags(adapters):
 
 
 def read_arguments(*words):
-    return command.read_arguments(cli._parser().parse_args(["serve", *map(str, words)]))
+    return command.read_arguments(cli._parse(["serve", *map(str, words)]))
 
 
 @contextmanager

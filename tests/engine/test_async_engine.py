@@ -167,10 +167,19 @@ def test_abort_ends_the_generator_and_leaving_it_ends_the_request(engine, adapte
         assert is_empty(engine)
 
         with Brake(engine.llm_engine.cache._loader, "read") as reads:
-            early = asyncio.create_task(last(engine.generate("a", greedy(250), "b", adapters[0])))
+            early = asyncio.create_task(last(engine.generate("a", greedy(1), "b", adapters[0])))
             await asyncio.to_thread(reads.wait)
             await engine.abort("b")
-        assert (await early).outputs[0].finish_reason == "abort"
+            assert (await asyncio.wait_for(early, 30)).outputs[0].finish_reason == "abort"
+
+        with held_steps(engine) as brake:
+            running = asyncio.create_task(last(engine.generate("a", greedy(250), "c")))
+            await asyncio.to_thread(brake.wait)
+            aborting = asyncio.create_task(engine.abort("c"))
+            await asyncio.sleep(0)
+            aborting.cancel()
+            await asyncio.wait([aborting])
+        assert (await running).outputs[0].finish_reason == "abort"
 
     asyncio.run(run())
     assert is_empty(engine) and not engine._unqueued and not engine.steps._streams
@@ -225,6 +234,32 @@ def test_when_it_stops_every_request_is_told(engine, monkeypatch, is_fault):
         assert isinstance(error, EngineDeadError)
         assert isinstance(error.__cause__, ZeroDivisionError) == is_fault
     assert engine.errored and engine.is_stopped and not engine.is_running
+
+
+def test_shutdown_waits_for_neither_a_step_nor_a_read_to_tell_requests(engine, adapters):
+    async def run():
+        with held_steps(engine) as steps, Brake(engine.llm_engine.cache._loader, "read") as reads:
+            generators = [engine.generate("a", greedy(), str(a), a) for a in (None, adapters[0])]
+            tasks = asyncio.gather(*map(last, generators), return_exceptions=True)
+            await asyncio.to_thread(lambda: (steps.wait(), reads.wait()))
+            engine.shutdown(timeout=0)
+            return await asyncio.wait_for(tasks, 30)
+
+    assert list(map(type, asyncio.run(run()))) == [EngineDeadError] * 2
+
+
+def test_a_reload_holds_up_no_request_for_the_same_files(engine, oracle, adapters):
+    async def run():
+        await engine.add_lora(adapters[0])
+        again = LoRARequest(adapters[0].name, 1, adapters[0].path, load_inplace=True)
+        with Brake(engine.llm_engine.cache._loader, "read") as reads:
+            reloading = asyncio.create_task(engine.add_lora(again))
+            await asyncio.to_thread(reads.wait)
+            warm = last(engine.generate("a", greedy(), "a", adapters[0]))
+            oracle.check([await asyncio.wait_for(warm, 30)], adapters[:1])
+        assert await reloading
+
+    asyncio.run(run())
 
 
 def test_an_engine_that_is_dropped_ends_its_thread(model):

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
+from transformers import AutoTokenizer
 
 from tests.support import BOS, VOCAB_SIZE, drain, edit_json, greedy, random_prompts, tokens_of
 from vllm_lora import LLM, LLMEngine, SamplingParams, TextPrompt, TokensPrompt
@@ -124,6 +125,21 @@ def test_truncation(llm):
     assert llm.generate(prompt, tokenization_kwargs=options)[0].prompt_token_ids == prompt[:3]
 
 
+def test_truncated_text_keeps_its_start_token_unless_a_side_is_named(llm, model):
+    text, tokenizer = "the quick brown fox", AutoTokenizer.from_pretrained(model)
+    tokenizer.truncation_side, whole = "left", tokenizer.encode(text)
+
+    def kept(count, **options):
+        params = greedy(1, truncate_prompt_tokens=count)
+        return llm.generate(text, params, tokenization_kwargs=options)[0].prompt_token_ids
+
+    for count in 2, 3, len(whole), 99:
+        assert kept(count) == tokenizer.encode(text, truncation=True, max_length=count)
+    assert kept(3)[0] == BOS and kept(1) == whole[-1:]
+    assert kept(3, truncation_side="left") == kept(3, add_special_tokens=False) == whole[-3:]
+    assert kept(3, truncation_side="right") == whole[:3]
+
+
 def test_without_a_tokenizer(make_llm, oracle):
     llm = make_llm(skip_tokenizer_init=True)
     oracle.check(llm.generate([5, 6], greedy()), [None])
@@ -187,6 +203,20 @@ def test_chat(llm, oracle, adapters):
         assert output.prompt == "<s>[user] the fox\n[assistant]"
         assert output.prompt_token_ids == expected["input_ids"]
         assert output.prompt_token_ids.count(BOS) == 1
+
+
+def test_a_template_that_loops_over_parts_gets_parts(llm):
+    template = "{% for m in messages %}{% for p in m.content %}{{ p.text }}{% endfor %}{% endfor %}"
+    typed = [{"role": "user", "content": [{"type": "input_text", "text": "the fox"}]}]
+    for messages in USER, typed:
+        assert llm.chat(messages, greedy(1), chat_template=template)[0].prompt == "the fox"
+
+
+def test_the_developer_role_is_system_unless_the_template_knows_it(llm):
+    messages = [{"role": "system", "content": "a"}, *USER, {"role": "developer", "content": "b"}]
+    assert llm.chat(messages)[0].prompt == "<s>[system] a\n\nb\n[user] the fox\n[assistant]"
+    template = "{% for m in messages if m.role == 'developer' %}{{ m.content }}{% endfor %}"
+    assert llm.chat(messages, chat_template=template)[0].prompt == "b"
 
 
 def test_chat_template_options(make_llm, tmp_path):

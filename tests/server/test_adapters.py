@@ -38,7 +38,7 @@ def test_models_lists_the_base_first_and_two_names_may_share_a_path(model, peft,
             ("a", "main", path, None),
             ("org/b", "alias", path, None),
         ]
-        assert server.call("/models").json == server.call("/v1/models").json
+        assert server.call("/models").json == server.call("/v1/models/").json
         assert server.client.models.retrieve("org/b").root == path
         check_error(server.call("/v1/models/c"), 404, "The model `c` does not exist.")
         assert server.text("a") == server.text("org/b") == peft(adapters[0])
@@ -124,6 +124,54 @@ def test_a_failed_replacement_leaves_the_old_version_serving(empty, peft, adapte
     shutil.rmtree(own.path)
     check_error(empty.load("a", own.path, load_inplace=True), 404)
     assert empty.text("a") == peft(adapters[0])
+
+
+def test_with_memory_full_an_idle_adapter_goes_before_a_replaced_one(
+    model, peft, adapters, tmp_path
+):
+    own, body = copy_adapter(adapters[0], tmp_path / "own"), REQUEST | {"model": "rank3"}
+    with on_a_thread(model, *lora_flags([own, adapters[2]]), "--max-cpu-loras=2") as server:
+        with Brake(server.engine.admission, "check") as checks:
+            waiting = server.send("/v1/completions", body)
+            checks.wait()
+            copy_adapter(adapters[1], tmp_path / "own")
+            assert server.load("rank3", own.path, load_inplace=True).status == 200
+        assert receive(waiting).json["choices"][0]["text"] == peft(adapters[0])
+
+        assert server.text("rank3") == peft(adapters[1])
+        (tmp_path / "own" / "adapter_model.safetensors").write_bytes(b"half a file")
+        check_error(server.load("rank3", own.path, load_inplace=True), 400)
+        assert server.text("rank40") == peft(adapters[2])
+        assert server.load("other", adapters[0].path).status == 200
+        assert server.text("rank3") == peft(adapters[1])
+
+
+def test_unloading_a_name_keeps_content_that_another_has(model, peft, adapters, tmp_path):
+    path = copy_adapter(adapters[0], tmp_path / "own").path
+    flags = "--enable-lora", "--max-cpu-loras=1", "--lora-modules", f"a={path}", f"b={path}"
+    with on_a_thread(model, *flags) as server:
+        shutil.rmtree(path)
+        assert server.unload("b").status == 200 and server.text("a") == peft(adapters[0])
+        assert server.unload("a").status == 200 and num_in_memory(server) == 0
+
+
+def test_slow_listings_and_downloads_hold_up_no_folder(model, peft, adapters, tmp_path, hub):
+    copy_adapter(adapters[0], tmp_path / "root" / "a")
+    hub.publish("org/b", adapters[1].path)
+    flags = "--enable-lora", "--lora-dir", tmp_path / "root", "--download-dir", tmp_path
+    with on_a_thread(model, *flags) as server, ThreadPoolExecutor(20) as pool:
+        with (
+            Brake(os, "listdir", lambda path: path == tmp_path / "root") as scans,
+            Brake(huggingface_hub, "hf_hub_download") as files,
+        ):
+            listings = [pool.submit(server.names) for _ in range(12)]
+            loads = [pool.submit(server.load, f"b{index}", "org/b") for index in range(6)]
+            scans.wait(), files.wait(4)
+            assert server.text("a") == peft(adapters[0])
+            assert server.client.models.retrieve("a").parent == "base"
+            assert scans.num_reached == 1
+        assert all(listing.result()[-1] == "a" for listing in listings)
+        assert [load.result().status for load in loads] == [200] * 6
 
 
 def test_of_two_loads_under_one_name_one_wins(empty, peft, adapters):
@@ -221,4 +269,4 @@ def test_no_name_reaches_outside_lora_dir(model, adapters, tmp_path):
 def test_a_folder_whose_name_is_not_printable_is_left_out(adapters, tmp_path):
     copy_adapter(adapters[0], tmp_path / "a")
     copy_adapter(adapters[0], tmp_path / "b\nc")
-    assert list(LoraDir(os.fspath(tmp_path)).list(lambda _: True)) == ["a"]
+    assert list(LoraDir(os.fspath(tmp_path)).list()) == ["a"]

@@ -7,7 +7,7 @@ from transformers import PreTrainedTokenizerFast
 
 from tests.beams import plain_search
 from tests.serving import check_error, lora_flags, on_a_thread
-from tests.support import EOS, byte_level_tokenizer, copy_adapter
+from tests.support import EOS, byte_level_tokenizer, copy_adapter, edit_json
 from vllm_lora.entrypoints.server.logprobs import LogprobWriter
 from vllm_lora.logprobs import Logprob
 from vllm_lora.sampling_params import BeamSearchParams
@@ -96,7 +96,8 @@ def test_beams(server, peft, oracle, adapters, stream):
     beams = plain_search(oracle.model(adapters[1]), prompt, params, [EOS])
     answer = chat(server, "rank16", n=3, stream=stream, extra_body={"use_beam_search": True})
     if stream:
-        texts = [chunk.choices[0].delta.content for chunk in answer][3:]
+        deltas = [chunk.choices[0].delta for chunk in answer]
+        texts = [delta.content for delta in deltas if delta.role == "assistant"]
     else:
         texts = [choice.message.content for choice in answer.choices]
     assert texts == [peft.decode(tokens[len(prompt) :]) for tokens, _, _ in beams]
@@ -109,6 +110,22 @@ def test_continuing_a_message_with_echo(server, peft, adapters):
     fields = {"continue_final_message": True, "echo": True}
     [choice] = chat(server, "rank3", messages, extra_body=fields).choices
     assert choice.message.content == "the" + expected
+
+
+def test_errors_name_the_fields_of_a_chat(server):
+    for fields in {"logprobs": True, "top_logprobs": 99}, {"max_completion_tokens": 999}:
+        response, name = server.call(ROUTE, {"messages": MESSAGES} | fields), list(fields)[-1]
+        check_error(response, 400, f"{name} must be")
+        assert response.json["param"] == name
+
+
+def test_min_tokens_lifts_the_models_own_default_length(model, tmp_path):
+    own = shutil.copytree(model, tmp_path / "model")
+    edit_json(own / "generation_config.json", max_new_tokens=3)
+    with on_a_thread(own) as server:
+        body = {"messages": MESSAGES, "ignore_eos": True}
+        usages = [server.call(ROUTE, body | {"min_tokens": n}).json["usage"] for n in (0, 5)]
+    assert [usage["completion_tokens"] for usage in usages] == [3, 5]
 
 
 def test_with_no_limit_the_answer_may_fill_the_context(server):

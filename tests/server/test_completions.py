@@ -131,6 +131,19 @@ def test_echo_shows_what_the_model_was_given(server, peft):
     assert echoed("the lazy dog", truncate_prompt_tokens=1) == peft.decode(tokens[-1:])
     right = echoed("the lazy dog", truncate_prompt_tokens=2, truncation_side="right")
     assert right == peft.decode(tokens[:2])
+    assert echoed("the</s>dog", truncate_prompt_tokens=99) == "the</s>dog"
+
+
+def test_echo_lists_as_many_alternatives_as_logprobs_asks_for(server):
+    body = {"prompt": "the fox", "echo": True, "logprobs": 3, "prompt_logprobs": 0, "max_tokens": 0}
+    [choice] = server.call("/v1/completions", body).json["choices"]
+    assert min(map(len, choice["logprobs"]["top_logprobs"][1:])) >= 2  # Equal texts are merged.
+
+
+def test_generate_needs_the_json_type_from_a_web_page_only(server):
+    body, plain = {"prompt": "a", "max_tokens": 1}, {"Content-Type": "text/plain"}
+    assert server.call("/generate", body, plain).status == 200
+    assert server.call("/generate", body, plain | {"Origin": "null"}).status == 400
 
 
 def test_prompt_logprobs_and_token_ids(server, peft, oracle, adapters):

@@ -34,6 +34,42 @@ def test_every_engine_argument_is_a_flag_with_its_own_default():
     assert (engine.tensor_parallel_size, engine.lora_modules) == (2, ["a=b", "c=d"])
 
 
+def test_vllms_shorter_spellings():
+    words = "-tp 2 -pp=1 -O3 --max-model-len auto --max-num-batched-tokens 1.5k --hf-token"
+    words += " --kv_cache_memory_bytes=2G -sc.method ngram --speculative_config.prompt_lookup_max=4"
+    words += " --hf-overrides.rope_scaling.factor 2.5 --hf-overrides.tie_word_embeddings False"
+    assert read_arguments("m", *words.split())[0] == AsyncEngineArgs(
+        "m",
+        tensor_parallel_size=2,
+        optimization_level=3,
+        max_model_len=-1,
+        max_num_batched_tokens=1500,
+        hf_token=True,
+        kv_cache_memory_bytes=2 * 2**30,
+        speculative_config={"method": "ngram", "prompt_lookup_max": 4},
+        hf_overrides={"rope_scaling": {"factor": 2.5}, "tie_word_embeddings": False},
+    )
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("--api-kye secret --other=secret", "arguments: --api-kye --other\n"),
+        ("secret", "follows no flag"),
+        ("--max-model-len 1.0005k", "whole number"),
+        ("--max-model-len infk", "whole number"),
+        ("-sc.method", "needs a value"),
+        ("-sc.a 1 -sc.a.b 2", "keys under it"),
+        ("-sc {} -sc.a 1", "one form"),
+    ],
+)
+def test_a_faulty_command_line_shows_no_stray_value(capsys, words, message):
+    with pytest.raises((SystemExit, ValueError)) as caught:
+        read_arguments("m", *words.split())
+    shown = capsys.readouterr().err + str(caught.value)
+    assert message in shown and "secret" not in shown
+
+
 def test_no_key_shows_in_the_settings(monkeypatch):
     monkeypatch.setenv("VLLM_API_KEY", "secret-one")
     assert read_arguments("m")[1].api_key == ["secret-one"]

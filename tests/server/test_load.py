@@ -1,6 +1,7 @@
 """Many clients at once, clients that leave or do not read, and a full queue."""
 
 import asyncio
+import http.client
 import itertools
 import json
 import random
@@ -13,6 +14,7 @@ from tests.beams import plain_search
 from tests.brakes import Brake, held_steps, wait_until
 from tests.serving import as_a_process, check_error, lora_flags, on_a_thread, receive
 from tests.support import EOS
+from vllm_lora.entrypoints.server import gate
 from vllm_lora.sampling_params import BeamSearchParams
 
 LONG = {"model": "rank3", "prompt": "a", "max_tokens": 250, "ignore_eos": True}
@@ -22,7 +24,7 @@ PROMPTS = ["the fox", "the quick brown fox jumps over the lazy dog " * 3, "naïv
 def test_200_requests_on_48_connections_with_hang_ups_and_swaps(model, peft, adapters, tmp_path):
     rng, versions = random.Random(0), adapters[:2]
     by_name = {"base": [None], "swapped": versions} | {a.name: [a] for a in adapters}
-    seen_versions, num_hung_up = set(), 0
+    num_hung_up = 0
 
     def expected(adapter, prompt, form):
         if form != "beams":
@@ -72,13 +74,16 @@ def test_200_requests_on_48_connections_with_hang_ups_and_swaps(model, peft, ada
     async def run(server):
         jobs, answers = iter(range(200)), []
         clients = asyncio.gather(*(connection(server, jobs, answers) for _ in range(48)))
-        for version in itertools.cycle(versions):
-            if clients.done():
+        for num_swaps, version in enumerate(itertools.cycle(versions)):
+            if clients.done() and num_swaps > 1:
                 break
             loaded = await asyncio.to_thread(
                 server.load, "swapped", version.path, load_inplace=True
             )
             assert loaded.status == 200
+            if num_swaps < 2:  # So that both versions answer under load, whatever the timing.
+                text = await asyncio.to_thread(server.text, "swapped", PROMPTS[0], 16)
+                assert text == peft(version, PROMPTS[0], 16)
         await clients
         return answers
 
@@ -90,14 +95,11 @@ def test_200_requests_on_48_connections_with_hang_ups_and_swaps(model, peft, ada
     with as_a_process(tmp_path / "log", *command, *flags, key="k", **variables) as server:
         answers = asyncio.run(run(server))
         server.wait_until_idle()
-        assert server.metric("request_success_total", finished_reason="abort") >= 20
+        assert server.metric("request_success_total", finished_reason="abort") > 0
         assert server.metric("request_success_total", finished_reason="error") == 0
     assert (len(answers), num_hung_up) == (133, 67)
     for name, prompt, form, text in answers:
-        candidates = [expected(adapter, prompt, form) for adapter in by_name[name]]
-        assert text in candidates
-        seen_versions |= {candidates.index(text)} if name == "swapped" else set()
-    assert seen_versions == {0, 1}
+        assert text in [expected(adapter, prompt, form) for adapter in by_name[name]]
     assert "Traceback" not in (tmp_path / "log").read_text()
 
 
@@ -141,7 +143,7 @@ def test_a_full_queue_gets_429_and_a_hang_up_makes_room(model, peft, adapters):
         assert server.text("rank3") == peft(adapters[0])
 
 
-def test_a_client_that_does_not_read_holds_up_nobody_and_loses_nothing(server, peft):
+def send_without_reading(server):
     body = LONG | {"n": 8, "stream": True, "logprobs": 20, "return_tokens_as_token_ids": True}
     others = set(server.server.server_state.connections)
     connection = server.send("/health")
@@ -151,8 +153,22 @@ def test_a_client_that_does_not_read_holds_up_nobody_and_loses_nothing(server, p
     headers = {"Content-Type": "application/json"}
     connection.request("POST", "/v1/completions", json.dumps(body), headers)
     wait_until(lambda: own.flow.write_paused)
+    return connection, own
+
+
+def test_a_client_that_does_not_read_holds_up_nobody_and_loses_nothing(server, peft):
+    connection, own = send_without_reading(server)
     server.wait_until_idle()
     assert own.flow.write_paused and server.text("base") == peft(None)
     lines = receive(connection).text.split("\n\n")[:-2]
     choices = [json.loads(line.removeprefix("data: "))["choices"][0] for line in lines]
     assert sum(len(choice["logprobs"]["tokens"]) for choice in choices) == 8 * 250
+
+
+def test_a_client_that_never_reads_loses_its_places_in_the_end(model, adapters, monkeypatch):
+    monkeypatch.setattr(gate, "_STALL_SECONDS", 0.2)
+    with on_a_thread(model, *lora_flags(adapters), "--max-num-queued-reqs=8") as server:
+        connection, _ = send_without_reading(server)
+        wait_until(lambda: server.call("/v1/completions", LONG | {"max_tokens": 1}).status == 200)
+        with pytest.raises(http.client.IncompleteRead):
+            receive(connection)

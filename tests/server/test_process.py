@@ -60,6 +60,7 @@ def test_sigterm_drains_and_no_key_is_logged(model, peft, adapters, tmp_path):
     (order := tmp_path / "order").write_text("go")
     command = "-c", STEERED, order, "vllm_lora.entrypoints.openai.api_server", "--model", model
     flags = *lora_flags(adapters), "--dtype=float", "--max_loras", 2, "--enable-log-requests"
+    flags += "--uvicorn-log-level=trace", "--disable-access-log-for-endpoints=/health,/metrics"
     variables = {"VLLM_API_KEY": "sk-right", "VLLM_LOGGING_LEVEL": "debug"}
     with as_a_process(tmp_path / "log", *command, *flags, key="sk-right", **variables) as server:
         assert server.names() == [model, "rank3", "rank16", "rank40"]
@@ -74,7 +75,7 @@ def test_sigterm_drains_and_no_key_is_logged(model, peft, adapters, tmp_path):
         assert server.process.wait(SECONDS) == 0
     log = (tmp_path / "log").read_text()
     assert "GET /v1/models" in log and "adapter 'rank16'" in log
-    assert not any(word in log for word in ("sk-", "the fox", "WARNING", "Traceback"))
+    assert not any(word in log for word in ("sk-", "the fox", "/metrics", "WARNING", "Traceback"))
 
 
 def test_when_the_engine_dies(model, adapters, tmp_path):
@@ -89,23 +90,33 @@ def test_when_the_engine_dies(model, adapters, tmp_path):
         assert server.call("/health").status == 200
         order.write_text("fail")
         check_error(receive(waiting), 500, "engine has died")
-        check_error(server.call("/health"), 503)
         [event] = events(running.read().decode())
         assert "AssertionError" in event["error"]["message"] and "private" not in str(event)
         assert server.process.wait(SECONDS) == 1
     assert "AssertionError: private" in (tmp_path / "log").read_text()
 
 
-def test_a_drain_has_a_time_limit(model, monkeypatch):
+def test_health_fails_once_the_engine_has_died(model, monkeypatch):
+    monkeypatch.setattr(process, "_GRACE_SECONDS", SECONDS)
+    with on_a_thread(model) as server:
+        monkeypatch.setattr(server.engine.llm_engine._worker, "execute", lambda _: 1 / 0)
+        check_error(server.call(ROUTE, REQUEST), 500, "ZeroDivisionError")
+        check_error(server.call("/health"), 503)
+
+
+@pytest.mark.parametrize(
+    ("seconds", "signals"), [(0, [signal.SIGTERM]), (999, [signal.SIGINT] * 2)]
+)
+def test_a_drain_has_a_time_limit(model, monkeypatch, seconds, signals):
     monkeypatch.setattr(process, "_GRACE_SECONDS", 1)
-    with on_a_thread(model, "--shutdown-timeout=0") as server:
+    with on_a_thread(model, f"--shutdown-timeout={seconds}") as server:
         unfinished = server.send(ROUTE, b"{", JSON | {"Content-Length": "100"})
         with held_steps(server.engine) as steps:
             running = server.send(ROUTE, REQUEST)
             steps.wait()
-            server.server.handle_exit(signal.SIGTERM, None)
-            wait_until(lambda: server.engine.is_stopped)
-        check_error(receive(running), 503, "shut down")
+            for one in signals:
+                server.server.handle_exit(one, None)
+            check_error(receive(running), 503, "shut down")
         with pytest.raises(ConnectionError):
             unfinished.getresponse()
         server.thread.join(SECONDS)

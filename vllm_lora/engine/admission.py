@@ -83,6 +83,10 @@ class Admission:
         found = self.look_up(lora_request)
         return self._memory.recall(found) if found and self._memory else None
 
+    def want(self, adapter: Adapter) -> Adapter:
+        """For a request that has its adapter from elsewhere than `resolve` or `recall`."""
+        return self._memory.want(adapter) if self._memory else adapter
+
     def prompts_for(self, adapter: Adapter | None) -> PromptEncoder:
         if adapter is None:
             return self._prompts

@@ -5,8 +5,16 @@ import logging
 import threading
 import time
 import weakref
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable, Mapping, Sequence
-from contextlib import asynccontextmanager
+from collections.abc import (
+    AsyncGenerator,
+    AsyncIterator,
+    Callable,
+    Coroutine,
+    Iterable,
+    Mapping,
+    Sequence,
+)
+from contextlib import asynccontextmanager, suppress
 from functools import partial
 from typing import Any, TypeVar
 
@@ -21,7 +29,7 @@ from vllm_lora.engine.step_loop import StepLoop
 from vllm_lora.exceptions import EngineDeadError
 from vllm_lora.inputs import PromptType
 from vllm_lora.lora.request import LoRARequest
-from vllm_lora.outputs import RequestOutput
+from vllm_lora.outputs import CompletionOutput, RequestMetrics, RequestOutput
 from vllm_lora.request import Adapter, Request
 from vllm_lora.sampling_params import BeamSearchParams, SamplingParams
 
@@ -32,6 +40,18 @@ AsyncEngineDeadError = EngineDeadError  # Older vLLM's name.
 _STOP_SECONDS = 30
 
 
+class _Unqueued:
+    """A request whose adapter and prompt are being checked."""
+
+    def __init__(self, checking: Coroutine[Any, Any, Request]) -> None:
+        self.checking, self.is_aborted = asyncio.create_task(checking), False
+
+    def abort(self) -> None:
+        self.is_aborted = True
+        with suppress(RuntimeError):  # Its loop was closed.
+            self.checking.get_loop().call_soon_threadsafe(self.checking.cancel)
+
+
 class AsyncLLMEngine:
     """Build it anywhere, and use it from any event loop."""
 
@@ -40,9 +60,10 @@ class AsyncLLMEngine:
         self.admission = self.llm_engine.admission
         if (tokenizer := self.admission.prompts_for(None).tokenizer) is not None:
             tokenizer.encode("a")  # The first call may change its settings, which none may share.
-        self.helpers, self.steps = HelperThreads(self.admission), StepLoop(self.llm_engine)
+        self.helpers = HelperThreads(self.admission)
+        self.steps = StepLoop(self.llm_engine, self.helpers.stop_reading)
         self._log_requests = log_requests
-        self._unqueued: dict[str, threading.Event] = {}  # By id: whether it has been aborted.
+        self._unqueued: dict[str, _Unqueued] = {}
         self._tokenizers: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
         weakref.finalize(self, _stop, self.steps, _STOP_SECONDS)
 
@@ -78,24 +99,35 @@ class AsyncLLMEngine:
         if not isinstance(request_id, str):
             raise TypeError(f"request_id must be a string, got {type(request_id).__name__}.")
         await self.check_health()
-        arrival_time, aborted = time.time(), threading.Event()
-        if self._unqueued.setdefault(request_id, aborted) is not aborted:
-            raise id_in_use(request_id)
-        try:
+        arrival_time = time.time()
+
+        async def check() -> Request:
             adapter = None if lora_request is None else await self._resolve(lora_request)
-            request = await self.helpers.run(
+            return await self.helpers.run(
                 self.admission.check,
                 *(request_id, prompt, sampling_params, arrival_time, lora_request, adapter),
                 *(tokenization_kwargs, priority),
             )
+
+        own = _Unqueued(check())
+        try:
+            if self._unqueued.setdefault(request_id, own) is not own:
+                raise id_in_use(request_id)
+            await asyncio.wait([own.checking])
+            request = None if own.checking.cancelled() else own.checking.result()
+            if request is None or own.is_aborted:
+                del self._unqueued[request_id]
+                yield _never_begun(request_id, sampling_params, lora_request, arrival_time)
+                return
             async with self.running([request]) as outputs:
                 del self._unqueued[request_id]
-                if aborted.is_set():
+                if own.is_aborted:  # From another thread, just before it was queued.
                     await self.abort(request_id)
                 async for output in outputs:
                     yield output
         finally:
-            if self._unqueued.get(request_id) is aborted:
+            own.checking.cancel()
+            if self._unqueued.get(request_id) is own:
                 del self._unqueued[request_id]
 
     @asynccontextmanager
@@ -115,10 +147,10 @@ class AsyncLLMEngine:
         """Each generator ends on an output whose `finish_reason` is "abort". Unknown ids are
         ignored."""
         request_ids = [request_id] if isinstance(request_id, str) else list(request_id)
-        for aborted in filter(None, map(self._unqueued.get, request_ids)):
-            aborted.set()
-        if self.is_running:
-            await asyncio.wrap_future(self.steps.abort(request_ids))
+        for unqueued in filter(None, map(self._unqueued.get, request_ids)):
+            unqueued.abort()
+        if self.is_running:  # Shielded, because its caller is often being cancelled.
+            await asyncio.shield(asyncio.wrap_future(self.steps.abort(request_ids)))
 
     async def add_lora(self, lora_request: LoRARequest) -> bool:
         self.admission.preregistered.refuse_if_fixed("add_lora")
@@ -130,7 +162,7 @@ class AsyncLLMEngine:
         engine = self.llm_engine
         lora_id = await self._between_steps(engine.name_adapter, lora_request, adapter)
         if engine.cache is not None and not engine.cache.holds(adapter.digest):
-            await self.helpers.read(engine.cache.fetch, adapter)
+            await self.helpers.fetch(engine.cache, adapter)
         return await self._between_steps(engine.catalog.is_loaded, lora_id)
 
     async def remove_lora(self, lora_id: int) -> bool:
@@ -146,7 +178,8 @@ class AsyncLLMEngine:
         return await self._between_steps(self.llm_engine.reset_prefix_cache)
 
     def get_tokenizer(self, lora_request: LoRARequest | None = None) -> Any:
-        """As `LLMEngine`'s. The result may also be awaited."""
+        """As `LLMEngine`'s. The result may also be awaited. An adapter that has not been loaded is
+        read on the caller's thread."""
         tokenizer = self.llm_engine.get_tokenizer(lora_request)
         if tokenizer not in self._tokenizers:
             self._tokenizers[tokenizer] = awaitable_copy(tokenizer)
@@ -185,6 +218,17 @@ def _stop(steps: StepLoop, timeout: float | None) -> None:
     steps.stop()
     if steps.thread is not threading.current_thread():
         steps.thread.join(timeout)
+
+
+def _never_begun(
+    request_id: str, params: Any, lora_request: LoRARequest | None, arrival_time: float
+) -> RequestOutput:
+    samples = [
+        CompletionOutput(index, "", [], None, None, "abort", None, lora_request)
+        for index in range(getattr(params, "n", 1))
+    ]
+    metrics = RequestMetrics(arrival_time, finished_time=time.time())
+    return RequestOutput(request_id, None, [], None, samples, True, metrics, lora_request, 0)
 
 
 def _log(request: Request) -> None:

@@ -35,6 +35,10 @@ class AdapterCatalog:
         self._used_sizes: dict[str, int] = {}
         self._removed: set[str] = set()  # To drop when their last request ends.
 
+    def keep_all_ids(self) -> None:
+        """For a caller that removes each id itself, and gives several to one content."""
+        self._max_ids = _MAX_IDS
+
     def add(self, lora_id: int, adapter: Adapter) -> None:
         """Raises `ValueError`, and changes nothing, if pins would leave the adapter no room."""
         is_new = self._named.get(lora_id) != adapter

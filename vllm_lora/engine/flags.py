@@ -5,7 +5,11 @@ import dataclasses
 import json
 import typing
 from collections.abc import Mapping
+from decimal import Decimal
 from typing import Any
+
+_UNITS = {letter: 1000**power for power, letter in enumerate("kmgt", 1)}
+_UNITS |= {letter: 1024**power for power, letter in enumerate("KMGT", 1)}
 
 
 def option(default: Any, help_text: str, *, repr: bool = True) -> Any:
@@ -16,7 +20,7 @@ def add_flags(
     parser: Any, options: type, skip: tuple[str, ...] = (), defaults: bool = True
 ) -> None:
     """One flag for each field. Fields declared without `option` are left out of `--help`. Without
-    `defaults`, only the flags that were given appear in the result."""
+    `defaults`, only the flags that were given appear in the result, and list flags add up."""
     for field in dataclasses.fields(options):
         if field.name in skip:
             continue
@@ -28,10 +32,30 @@ def add_flags(
         elif kind is Mapping:
             parsing = {"type": json.loads, "metavar": "JSON"}
         elif kind is list:
-            parsing = {"nargs": "+", "action": "extend"}
+            parsing = {"nargs": "+", "action": "store" if defaults else "extend"}
+        elif kind is int:
+            parsing["type"] = _length if field.name == "max_model_len" else _count
+        elif field.name == "hf_token":
+            parsing |= {"nargs": "?", "const": True}
         parser.add_argument(
             "--" + field.name.replace("_", "-"),
             default=field.default if defaults else argparse.SUPPRESS,
             help=field.metadata.get("help", argparse.SUPPRESS),
             **parsing,
         )
+
+
+def _count(text: str) -> int:
+    """As in vLLM, 32k is 32,000 and 32K is 32,768."""
+    try:
+        unit = _UNITS.get(text.strip()[-1:])
+        value = Decimal(text.strip()[:-1]) * unit if unit else int(text)
+        if value == int(value):
+            return int(value)
+    except (ValueError, ArithmeticError):
+        pass
+    raise argparse.ArgumentTypeError(f"expected a whole number, as in 512 or 32k, got {text!r}")
+
+
+def _length(text: str) -> int:
+    return -1 if text.strip().lower() == "auto" else _count(text)

@@ -3,14 +3,16 @@
 import asyncio
 import time
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any, TypeVar
 
 from vllm_lora.engine.admission import Admission
-from vllm_lora.engine.step_loop import fulfil
+from vllm_lora.engine.shared_work import SharedWork
+from vllm_lora.lora.hub import is_hub_id
 from vllm_lora.lora.request import LoRARequest
 from vllm_lora.openmp import beside_steps
+from vllm_lora.platforms.interface import AdapterCache
 from vllm_lora.request import Adapter
 
 T = TypeVar("T")
@@ -21,47 +23,45 @@ _READING_THREADS = 4
 
 
 class HelperThreads:
-    """Adapters have threads of their own, so that a download delays no other adapter's prompts."""
+    """Prompts, folders and the Hub each have their own, so that none waits for a slower kind."""
 
     def __init__(self, admission: Admission) -> None:
         self._admission = admission
         self._text = ThreadPoolExecutor(_TEXT_THREADS, "text")
-        self._reading = ThreadPoolExecutor(_READING_THREADS, "adapter-reader")
-        self._reads: dict[tuple[str, str], Future[Adapter | None]] = {}  # By name and path.
+        self._reads = SharedWork(_READING_THREADS, "adapter-reader")
+        self._downloads = SharedWork(_READING_THREADS, "adapter-downloader")
 
     async def run(self, work: Callable[..., T], *arguments: Any) -> T:
-        """For tokenising, templates and looks at the file system."""
+        """For tokenising, templates and quick looks at the file system."""
         return await asyncio.wrap_future(self._text.submit(work, *arguments))
 
-    async def read(self, work: Callable[..., T], *arguments: Any) -> T:
-        """For work on an adapter's weights."""
-        return await asyncio.wrap_future(self._reading.submit(beside_steps, work, *arguments))
+    async def fetch(self, cache: AdapterCache, adapter: Adapter) -> None:
+        await self._reads.run(adapter, partial(beside_steps, cache.fetch, adapter))
 
     async def resolve(self, lora_request: LoRARequest) -> tuple[Adapter, float | None]:
-        """The adapter that its files hold now, and the seconds that this call spent on reading
-        them, if it did. Requests that arrive together share one read."""
-        self._admission.look_up(lora_request)
-        key = str(lora_request.name), lora_request.path
-        if (ahead := self._reads.get(key)) and not lora_request.load_inplace:
-            with suppress(ValueError):  # The files may have changed since it began.
-                await _outcome(ahead)
-        if known := await self.run(self._admission.recall, lora_request):
-            return known, None
-        # One that began since this call did has seen files at least as new as the caller's.
-        read = None if lora_request.load_inplace else self._reads.get(key)
-        began = None
-        if read is None or read is ahead:
+        """The adapter that its files hold now, and the seconds that reading them took. Of requests
+        that share a read, only one is told the seconds."""
+        admission, seconds = self._admission, None
+        path = (admission.look_up(lora_request) or lora_request).path
+
+        def read() -> Adapter | None:
+            nonlocal seconds
+            if known := admission.recall(lora_request):  # The run before this one has read it.
+                return known
             began = time.monotonic()
-            read = self._reading.submit(beside_steps, self._admission.resolve, lora_request)
-            self._reads[key] = read
-            read.add_done_callback(lambda _: self._reads.pop(key, None))
-        adapter = await _outcome(read)
+            adapter = beside_steps(admission.resolve, lora_request)
+            seconds = time.monotonic() - began
+            return adapter
+
+        adapter, is_remote = await self.run(
+            lambda: (admission.recall(lora_request), is_hub_id(path))
+        )
+        if adapter is None:
+            key = str(lora_request.name), path, bool(lora_request.load_inplace)
+            adapter = await (self._downloads if is_remote else self._reads).run(key, read)
         assert adapter is not None
-        return adapter, None if began is None else time.monotonic() - began
+        return adapter, seconds
 
-
-async def _outcome(shared: "Future[T]") -> T:
-    """Cancelling this leaves the work to the others who wait for it."""
-    own: Future[T] = Future()
-    shared.add_done_callback(lambda _: fulfil(shared.result, own))
-    return await asyncio.wrap_future(own)
+    def stop_reading(self, refusal: Callable[[], Exception]) -> None:
+        self._reads.close(refusal)
+        self._downloads.close(refusal)

@@ -9,6 +9,7 @@ from vllm_lora.exceptions import VLLMValidationError
 
 _PROMPT_KEYS = {"prompt", "prompt_token_ids", "cache_salt"}
 _TOKENIZATION_KEYS = {"add_special_tokens", "truncate_prompt_tokens", "truncation", "max_length"}
+_TOKENIZATION_KEYS |= {"truncation_side"}
 
 
 class Prompt(NamedTuple):
@@ -42,13 +43,24 @@ class PromptEncoder:
         keep_first = None
         if options.get("truncation"):
             keep_first = self._limit("max_length", options.get("max_length") or -1)
-        text, salt = fields.get("prompt"), fields.get("cache_salt")
+        if (side := options.get("truncation_side")) is not None:
+            checks.choice("truncation_side", side, ("left", "right"))
+        if side == "right":
+            keep_first, keep_last = keep_last or keep_first, None
+        elif side == "left":
+            keep_first, keep_last = None, keep_last or keep_first
+        text, salt, start = fields.get("prompt"), fields.get("cache_salt"), []
         if fields.get("prompt_token_ids") is not None:
             token_ids = checks.items("prompt_token_ids", fields["prompt_token_ids"])
         else:
-            is_cut = bool(keep_first or keep_last)
-            token_ids = self._tokenize(text, options.get("add_special_tokens", True), is_cut)
-        token_ids = token_ids[:keep_first][-(keep_last or 0) :]
+            adds_special = options.get("add_special_tokens", True)
+            token_ids = self._tokenize(text, adds_special, is_cut=bool(keep_first or keep_last))
+            if keep_last and token_ids and adds_special and side is None:
+                start = self._start_tokens
+        token_ids = token_ids[:keep_first]
+        if keep_last and len(token_ids) > keep_last:
+            start = start if len(start) < keep_last else []
+            token_ids = start + token_ids[len(start) - keep_last :]
         if not token_ids:
             raise VLLMValidationError("The prompt is empty: give some text.", parameter="prompt")
         if len(token_ids) >= self.max_model_len:
@@ -85,6 +97,13 @@ class PromptEncoder:
         if not is_cut and characters_per_token > 8 and characters_per_token > self._longest_token:
             raise self._too_long(f"{len(text)} characters")
         return tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
+
+    @functools.cached_property
+    def _start_tokens(self) -> list[int]:
+        """What the tokenizer puts before any text. Many models answer badly without."""
+        whole = self.tokenizer.encode("a", add_special_tokens=True)
+        bare = self.tokenizer.encode("a", add_special_tokens=False)
+        return whole[: whole.index(bare[0])] if bare and bare[0] in whole else []
 
     @functools.cached_property
     def _longest_token(self) -> int:

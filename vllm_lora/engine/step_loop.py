@@ -25,8 +25,11 @@ class StepLoop:
     """Its methods may be called from any thread, and none of them waits. An exception in a call
     goes to its caller, and one in a step ends the loop."""
 
-    def __init__(self, engine: LLMEngine) -> None:
-        self._engine = engine
+    def __init__(
+        self, engine: LLMEngine, on_end: Callable[[Callable[[], Exception]], None]
+    ) -> None:
+        """`on_end` is given `dead_error`, perhaps more than once."""
+        self._engine, self._on_end = engine, on_end
         self._calls: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None]
         self._calls = queue.SimpleQueue()
         self._streams: dict[str, OutputStream] = {}  # By the id of an unfinished request.
@@ -42,6 +45,17 @@ class StepLoop:
         if self.cause_of_end:  # The thread may have emptied the queue for the last time.
             self._refuse_calls()
         return future
+
+    def tell(self, function: Callable[[], object]) -> None:
+        """A call that nobody waits for."""
+
+        def logged() -> None:
+            try:
+                function()
+            except Exception:
+                logger.exception("A call between two steps failed.")
+
+        self.call(logged)
 
     def submit(self, stream: OutputStream) -> "Future[None]":
         """Queue the stream's requests. If that fails, `drop` it."""
@@ -63,14 +77,16 @@ class StepLoop:
             for request_id in own:
                 del self._streams[request_id]
 
-        self.call(drop_own)
+        self.tell(drop_own)
 
     def abort(self, request_ids: Iterable[str]) -> "Future[None]":
         """Their readers get one last output."""
         return self.call(lambda: self._route(self._engine.cut_short(request_ids)))
 
     def stop(self) -> None:
+        """Those who wait are told at once, however long the current step takes."""
         self.cause_of_end = self.cause_of_end or "The engine was shut down."
+        self._announce_end()
         self._calls.put(None)
 
     def dead_error(self) -> EngineDeadError:
@@ -87,10 +103,14 @@ class StepLoop:
             self.fault = error
             # The exception's text stays in the log: it may hold another request's data.
             self.cause_of_end = f"The engine has died of {type(error).__name__}; see its log."
-        self._refuse_calls()
-        _deliver((stream, self.dead_error()) for stream in set(self._streams.values()))
+        self._announce_end()
         self._streams.clear()
         self._engine.close()
+
+    def _announce_end(self) -> None:
+        self._refuse_calls()
+        _deliver((stream, self.dead_error()) for stream in set(self._streams.copy().values()))
+        self._on_end(self.dead_error)
 
     def _run_calls(self) -> bool:
         """Those that wait now, so that a flood cannot hold up the steps. Sleeps while there is
@@ -101,7 +121,7 @@ class StepLoop:
             # With a time-out, because once the loop is to end, `call` empties the queue too.
             with suppress(queue.Empty):
                 if call := self._calls.get(timeout=1):
-                    fulfil(*call)
+                    _fulfil(*call)
         return not self.cause_of_end
 
     def _refuse_calls(self) -> None:
@@ -116,7 +136,7 @@ class StepLoop:
         _deliver(((take if out.finished else look)(out.request_id), out) for out in outputs)
 
 
-def fulfil(function: Callable[[], T], future: "Future[T]") -> None:
+def _fulfil(function: Callable[[], T], future: "Future[T]") -> None:
     """Give the future the function's result or exception, unless it was cancelled."""
     if future.set_running_or_notify_cancel():
         try:

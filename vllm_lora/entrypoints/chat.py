@@ -1,14 +1,20 @@
 """Render a conversation with a chat template."""
 
 import os
-from collections.abc import Mapping
+import re
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from vllm_lora import checks
 from vllm_lora.exceptions import VLLMValidationError
 
+Message = dict[str, Any]
+
 CONTENT_FORMATS = "auto", "string", "openai"
+_TEXT_PARTS = "text", "input_text", "output_text"
+_PROBE = "7350246819"
 
 
 def load_template(template: str | os.PathLike[str] | None) -> str | None:
@@ -34,15 +40,48 @@ def render(tokenizer: Any, conversation: Any, content_format: str, options: dict
         )
     if options.get("add_generation_prompt") and options.get("continue_final_message"):
         checks.reject("add_generation_prompt", True, "False with continue_final_message")
+
+    def apply(turns: list[Message]) -> str:
+        return tokenizer.apply_chat_template(turns, **options | {"tokenize": False})
+
     try:
-        return tokenizer.apply_chat_template(messages, **options | {"tokenize": False})
+        if any(message["role"] == "developer" for message in messages):
+            template = tokenizer.get_chat_template(
+                options.get("chat_template"), options.get("tools")
+            )
+            if not re.search("""["']developer["']""", template):
+                messages = _without_developer(messages, content_format)
+        if content_format == "auto" and _needs_parts(apply):
+            messages = [as_message(message, "openai") for message in messages]
+        return apply(messages)
     except Exception as error:  # A template is a program, and can raise anything.
         raise VLLMValidationError(
             f"The chat template failed: {error}", parameter="messages"
         ) from error
 
 
-def as_message(message: Any, content_format: str) -> dict[str, Any]:
+def _without_developer(messages: list[Message], content_format: str) -> list[Message]:
+    """As in vLLM, it is the system role, which many templates take only once and first."""
+    roles = "system", "developer"
+    texts = [as_message(m, "string")["content"] for m in messages if m["role"] in roles]
+    first = {"role": "system", "content": "\n\n".join(filter(None, texts))}
+    return [as_message(first, content_format), *(m for m in messages if m["role"] not in roles)]
+
+
+def _needs_parts(apply: Callable[[list[Message]], str]) -> bool:
+    """Given a string, a template that loops over a message's parts leaves the text out."""
+
+    def shows_text(content_format: str) -> bool:
+        with suppress(Exception):
+            return _PROBE in apply(
+                [as_message({"role": "user", "content": _PROBE}, content_format)]
+            )
+        return False
+
+    return not shows_text("string") and shows_text("openai")
+
+
+def as_message(message: Any, content_format: str) -> Message:
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         checks.reject("messages", message, "dicts with a 'role' and a 'content'")
     if "content" not in message and "tool_calls" not in message:
@@ -56,7 +95,7 @@ def as_message(message: Any, content_format: str) -> dict[str, Any]:
 
 
 def _text_of(part: Any) -> str:
-    is_text_part = isinstance(part, Mapping) and part.get("type", "text") == "text"
+    is_text_part = isinstance(part, Mapping) and part.get("type", "text") in _TEXT_PARTS
     text = part.get("text") if is_text_part else part
     if not isinstance(text, str):
         checks.reject("content", part, "text (images and audio are not supported)")

@@ -10,6 +10,7 @@ from vllm_lora.config import LoraModule
 from vllm_lora.engine.arg_utils import EngineArgs
 from vllm_lora.engine.flags import add_flags
 from vllm_lora.entrypoints.server import command
+from vllm_lora.entrypoints.server.spellings import spelled_out
 from vllm_lora.exceptions import GenerationError
 from vllm_lora.platforms.registry import survey
 from vllm_lora.sampling_params import SamplingParams
@@ -20,14 +21,25 @@ _BASE_LABEL = "base"
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    args = _parser().parse_args(argv)
     try:
+        args = _parse(sys.argv[1:] if argv is None else list(argv))
         return args.run(args) or 0
     except (ValueError, GenerationError) as error:
         print(f"vllm-lora: error: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130
+
+
+def _parse(words: list[str]) -> argparse.Namespace:
+    parser = _parser()
+    if words[:1] != ["serve"]:
+        return parser.parse_args(words)
+    args, unknown = parser.parse_known_args(spelled_out(words))
+    if unknown:  # A value may be a key, so none is shown.
+        flags = [word.partition("=")[0].split()[0] for word in unknown if word.startswith("-")]
+        parser.error(f"unrecognized arguments: {' '.join(flags) or 'a value that follows no flag'}")
+    return args
 
 
 def _parser() -> argparse.ArgumentParser:

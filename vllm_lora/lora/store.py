@@ -1,5 +1,6 @@
 """Adapters in host memory, keyed by content, over their folders on disk."""
 
+import dataclasses
 import math
 import threading
 from collections import OrderedDict
@@ -15,6 +16,8 @@ from vllm_lora.lora.tokenizers import AdapterTokenizers
 from vllm_lora.models.info import ModelInfo
 from vllm_lora.request import Adapter
 from vllm_lora_kernels.ops import LoraWeights
+
+_MOST_REMEMBERED = 2**17  # Folders. One that is forgotten is read again.
 
 
 class _Checked(NamedTuple):
@@ -41,9 +44,9 @@ class AdapterStore:
         self._weights: OrderedDict[str, LoraWeights] = OrderedDict()  # Least recently used first.
         self._num_bytes = 0
         self._pinned: set[str] = set()
-        self._checked: dict[AdapterFiles, _Checked] = {}
+        self._checked: OrderedDict[AdapterFiles, _Checked] = OrderedDict()
         # An `Adapter` lives as long as a request refers to it, which tells us what is wanted.
-        self._wanted: WeakValueDictionary[tuple[_Checked, AdapterFiles], Adapter] = (
+        self._wanted: WeakValueDictionary[tuple[str, str, str, int], Adapter] = (
             WeakValueDictionary()
         )
 
@@ -58,6 +61,11 @@ class AdapterStore:
             return None
         with naming_the_adapter(lora_request.name, lora_request.path):
             return self._recall(self._loader.locate(lora_request.path))
+
+    def want(self, adapter: Adapter) -> Adapter:
+        key = adapter.digest, adapter.folder, adapter.weights_file, id(adapter.tokenizer)
+        with self._lock:
+            return self._wanted.setdefault(key, dataclasses.replace(adapter))
 
     def refuse_larger_than(self, num_bytes: int, setting: str) -> None:
         """For a device with less room than the host. Call it before any `resolve`."""
@@ -116,16 +124,20 @@ class AdapterStore:
     def _load(self, files: AdapterFiles) -> Adapter:
         fingerprint = files.fingerprint()
         can_be_recalled = is_settled(fingerprint)
-        self._checked.pop(files, None)
-        contents = self._loader.read(files)
-        key, tokenizer = self._tokenizers.load(files, contents.vocab_size) or (None, None)
-        files.require_unchanged(fingerprint)
-        weights = self._weights.get(contents.digest) or self._loader.pack(contents)
+        try:  # Meanwhile, other requests may still recall these files.
+            contents = self._loader.read(files)
+            key, tokenizer = self._tokenizers.load(files, contents.vocab_size) or (None, None)
+            files.require_unchanged(fingerprint)
+            weights = self._weights.get(contents.digest) or self._loader.pack(contents)
+        finally:
+            self._checked.pop(files, None)
         known = _Checked(
             fingerprint, contents.digest, weights.data.nbytes, contents.vocab_size, key
         )
         if can_be_recalled:
             self._checked[files] = known
+        if len(self._checked) > _MOST_REMEMBERED:
+            self._checked.popitem(last=False)
         adapter = self._handle(known, files, tokenizer)
         self._keep(known.digest, weights)
         return adapter
@@ -139,8 +151,7 @@ class AdapterStore:
             vocab_size=known.vocab_size,
             tokenizer=tokenizer,
         )
-        with self._lock:
-            return self._wanted.setdefault((known, files), adapter)
+        return self.want(adapter)
 
     def _keep(self, digest: str, weights: LoraWeights) -> LoraWeights:
         """Cache the weights if there is room; returns the one copy of this content."""
@@ -155,7 +166,7 @@ class AdapterStore:
             return weights
 
     def _shrink(self) -> None:
-        wanted = {known.digest for known, _ in self._wanted}
+        wanted = {key[0] for key in self._wanted}
         unpinned = [digest for digest in self._weights if digest not in self._pinned]
         # Requests are served in order, so among wanted adapters the newest is needed last.
         victims = [d for d in unpinned if d not in wanted] + [

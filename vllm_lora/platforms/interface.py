@@ -23,6 +23,9 @@ class AdapterMemory(Protocol):
     def recall(self, lora_request: "LoRARequest") -> Adapter | None:
         """What `resolve` would give, or None if that would take a download or a read."""
 
+    def want(self, adapter: Adapter) -> Adapter:
+        """An equal adapter. While that is referred to, its weights are among the last to go."""
+
 
 @runtime_checkable
 class AdapterCache(Protocol):

@@ -148,27 +148,41 @@ class ChatAnswer(Answer):
         return super().whole(outputs) | self._prompt | {"prompt_logprobs": places}
 
     def first_chunks(self) -> Iterator[Json]:
-        for index in range(self.body.n):
+        # A search may end with fewer than n beams, so each is opened when it comes.
+        for index in range(0 if self.body.use_beam_search else self.body.n):
             delta = {"role": self._role, "content": ""}
             choice = {"index": index, "delta": delta, "logprobs": None, "finish_reason": None}
             yield self._chunk(choice) | ({} if index else self._prompt)
 
+    def chunks(self, output: RequestOutput) -> Iterator[Json]:
+        for number, chunk in enumerate(super().chunks(output)):
+            yield chunk | self._prompt if self.body.use_beam_search and not number else chunk
+
     def _content(self, output: RequestOutput, sample: CompletionOutput, index: int) -> Json:
         text = sample.text if index in self._begun else self._echo + sample.text
         logprobs = self._writer and self._writer.for_chat(sample.token_ids, sample.logprobs or [])
-        if self.body.stream:
-            return {"delta": {"content": text}, "logprobs": logprobs}
-        return {"message": {"role": self._role, "content": text}, "logprobs": logprobs}
+        message = {"role": self._role, "content": text}
+        if not self.body.stream:
+            return {"message": message, "logprobs": logprobs}
+        delta = message if self.body.use_beam_search else {"content": text}
+        return {"delta": delta, "logprobs": logprobs}
 
 
 def prompt_text(request: Request, body: GenerationBody) -> str:
-    """As it was given, unless it was given as tokens or may have been cut."""
-    if request.prompt is not None and body.truncate_prompt_tokens is None:
-        return request.prompt
+    """As it was given, unless it was given as tokens or was cut."""
     if request.tokenizer is None:
-        return ""
+        return request.prompt or ""
+    if request.prompt is not None and not _was_cut(request, body):
+        return request.prompt
     return request.tokenizer.decode(
         request.prompt_token_ids,
         skip_special_tokens=request.prompt is not None,
         clean_up_tokenization_spaces=False,
     )
+
+
+def _was_cut(request: Request, body: GenerationBody) -> bool:
+    if body.truncate_prompt_tokens is None:
+        return False
+    options = {"add_special_tokens": body.add_special_tokens, "verbose": False}
+    return len(request.tokenizer.encode(request.prompt, **options)) > len(request.prompt_token_ids)

@@ -66,6 +66,7 @@ def build_app(
         return Response(await engine.helpers.run(metrics.render), media_type=CONTENT_TYPE_LATEST)
 
     @app.get("/v1/models")
+    @app.get("/v1/models/")
     @app.get("/models")
     async def list_models(request: Request) -> Response:
         return JsonResponse({"object": "list", "data": await models.cards(_call(request).caller)})
@@ -86,7 +87,9 @@ def build_app(
 
     @app.post("/generate")
     async def generate(request: Request) -> Response:
-        call = _call(request)  # vLLM's examples call this route with no content type.
+        call = _call(request)
+        if "origin" in request.headers:  # vLLM's examples, unlike web pages, send no content type.
+            _require_json(request)
         return await generation.generate(call, bodies.read_body(bodies.CompletionBody, call.body))
 
     @app.post("/tokenize")
@@ -134,11 +137,15 @@ def _call(request: Request) -> Call:
 
 
 def _body(request: Request, kind: type[bodies.Body]) -> bodies.Body:
+    _require_json(request)
+    return bodies.read_body(kind, _call(request).body)
+
+
+def _require_json(request: Request) -> None:
     # Any web page can make a browser send the other types here.
     given = request.headers.get("content-type", "")
     if given.partition(";")[0].strip().lower() != "application/json":
         checks.reject("The Content-Type header", given, "'application/json'")
-    return bodies.read_body(kind, _call(request).body)
 
 
 def _require_administrator(request: Request) -> None:

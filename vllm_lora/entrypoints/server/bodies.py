@@ -79,7 +79,7 @@ class GenerationBody(ModelBody):
 
     add_special_tokens: bool = True
     truncate_prompt_tokens: Annotated[int, Field(ge=-1, lt=2**63)] | None = None
-    truncation_side: Literal["left", "right"] = "left"
+    truncation_side: Literal["left", "right"] | None = None
     cache_salt: _Name | None = None
     priority: int = 0
 

@@ -13,6 +13,8 @@ from vllm_lora.entrypoints.server.settings import ServerArgs
 from vllm_lora.utils import random_uuid
 
 MAX_ID_CHARACTERS = 256
+# A client that reads nothing for this long has hung up. Until then, it holds its queue places.
+_STALL_SECONDS = 300.0
 
 
 @dataclass
@@ -76,15 +78,26 @@ class Gate:
         raise HttpError(413, f"The request's body is larger than {limit} bytes. {advice}")
 
     async def _until_hang_up(self, scope: Scope, receive: Receive, send: Send) -> None:
+        def cancel() -> None:
+            if not deadline.expired():
+                deadline.reschedule(0)
+
         async def cancel_on_hang_up() -> None:
             await receive()  # After the body, there is no other message.
-            deadline.reschedule(0)
+            cancel()
+
+        async def timed_send(message: Message) -> None:
+            timer = asyncio.get_running_loop().call_later(_STALL_SECONDS, cancel)
+            try:
+                await send(message)
+            finally:
+                timer.cancel()
 
         try:
             async with asyncio.timeout(None) as deadline:
                 watcher = asyncio.create_task(cancel_on_hang_up())
                 try:
-                    await self._app(scope, asyncio.Future, send)  # The app's receive never returns.
+                    await self._app(scope, asyncio.Future, timed_send)  # Its receive never returns.
                 finally:
                     watcher.cancel()
         except TimeoutError:

@@ -1,6 +1,7 @@
 """The routes that generate: from a checked body, through the engine, to a response."""
 
 import dataclasses
+import re
 import time
 from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from typing import Any
@@ -38,10 +39,11 @@ class Generation:
         changes: dict[str, Any] = {}
         if body.echo and body.max_tokens == 0 and not body.use_beam_search:
             changes["max_tokens"] = 1
-        if body.echo and body.logprobs is not None and body.prompt_logprobs is None:
+        if body.echo and body.logprobs is not None:
             if body.use_beam_search:
                 checks.refuse("echo with logprobs", "A beam search does not score its prompt.")
-            changes["prompt_logprobs"] = body.logprobs
+            counts = body.logprobs, body.prompt_logprobs or 0
+            changes["prompt_logprobs"] = min(counts) if min(counts) < 0 else max(counts)
         params = self._sampling.params(body.model_copy(update=changes), body.logprobs)
         answer = CompletionAnswer(body, self._settings, body.logprobs)
         return await self._answer(call, answer, params, _prompts(body.prompt))
@@ -52,8 +54,15 @@ class Generation:
         if body.max_completion_tokens is not None:
             body.max_tokens = checks.integer("max_completion_tokens", body.max_completion_tokens, 1)
         answer = ChatAnswer(body, self._settings, body.top_logprobs if body.logprobs else None)
-        params = self._sampling.params(body, answer.num_logprobs)
-        return await self._answer(call, answer, params, [body])
+        try:
+            params = self._sampling.params(body, answer.num_logprobs)
+            return await self._answer(call, answer, params, [body])
+        except VLLMValidationError as error:  # Name the field as the client did.
+            names = {"logprobs": "top_logprobs"}
+            names |= {"max_tokens": "max_completion_tokens"} if body.max_completion_tokens else {}
+            if name := names.get(old := error.parameter or ""):
+                error.args, error.parameter = (re.sub(rf"^{old}\b", name, str(error)),), name
+            raise
 
     async def generate(self, call: Call, body: CompletionBody) -> Response:
         """vLLM's demonstration route: each text is the prompt and all that follows it so far."""
@@ -186,6 +195,4 @@ def _tokenization(body: GenerationBody) -> dict[str, Any]:
         return options
     if count == 0:
         checks.reject("truncate_prompt_tokens", count, "at least 1, or -1 for what fits")
-    if body.truncation_side == "right":
-        return options | {"truncation": True, "max_length": count}
-    return options | {"truncate_prompt_tokens": count}
+    return options | {"truncate_prompt_tokens": count, "truncation_side": body.truncation_side}

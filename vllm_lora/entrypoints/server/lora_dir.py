@@ -2,7 +2,6 @@
 
 import logging
 import os
-from collections.abc import Callable
 from pathlib import Path
 
 from vllm_lora.exceptions import LoRAAdapterNotFoundError
@@ -35,9 +34,9 @@ class LoraDir:
             return folder  # Loading it meets the same fault, and names it.
         return folder if self._are_inside(name, *filter(None, read)) else None
 
-    def list(self, is_wanted: Callable[[str], bool]) -> dict[str, Path]:
+    def list(self) -> dict[str, Path]:
         try:
-            names = sorted(filter(is_wanted, os.listdir(self._root)))
+            names = sorted(os.listdir(self._root))
         except OSError as error:
             logger.warning("--lora-dir cannot be listed: %s", error)
             return {}

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 from vllm_lora import checks
 from vllm_lora.engine.async_llm_engine import AsyncLLMEngine
+from vllm_lora.engine.shared_work import SharedWork
 from vllm_lora.entrypoints.server.errors import HttpError
 from vllm_lora.entrypoints.server.keys import Caller
 from vllm_lora.entrypoints.server.lora_dir import LoraDir
@@ -71,10 +72,15 @@ class Models:
             for name, request in admission.preregistered.requests.items()
             if (adapter := admission.resolve(request))
         }
+        engine.steps.tell(engine.llm_engine.catalog.keep_all_ids)
+        for version in self._loaded.values():  # Start-up may have let some of these ids go.
+            name_it = engine.llm_engine.name_adapter
+            engine.steps.tell(partial(name_it, version.lora_request, version.adapter))
         admission.preregistered.free_names()
         if lora_dir:
             admission.preregistered.refuse_if_fixed("--lora-dir")
         self._folder = LoraDir(lora_dir) if lora_dir else None
+        self._scans = SharedWork(1, "lora-dir")  # One of thousands of folders takes seconds.
         self._ids = itertools.count(len(self._loaded) + 1)
         self._folder_ids: dict[str, int] = defaultdict(self._ids.__next__)
 
@@ -89,7 +95,8 @@ class Models:
         elif version := self._loaded.get(name):
             version.num_holders += 1
             try:
-                yield self._model(version.lora_request, version.adapter, was_read=False)
+                adapter = self._engine.admission.want(version.adapter)
+                yield self._model(version.lora_request, adapter, was_read=False)
             finally:
                 self._release(version)
         elif path := await self._find(name):
@@ -106,6 +113,9 @@ class Models:
             checks.reject("lora_path", path, "the adapter's folder or Hub id")
         self._require_free(name, replaces)
         lora_request = LoRARequest(name, next(self._ids), path, load_inplace=True)
+        if (old := self._loaded.get(name)) and old.lora_request.path == path:
+            # Its files may be gone. Should this load fail, memory has the name's only copy.
+            old.adapter = self._engine.admission.want(old.adapter)
         try:
             adapter, _ = await self._resolve(lora_request)
         except VLLMValidationError as error:
@@ -140,14 +150,16 @@ class Models:
             return only in (None, name) and caller.may_use(name)
 
         in_folder = {}
-        if self._folder:
-            in_folder = await self._engine.helpers.run(self._folder.list, is_wanted)
+        if self._folder and only is None:
+            in_folder = await self._scans.run(None, self._folder.list)
+        elif only and is_wanted(only) and (found := await self._find(only)):
+            in_folder = {only: found}
         base, length = self._base, self._engine.admission.max_model_len
         cards = {name: _card(name, base.path, None, self._started, length) for name in base.names}
         for name, version in self._loaded.items():
             cards[name] = _card(name, version.lora_request.path, version.parent, version.created)
-        for name, path in in_folder.items():
-            cards.setdefault(name, _card(name, str(path), base.names[0], self._started))
+        for name in filter(is_wanted, in_folder):
+            cards.setdefault(name, _card(name, str(in_folder[name]), base.names[0], self._started))
         return [card for name, card in cards.items() if is_wanted(name)]
 
     def _model(self, lora_request: LoRARequest, adapter: Adapter, was_read: bool) -> Model:
@@ -176,7 +188,7 @@ class Models:
             self._forget(version.lora_request.lora_int_id)
 
     def _forget(self, lora_id: int) -> None:
-        self._engine.steps.call(partial(self._engine.llm_engine.remove_lora, lora_id))
+        self._engine.steps.tell(partial(self._engine.llm_engine.remove_lora, lora_id))
 
     def _parent(self, named: Any) -> str:
         return named if named in self._base.names else self._base.names[0]

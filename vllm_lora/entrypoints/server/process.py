@@ -9,6 +9,7 @@ import socket
 import sys
 import threading
 import time
+from functools import partial
 from types import FrameType
 
 import uvicorn
@@ -64,10 +65,13 @@ class Server(uvicorn.Server):
             ssl_ca_certs=settings.ssl_ca_certs,
             ssl_cert_reqs=settings.ssl_cert_reqs,
         )
-        logging.getLogger("uvicorn.access").addFilter(_hide_query)
+        quiet_paths = settings.disable_access_log_for_endpoints.replace(" ", "").split(",")
+        logging.getLogger("uvicorn.access").filters = [partial(_filter_access, quiet_paths)]
+        logging.getLogger("uvicorn.asgi").disabled = True  # Its trace has the query string.
         super().__init__(config)
         self._engine, self._settings = service.engine, settings
         self._down_since: float | None = None
+        self._is_hurried = False  # By a second Ctrl-C.
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         try:
@@ -82,8 +86,7 @@ class Server(uvicorn.Server):
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         """Unlike uvicorn's, it does not end the process by the signal: a drain is a success."""
-        if self.should_exit and sig == signal.SIGINT:
-            self._engine.shutdown(timeout=0)
+        self._is_hurried |= self.should_exit and sig == signal.SIGINT
         self.should_exit = True
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
@@ -91,7 +94,7 @@ class Server(uvicorn.Server):
         deadline = time.monotonic() + self._settings.shutdown_timeout
         draining = asyncio.create_task(super().shutdown(sockets))
         while (await asyncio.wait([draining], timeout=0.05))[1]:
-            if time.monotonic() > deadline:
+            if self._engine.is_running and (self._is_hurried or time.monotonic() > deadline):
                 self._engine.shutdown(timeout=0)
             if self._is_grace_over():
                 for connection in list(self.server_state.connections):
@@ -112,11 +115,12 @@ def _set_up_logging() -> None:
         logging.getLogger(name).setLevel(checks.choice("VLLM_LOGGING_LEVEL", level, _LOG_LEVELS))
 
 
-def _hide_query(record: logging.LogRecord) -> bool:
-    """Some clients put their key there."""
-    if isinstance(record.args, tuple):
-        record.args = tuple(a.partition("?")[0] if isinstance(a, str) else a for a in record.args)
-    return True
+def _filter_access(quiet_paths: list[str], record: logging.LogRecord) -> bool:
+    """Also cuts off the query string, where some clients put their key."""
+    if not isinstance(record.args, tuple):
+        return True
+    record.args = tuple(a.partition("?")[0] if isinstance(a, str) else a for a in record.args)
+    return not any(path in record.args for path in quiet_paths)
 
 
 def _leave_stuck_threads(status: int) -> None:

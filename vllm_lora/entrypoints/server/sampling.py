@@ -46,6 +46,8 @@ class Sampling:
             wanted = f"at most max_model_len ({self._max_model_len})"
             checks.reject("max_tokens", given["max_tokens"], wanted)
         fields: dict[str, Any] = {"max_tokens": None, **self._defaults, **given}
+        if "max_tokens" not in given and fields["max_tokens"]:
+            fields["max_tokens"] = max(fields["max_tokens"], body.min_tokens)
         if self._most_tokens:
             fields["max_tokens"] = min(fields["max_tokens"], self._most_tokens)
         if body.use_beam_search:

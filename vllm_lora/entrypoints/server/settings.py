@@ -53,6 +53,7 @@ class ServerArgs:
     enable_request_id_headers: bool = option(False, "Answer with an X-Request-Id header.")
     uvicorn_log_level: str = option("info", ", ".join(_LOG_LEVELS) + ".")
     disable_uvicorn_access_log: bool = option(False, "Log no line for each request.")
+    disable_access_log_for_endpoints: str = option("", "Nor for these paths, joined by commas.")
 
     # Accepted and unused: there are no API pages and no second process, and prompts are not logged.
     disable_fastapi_docs: bool = False
