@@ -129,12 +129,13 @@ def test_a_failed_replacement_leaves_the_old_version_serving(empty, peft, adapte
 def test_with_memory_full_an_idle_adapter_goes_before_a_replaced_one(
     model, peft, adapters, tmp_path
 ):
-    own, body = copy_adapter(adapters[0], tmp_path / "own"), REQUEST | {"model": "rank3"}
-    with on_a_thread(model, *lora_flags([own, adapters[2]]), "--max-cpu-loras=2") as server:
+    old, body = copy_adapter(adapters[0], tmp_path / "old"), REQUEST | {"model": "rank3"}
+    with on_a_thread(model, *lora_flags([old, adapters[2]]), "--max-cpu-loras=2") as server:
         with Brake(server.engine.admission, "check") as checks:
             waiting = server.send("/v1/completions", body)
             checks.wait()
-            copy_adapter(adapters[1], tmp_path / "own")
+            shutil.rmtree(old.path)
+            own = copy_adapter(adapters[1], tmp_path / "own")
             assert server.load("rank3", own.path, load_inplace=True).status == 200
         assert receive(waiting).json["choices"][0]["text"] == peft(adapters[0])
 
