@@ -131,6 +131,7 @@ def test_with_memory_full_an_idle_adapter_goes_before_a_replaced_one(
 ):
     old, body = copy_adapter(adapters[0], tmp_path / "old"), REQUEST | {"model": "rank3"}
     with on_a_thread(model, *lora_flags([old, adapters[2]]), "--max-cpu-loras=2") as server:
+        assert server.text("rank40") == peft(adapters[2])
         with Brake(server.engine.admission, "check") as checks:
             waiting = server.send("/v1/completions", body)
             checks.wait()
