@@ -38,7 +38,8 @@ def test_models_lists_the_base_first_and_two_names_may_share_a_path(model, peft,
             ("a", "main", path, None),
             ("org/b", "alias", path, None),
         ]
-        assert server.call("/models").json == server.call("/v1/models/").json
+        assert server.call("/models").json == server.call("/v1/models").json
+        assert server.call("/v1/models/").json == server.call("/v1/models").json
         assert server.client.models.retrieve("org/b").root == path
         check_error(server.call("/v1/models/c"), 404, "The model `c` does not exist.")
         assert server.text("a") == server.text("org/b") == peft(adapters[0])

@@ -95,7 +95,7 @@ def test_200_requests_on_48_connections_with_hang_ups_and_swaps(model, peft, ada
     with as_a_process(tmp_path / "log", *command, *flags, key="k", **variables) as server:
         answers = asyncio.run(run(server))
         server.wait_until_idle()
-        assert server.metric("request_success_total", finished_reason="abort") > 0
+        assert server.metric("request_success_total", finished_reason="abort") >= 20
         assert server.metric("request_success_total", finished_reason="error") == 0
     assert (len(answers), num_hung_up) == (133, 67)
     for name, prompt, form, text in answers:
