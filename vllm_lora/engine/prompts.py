@@ -8,8 +8,13 @@ from vllm_lora import checks
 from vllm_lora.exceptions import VLLMValidationError
 
 _PROMPT_KEYS = {"prompt", "prompt_token_ids", "cache_salt"}
-_TOKENIZATION_KEYS = {"add_special_tokens", "truncate_prompt_tokens", "truncation", "max_length"}
-_TOKENIZATION_KEYS |= {"truncation_side"}
+_TOKENIZATION_KEYS = {
+    "add_special_tokens",
+    "truncate_prompt_tokens",
+    "truncation",
+    "truncation_side",
+    "max_length",
+}
 
 
 class Prompt(NamedTuple):
@@ -39,23 +44,14 @@ class PromptEncoder:
         fields = _as_fields(prompt)
         for key in options.keys() - _TOKENIZATION_KEYS:
             checks.refuse(f"tokenization_kwargs[{key!r}]")
-        keep_last = self._limit("truncate_prompt_tokens", options.get("truncate_prompt_tokens"))
-        keep_first = None
-        if options.get("truncation"):
-            keep_first = self._limit("max_length", options.get("max_length") or -1)
-        if (side := options.get("truncation_side")) is not None:
-            checks.choice("truncation_side", side, ("left", "right"))
-        if side == "right":
-            keep_first, keep_last = keep_last or keep_first, None
-        elif side == "left":
-            keep_first, keep_last = None, keep_last or keep_first
+        keep_first, keep_last = self._lengths_to_keep(options)
         text, salt, start = fields.get("prompt"), fields.get("cache_salt"), []
         if fields.get("prompt_token_ids") is not None:
             token_ids = checks.items("prompt_token_ids", fields["prompt_token_ids"])
         else:
             adds_special = options.get("add_special_tokens", True)
             token_ids = self._tokenize(text, adds_special, is_cut=bool(keep_first or keep_last))
-            if keep_last and token_ids and adds_special and side is None:
+            if keep_last and token_ids and adds_special and not options.get("truncation_side"):
                 start = self._start_tokens
         token_ids = token_ids[:keep_first]
         if keep_last and len(token_ids) > keep_last:
@@ -108,6 +104,17 @@ class PromptEncoder:
     @functools.cached_property
     def _longest_token(self) -> int:
         return max(map(len, self.tokenizer.get_vocab()))
+
+    def _lengths_to_keep(self, options: Mapping[str, Any]) -> tuple[int | None, int | None]:
+        """How many of the first tokens, and then how many of the last."""
+        last = self._limit("truncate_prompt_tokens", options.get("truncate_prompt_tokens"))
+        first = None
+        if options.get("truncation"):
+            first = self._limit("max_length", options.get("max_length") or -1)
+        if (side := options.get("truncation_side")) is None:
+            return first, last
+        checks.choice("truncation_side", side, ("left", "right"))
+        return (last or first, None) if side == "right" else (None, last or first)
 
     def _limit(self, name: str, value: Any) -> int | None:
         """-1 asks for as much as fits."""
