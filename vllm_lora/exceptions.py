@@ -26,4 +26,5 @@ class GenerationError(RuntimeError):
 
 
 class EngineDeadError(RuntimeError):
-    """An `AsyncLLMEngine` has stopped for good: it was shut down, or a step failed."""
+    """An engine has stopped for good: one of its ranks died, or it is an `AsyncLLMEngine` that was
+    shut down or whose step failed."""

@@ -32,8 +32,8 @@ def transformers_twin(config: Any, device: torch.device) -> Any:
     weights: dict[str, Tensor] = {}
 
     class Kept(RandomWeights):
-        def matrix(self, name: str, rows: int, columns: int) -> Tensor:
-            return weights.setdefault(name, super().matrix(name, rows, columns))
+        def matrix(self, name: str, rows: int, columns: int, *share: Any) -> Tensor:
+            return weights.setdefault(name, super().matrix(name, rows, columns, *share))
 
         def vector(self, name: str, size: int) -> Tensor:
             return weights.setdefault(name, super().vector(name, size).to(config.dtype))

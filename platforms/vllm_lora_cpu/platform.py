@@ -11,10 +11,12 @@ from vllm_lora.prompt_lookup import read_prompt_lookup
 if TYPE_CHECKING:
     from vllm_lora.lora.store import AdapterStore
     from vllm_lora.models.info import ModelInfo
+    from vllm_lora.parallel.messages import Seat
+    from vllm_lora.runtime.adapters import AdapterSource
 
 
 class CpuPlatform:
-    accepts: tuple[str, ...] = ("speculative",)
+    accepts: tuple[str, ...] = "speculative", "tensor_parallel_size"
 
     def check_config(self, config: EngineConfig) -> None:
         _kv_bytes(config)
@@ -31,9 +33,21 @@ class CpuPlatform:
     def build_worker(
         self, config: EngineConfig, model: "ModelInfo", resolver: "AdapterStore | None"
     ) -> Worker:
+        from vllm_lora.parallel.worker import ParallelWorker, count_ranks
         from vllm_lora_cpu.worker import CpuWorker
 
+        if count_ranks(config, model) > 1:
+            return ParallelWorker(config, model, resolver, _build_rank)
         return CpuWorker(config, model, resolver, _kv_bytes(config))
+
+
+def _build_rank(
+    config: EngineConfig, model: "ModelInfo", shards: "AdapterSource | None", seat: "Seat"
+) -> Worker:
+    from vllm_lora.parallel import collectives
+    from vllm_lora_cpu.worker import CpuWorker
+
+    return CpuWorker(config, model, shards, _kv_bytes(config), collectives.join(seat))
 
 
 def _kv_bytes(config: EngineConfig) -> int | None:

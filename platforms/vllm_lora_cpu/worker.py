@@ -8,10 +8,10 @@ import torch
 from vllm_lora.config import EngineConfig
 from vllm_lora.exceptions import VLLMValidationError
 from vllm_lora.host_memory import available_host_bytes
-from vllm_lora.lora.store import AdapterStore
 from vllm_lora.models.info import ModelInfo
+from vllm_lora.models.share import ALONE, Rank
 from vllm_lora.prompt_lookup import read_prompt_lookup
-from vllm_lora.runtime.adapters import HostAdapters
+from vllm_lora.runtime.adapters import AdapterSource, HostAdapters
 from vllm_lora.runtime.kv_cache import KVSpec
 from vllm_lora.runtime.runner import ModelRunner
 from vllm_lora.runtime.weights import load_model, serving_type
@@ -35,17 +35,18 @@ class CpuWorker(TorchWorker):
         self,
         config: EngineConfig,
         info: ModelInfo,
-        store: AdapterStore | None,
+        store: AdapterSource | None,
         kv_bytes: int | None,
+        rank: Rank = ALONE,
     ) -> None:
-        self._config, self._info, self._kv_bytes = config, info, kv_bytes
+        self._config, self._info, self._kv_bytes, self._rank = config, info, kv_bytes, rank
         if store and config.lora:
             self._adapters = HostAdapters(store, config.lora.max_loras)
 
     def load(self) -> Capacity:
         config, ops, device = self._config, _choose_ops(self._config.kernels), torch.device("cpu")
         dtype = serving_type(self._info, config.model)
-        model = load_model(self._info, config.model, dtype, ops, device)
+        model = load_model(self._info, config.model, dtype, ops, device, self._rank)
         # fp16, not bf16: its three extra bits cut the error in log-probabilities fivefold.
         kv = KVSpec(model, config.cache, torch.float32 if dtype == torch.float32 else torch.float16)
         max_num_seqs = config.scheduler.max_num_seqs or _MAX_NUM_SEQS
@@ -64,13 +65,14 @@ class CpuWorker(TorchWorker):
         )
 
     def _num_blocks(self, kv: KVSpec, max_num_seqs: int) -> int:
-        block_bytes = kv.block_bytes
+        block_bytes = kv.block_bytes * self._rank.count  # The ranks share the machine's memory.
         if self._config.cache.num_blocks:
             num_blocks = self._config.cache.num_blocks
         elif self._kv_bytes is not None:
             num_blocks = self._kv_bytes // block_bytes
         else:
-            budget = min(int(available_host_bytes() * _KV_SHARE), _KV_CAP_BYTES)
+            self._rank.least(0)  # Waits until all have loaded their weights.
+            budget = min(int(self._rank.least(available_host_bytes()) * _KV_SHARE), _KV_CAP_BYTES)
             most_useful = kv.most_useful_blocks(max_num_seqs, self._info.max_model_len)
             num_blocks = min(budget // block_bytes, most_useful)
         total_bytes = psutil.virtual_memory().total

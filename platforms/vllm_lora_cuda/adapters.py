@@ -2,9 +2,8 @@
 
 from functools import partial
 
-from vllm_lora.lora.store import AdapterStore
 from vllm_lora.request import Adapter
-from vllm_lora.runtime.adapters import ResidentAdapters
+from vllm_lora.runtime.adapters import AdapterSource, ResidentAdapters
 from vllm_lora_kernels.cuda.gpu import Gpu
 from vllm_lora_kernels.cuda.pool import AdapterPool, Place, PooledAdapter
 
@@ -13,7 +12,7 @@ class DeviceAdapters(ResidentAdapters):
     """Pages can be given out again at once. No step is running when `evict` is called, and an
     abandoned upload to them ends before the next one starts."""
 
-    def __init__(self, store: AdapterStore, pool: AdapterPool, gpu: Gpu) -> None:
+    def __init__(self, store: AdapterSource, pool: AdapterPool, gpu: Gpu) -> None:
         shape, room = pool.shape, pool.shape.num_pages * pool.shape.page_bytes
         super().__init__(
             max_adapters=shape.num_slots, adapter_bytes=room, adapter_page_bytes=shape.page_bytes

@@ -1,5 +1,7 @@
-"""Serve from the memory of one NVIDIA GPU."""
+"""Serve from the memory of NVIDIA GPUs."""
 
+import logging
+import math
 import os
 from dataclasses import replace
 from importlib.util import find_spec
@@ -13,15 +15,20 @@ from vllm_lora.prompt_lookup import read_prompt_lookup
 if TYPE_CHECKING:
     from vllm_lora.lora.store import AdapterStore
     from vllm_lora.models.info import ModelInfo
+    from vllm_lora.parallel.messages import Seat
+    from vllm_lora.runtime.adapters import AdapterSource
     from vllm_lora_kernels.cuda.gpu import Gpu
+
+logger = logging.getLogger(__name__)
 
 _INSTALL = "install vllm-lora[cuda] (in a clone: pip install '.[cuda]')"
 
 
 class CudaPlatform:
-    accepts: tuple[str, ...] = ("speculative",)
+    accepts: tuple[str, ...] = "speculative", "tensor_parallel_size"
     _is_named = False  # By the user, rather than chosen by device="auto".
     _needs_triton = True
+    _num_ranks: int | None = None
 
     def check_config(self, config: EngineConfig) -> None:
         if config.gpu.memory_utilization is not None:
@@ -53,15 +60,52 @@ class CudaPlatform:
         from vllm_lora_cuda.worker import adapter_type
 
         assert config.lora is not None
+        self._count_ranks(config, model)  # It may refuse, and the next line fetches the weights.
         name = str(adapter_type(config, model)).removeprefix("torch.")
         return build_store(model, replace(config, lora=replace(config.lora, dtype=name)))
 
     def build_worker(
         self, config: EngineConfig, model: "ModelInfo", resolver: "AdapterStore | None"
     ) -> Worker:
+        from vllm_lora.parallel.worker import ParallelWorker
         from vllm_lora_cuda.worker import CudaWorker
 
+        if self._count_ranks(config, model) > 1:
+            return ParallelWorker(config, model, resolver, _build_rank)
         return CudaWorker(config, model, resolver, open_gpu())
+
+    def _count_ranks(self, config: EngineConfig, model: "ModelInfo") -> int:
+        from vllm_lora.parallel.worker import count_ranks
+
+        if self._num_ranks is None:
+            wanted = config.tensor_parallel_size
+            if wanted > 1 and (num := count_gpus()) < wanted:
+                message = "tensor_parallel_size is %d, and the GPUs visible are %d: using one rank."
+                logger.warning(message, wanted, num)
+                self._num_ranks = 1
+            else:
+                self._num_ranks = count_ranks(config, model)
+        return self._num_ranks
+
+
+def _build_rank(
+    config: EngineConfig, model: "ModelInfo", shards: "AdapterSource | None", seat: "Seat"
+) -> Worker:
+    import torch
+
+    from vllm_lora.parallel import collectives
+    from vllm_lora_cuda.worker import CudaWorker
+
+    if not _is_interpreted():
+        torch.cuda.set_device(seat.index)
+    rank = collectives.join(seat, has_gpu=not _is_interpreted())
+    return CudaWorker(config, model, shards, open_gpu(), rank)
+
+
+def count_gpus() -> float:
+    import torch
+
+    return math.inf if _is_interpreted() else torch.cuda.device_count()
 
 
 def open_gpu() -> "Gpu":

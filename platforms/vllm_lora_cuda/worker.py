@@ -8,11 +8,11 @@ import torch
 from vllm_lora import checks
 from vllm_lora.config import EngineConfig
 from vllm_lora.exceptions import VLLMValidationError
-from vllm_lora.lora.store import AdapterStore
 from vllm_lora.models.attention import Attention
 from vllm_lora.models.info import ModelInfo
+from vllm_lora.models.share import ALONE, Rank
 from vllm_lora.prompt_lookup import read_prompt_lookup
-from vllm_lora.runtime.adapters import HostAdapters
+from vllm_lora.runtime.adapters import AdapterSource, HostAdapters
 from vllm_lora.runtime.kv_cache import KVSpec
 from vllm_lora.runtime.runner import ModelRunner
 from vllm_lora.runtime.weights import load_model, serving_type
@@ -21,7 +21,7 @@ from vllm_lora.step import Capacity, Step, StepResult
 from vllm_lora_cuda import rehearsal
 from vllm_lora_cuda.adapters import DeviceAdapters
 from vllm_lora_cuda.budget import Budget
-from vllm_lora_kernels.cuda.gpu import Gpu
+from vllm_lora_kernels.cuda.gpu import Gpu, Memory
 from vllm_lora_kernels.cuda.interpreter import InterpretedGpu
 from vllm_lora_kernels.cuda.lora_plan import FEW_ROWS, LOW_RANK, MAX_FIXED_RANK
 from vllm_lora_kernels.cuda.pool import AdapterPool, PooledAdapter, PoolShape
@@ -46,9 +46,15 @@ def adapter_type(config: EngineConfig, info: ModelInfo) -> torch.dtype:
 
 class CudaWorker(TorchWorker):
     def __init__(
-        self, config: EngineConfig, info: ModelInfo, store: AdapterStore | None, gpu: Gpu
+        self,
+        config: EngineConfig,
+        info: ModelInfo,
+        store: AdapterSource | None,
+        gpu: Gpu,
+        rank: Rank = ALONE,
     ) -> None:
         self._config, self._info, self._store, self._gpu = config, info, store, gpu
+        self._rank = rank
         self._dtype = serving_type(info, config.model)
         self._is_tuned = config.kernels == "auto" and self._can_use_triton()
         self._max_num_seqs = config.scheduler.max_num_seqs or _MAX_NUM_SEQS
@@ -78,8 +84,10 @@ class CudaWorker(TorchWorker):
 
     def _load(self) -> Capacity:
         config, gpu, store = self._config, self._gpu, self._store
-        held = gpu.memory().held
-        self._model = load_model(self._info, config.model, self._dtype, self._ops(), gpu.device)
+        held, least = gpu.memory().held, self._rank.least
+        self._model = load_model(
+            self._info, config.model, self._dtype, self._ops(), gpu.device, self._rank
+        )
         self._kv = KVSpec(self._model, config.cache, self._dtype)
         modules = self._model.linear_modules().values()
         pool_type = adapter_type(config, self._info) if store and self._is_tuned else None
@@ -90,7 +98,9 @@ class CudaWorker(TorchWorker):
         least_pool = PoolShape.within(0, pool_type, modules, 1) if pool_type else None
         step_bytes = gpu.peak_bytes(lambda: self._rehearse(least_pool))
         now = gpu.memory()
-        budget = Budget(config, self._kv, now, now.held - held, step_bytes)
+        # Ranks need equal pools, so each plans for the worst that any has found.
+        taken = -least(held - now.held), -least(-step_bytes)
+        budget = Budget(config, self._kv, Memory(*map(least, now)), *taken)
         shape = (
             budget.take_adapters(pool_type, self._model, self._max_num_seqs) if pool_type else None
         )
@@ -158,8 +168,9 @@ class CudaWorker(TorchWorker):
             advice = "Its bfloat16 products are wrong: pass dtype='float16' or 'float32'."
             checks.refuse("bfloat16 under TRITON_INTERPRET", advice)
         layers = self._info.build().layers_of(Attention).values()
-        if self._gpu.capability < _LEAST_CAPABILITY:
-            cause = f"{self._gpu.name} is older than compute capability 8.0"
+        if not self._rank.least(self._gpu.capability >= _LEAST_CAPABILITY):
+            name = self._gpu.name if self._rank.count == 1 else "one of the GPUs"
+            cause = f"{name} is older than compute capability 8.0"
         elif max(layer.head_size for layer in layers) > _MAX_HEAD_SIZE:
             cause = f"the model's heads are larger than {_MAX_HEAD_SIZE}"
         else:

@@ -93,9 +93,13 @@ def test_the_reference_kernels_need_no_triton(model, adapters):
     assert run_python("-c", program).strip() == "length"
 
 
-def test_a_program_for_neuron_runs_on_one_rank(cuda_llm, adapters, oracle):
+def test_a_program_for_neuron_runs_on_one_gpu(
+    cuda_llm, adapters, oracle, real_graphs, monkeypatch, caplog
+):
+    monkeypatch.setattr(platform, "count_gpus", lambda: 1)
     modules = [{"name": adapter.name, "path": adapter.path} for adapter in adapters[:2]]
     overrides = {"skip_warmup": True, "lora_modules": modules}
     llm = cuda_llm(tensor_parallel_size=2, override_neuron_config=overrides, enforce_eager=True)
     named = [LoRARequest(adapter.name, 0, " ") for adapter in adapters[:2]]
     oracle.check(llm.generate(["a", "b"], greedy(2), lora_request=named), adapters[:2])
+    assert "using one rank" in caplog.text

@@ -10,6 +10,7 @@ from tests.support import copy_adapter, greedy, random_prompts, scaled
 from vllm_lora import LLM, EngineArgs
 from vllm_lora.exceptions import LoRAAdapterNotFoundError, VLLMValidationError
 from vllm_lora.lora.request import LoRARequest
+from vllm_lora_cpu.platform import CpuPlatform
 
 
 def listed(adapters):
@@ -102,7 +103,8 @@ def test_a_bad_entry_is_named(entries):
     assert caught.value.parameter == "lora_modules"
 
 
-def test_neurons_arguments_elsewhere(make_llm, oracle, caplog):
+def test_neurons_arguments_elsewhere(make_llm, oracle, caplog, monkeypatch):
+    monkeypatch.setattr(CpuPlatform, "accepts", ("speculative",))  # Like a plug-in with no ranks.
     llm = make_llm(tensor_parallel_size=2, override_neuron_config={"skip_warmup": True})
     oracle.check(llm.generate("a", greedy(2)), [None])
     assert "one rank" in caplog.text and "skip_warmup" in caplog.text

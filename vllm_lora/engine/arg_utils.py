@@ -64,7 +64,7 @@ class EngineArgs(InertArgs, RefusedArgs, SpeculativeArgs):
     kernels: str = option("auto", "auto for the tuned kernels; reference for plain torch.")
     gpu_memory_utilization: float | None = option(None, "The share of a GPU's memory to take.")
     enforce_eager: bool | None = option(False, "Use no CUDA graphs.")
-    tensor_parallel_size: int = option(1, "NeuronCores to use. Other devices use one rank.")
+    tensor_parallel_size: int = option(1, "GPUs, NeuronCores or CPU processes for the model.")
     override_neuron_config: Mapping[str, Any] | None = option(
         None, "Keywords for the Neuron SDK's NeuronConfig, and lora_modules."
     )

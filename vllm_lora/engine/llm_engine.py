@@ -23,10 +23,10 @@ from vllm_lora.engine.request_state import RequestState
 from vllm_lora.exceptions import VLLMValidationError
 from vllm_lora.inputs import PromptType
 from vllm_lora.lora.request import LoRARequest
-from vllm_lora.models.info import describe_model
+from vllm_lora.models.info import ModelInfo, describe_model
 from vllm_lora.openmp import release_team
 from vllm_lora.outputs import RequestOutput
-from vllm_lora.platforms.interface import AdapterCache, RequestChecker
+from vllm_lora.platforms.interface import AdapterCache, HealthChecker, RequestChecker
 from vllm_lora.platforms.registry import select_platform
 from vllm_lora.request import Adapter, Request
 from vllm_lora.sampling_params import BeamSearchParams, SamplingParams
@@ -47,6 +47,13 @@ class LLMEngine:
         resolver = platform.build_resolver(config, model) if config.lora else None
         self._worker = platform.build_worker(config, model, resolver)
         self.close = weakref.finalize(self, self._worker.close)
+        try:
+            self._start(config, model, resolver)
+        except BaseException:  # A traceback that is kept would keep the worker's processes too.
+            self.close()
+            raise
+
+    def _start(self, config: EngineConfig, model: ModelInfo, resolver: Any) -> None:
         self.capacity = self._worker.load()
         if self.capacity.prompt_lookup and not self.capacity.mixes_prefill_and_decode:
             checks.refuse("speculative_config", "This device decodes one token in a step.")
@@ -155,6 +162,11 @@ class LLMEngine:
                     raise
         outputs, self._outbox = self._outbox, []
         return outputs
+
+    def check_health(self) -> None:
+        """Raise `EngineDeadError` if a rank has died."""
+        if isinstance(self._worker, HealthChecker):
+            self._worker.check_health()
 
     def put_back(self, outputs: list[RequestOutput]) -> None:
         """Have the next `step` return these outputs again, for the caller who wants them."""

@@ -122,6 +122,8 @@ class StepLoop:
             with suppress(queue.Empty):
                 if call := self._calls.get(timeout=1):
                     _fulfil(*call)
+            if count < 0:  # It was idle. Otherwise the next step finds out.
+                self._engine.check_health()
         return not self.cause_of_end
 
     def _refuse_calls(self) -> None:

@@ -18,6 +18,10 @@ class Buffer:
         self._tensors: list[tuple[Stored, Tensor]] = []
         self._size = 0
 
+    @property
+    def num_bytes(self) -> int:
+        return -(-self._size // 4) * 4
+
     def append(self, tensor: Tensor) -> Stored:
         """In the buffer's own type, directly after the last: the layout that kernels read."""
         return self._place(tensor, self._size, self.dtype)
@@ -26,7 +30,7 @@ class Buffer:
         return self._place(tensor, _aligned(self._size), dtype)
 
     def join(self) -> Tensor:
-        raw = torch.empty(-(-self._size // 4) * 4, dtype=torch.uint8, device="cpu")
+        raw = torch.empty(self.num_bytes, dtype=torch.uint8, device="cpu")
         memory = raw.numpy()
         for stored, tensor in self._tensors:
             converted = tensor if tensor.dtype == stored.dtype else tensor.to(stored.dtype)

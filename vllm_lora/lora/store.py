@@ -4,6 +4,7 @@ import dataclasses
 import math
 import threading
 from collections import OrderedDict
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
@@ -40,6 +41,8 @@ class AdapterStore:
         largest = SizeLimit(max_bytes, "max_cpu_lora_bytes")
         self._loader = AdapterLoader(model, config.model, config.lora, largest)
         self._tokenizers = AdapterTokenizers(model)
+        # What an adapter takes on a device. It may refuse one with `ValueError`.
+        self.measure: Callable[[LoraWeights], int] = lambda weights: weights.data.nbytes
         self._lock = threading.Lock()
         self._weights: OrderedDict[str, LoraWeights] = OrderedDict()  # Least recently used first.
         self._num_bytes = 0
@@ -131,9 +134,8 @@ class AdapterStore:
             weights = self._weights.get(contents.digest) or self._loader.pack(contents)
         finally:
             self._checked.pop(files, None)
-        known = _Checked(
-            fingerprint, contents.digest, weights.data.nbytes, contents.vocab_size, key
-        )
+        num_bytes = self.measure(weights)
+        known = _Checked(fingerprint, contents.digest, num_bytes, contents.vocab_size, key)
         if can_be_recalled:
             self._checked[files] = known
         if len(self._checked) > _MOST_REMEMBERED:

@@ -26,7 +26,7 @@ class Activation(nn.Module):
     def __init__(self, config: Any, setting: str, *, gated: bool = False) -> None:
         super().__init__()
         name = checks.choice(setting, getattr(config, setting, None), _BY_CONFIG_NAME)
-        self._function, self._is_gated = _BY_CONFIG_NAME[name], gated
+        self._function, self.is_gated = _BY_CONFIG_NAME[name], gated
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
-        return batch.ops.activate(x, self._function, self._is_gated)
+        return batch.ops.activate(x, self._function, self.is_gated)

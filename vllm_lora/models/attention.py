@@ -26,14 +26,18 @@ class Attention(nn.Module):
     ) -> None:
         super().__init__()
         heads = config.num_attention_heads
-        self.num_kv_heads = getattr(config, "num_key_value_heads", None) or heads
-        if heads % self.num_kv_heads:
-            checks.reject("num_key_value_heads", self.num_kv_heads, f"a divisor of {heads} heads")
+        kv_heads = getattr(config, "num_key_value_heads", None) or heads
+        if heads % kv_heads:
+            checks.reject("num_key_value_heads", kv_heads, f"a divisor of {heads} heads")
         self.head_size = head_size_of(config)
-        self.q_size, self.kv_size = heads * self.head_size, self.num_kv_heads * self.head_size
+        self.keep_heads(heads, kv_heads)
         self._layer, self._soft_cap = layer, soft_cap
         self._scale = self.head_size**-0.5 if scale is None else float(scale)
         self.window = checks.optional_integer("sliding_window", window, 1)
+
+    def keep_heads(self, num_heads: int, num_kv_heads: int) -> None:
+        self.num_kv_heads = num_kv_heads
+        self.q_size, self.kv_size = num_heads * self.head_size, num_kv_heads * self.head_size
 
     def forward(self, qkv: Tensor, cos_sin: Tensor | None, batch: Batch) -> Tensor:
         """[T, q_size + 2 kv_size], which is overwritten, to [T, q_size]."""

@@ -44,9 +44,15 @@ class CausalLM(nn.Module):
         return {name: part for path, layer in layers for name, part in layer.parts(path).items()}
 
     def linear_modules(self) -> dict[str, tuple[int, int]]:
-        """(in, out) of those that the LoRA kernels serve, in the order that numbers them there."""
-        parts = self.parts().items()
-        return {n: (p.in_features, p.out_features) for n, p in parts if p.kind == "linear"}
+        """This rank's (in, out) of those that the LoRA kernels serve, in the order that numbers
+        them there."""
+        shapes = {}
+        for path, layer in self.layers_of(Linear).items():
+            for name, part in layer.parts(path).items():
+                share, width = layer.share, part.out_features
+                outputs = share.within(part.first_output, width).count_outputs(width)
+                shapes[name] = share.count_inputs(part.in_features), outputs
+        return shapes
 
     def load(self, source: WeightSource, ops: Ops) -> None:
         for path, layer in self.layers_of(Layer).items():
@@ -68,10 +74,11 @@ class CausalLM(nn.Module):
         head, names = self.lm_head, [f"{path}.weight", f"{HEAD}.weight"]
         if head.tied:  # Either name may hold the shared matrix.
             names = [name for name in names if name in source] or names[:1]
-        tables = [source.matrix(name, *embedding.shape) for name in names]
+        tables = [source.matrix(name, *embedding.shape, embedding.share, True) for name in names]
         embedding.weight = head.weight = ops.pack(tables[0])
         # As in transformers, a head that was saved with its own values is not tied.
         if len(tables) == 2 and not (head.tied and torch.equal(*tables)):
             head.weight = ops.pack(tables[1])
         if head.part.has_bias:
-            head.bias = source.vector(f"{HEAD}.bias", head.part.out_features)
+            bias = source.vector(f"{HEAD}.bias", head.part.out_features)
+            head.bias = bias if head.share.holds_bias else None

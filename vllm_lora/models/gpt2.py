@@ -14,6 +14,8 @@ from vllm_lora.models.layers import Embedding, Head, LayerNorm, Linear
 
 
 class GPT2Attention(nn.Module):
+    tensor_parallel = "c_attn", "attention", "c_proj"
+
     def __init__(self, config: Any, layer: int) -> None:
         super().__init__()
         size = config.n_embd
@@ -33,6 +35,8 @@ class GPT2Attention(nn.Module):
 
 
 class GPT2MLP(nn.Module):
+    tensor_parallel = "c_fc", "activation", "c_proj"
+
     def __init__(self, config: Any) -> None:
         super().__init__()
         inner_size = config.n_inner or 4 * config.n_embd

@@ -20,14 +20,17 @@ from vllm_lora.models.changes import (
     changes_to,
     own_or,
 )
+from vllm_lora.models.share import WHOLE, Share
 from vllm_lora_kernels.ops import Ops, Segment, Slices
 
 
 class WeightSource(Protocol):
     def __contains__(self, name: str) -> bool: ...
 
-    def matrix(self, name: str, rows: int, columns: int) -> Tensor:
-        """In the serving type. It may be a view of a file: copy it."""
+    def matrix(
+        self, name: str, rows: int, columns: int, share: Share = WHOLE, is_transposed: bool = False
+    ) -> Tensor:
+        """The share of it, in the serving type. It may be a view of a file: copy it."""
 
     def vector(self, name: str, size: int) -> Tensor:
         """In fp32, on the device."""
@@ -55,6 +58,7 @@ class Part(NamedTuple):
 
 class Layer(nn.Module):
     path: str  # Set when the model loads.
+    share: Share = WHOLE  # What this rank holds. `parts` always describes the whole.
 
     def parts(self, path: str) -> dict[str, Part]:
         """The checkpoint's modules that this layer, found at `path`, stands for."""
@@ -73,7 +77,7 @@ class Linear(Layer):
         transposed: bool = False,
     ) -> None:
         super().__init__()
-        self._in_features, self._outputs = in_features, outputs
+        self.in_features, self._outputs = in_features, outputs
         self._has_bias, self._is_transposed = bias, transposed
 
     def parts(self, path: str) -> dict[str, Part]:
@@ -81,21 +85,24 @@ class Linear(Layer):
         widths = {own_name: self._outputs} if isinstance(self._outputs, int) else self._outputs
         parts, first = {}, 0
         for name, width in widths.items():
-            fields = self._in_features, width, self._has_bias, first, self._is_transposed
+            fields = self.in_features, width, self._has_bias, first, self._is_transposed
             parts[parent + dot + name] = Part(path, "linear", *fields)
             first += width
         return parts
 
     def load(self, source: WeightSource, ops: Ops, first_module: int) -> None:
-        parts = self.parts(self.path)
-        matrices = [source.matrix(f"{name}.weight", *p.weight_shape) for name, p in parts.items()]
-        if self._is_transposed:
-            matrices = [matrix.T for matrix in matrices]
+        parts, matrices = self.parts(self.path), []
+        for name, part in parts.items():
+            share = self.share.within(part.first_output, part.out_features)
+            rows, columns = part.weight_shape
+            matrix = source.matrix(f"{name}.weight", rows, columns, share, part.is_transposed)
+            matrices.append(matrix.T if part.is_transposed else matrix)
         self._weight = ops.pack(torch.cat(matrices).contiguous())
         self._bias = None
         if self._has_bias:
             biases = [source.vector(f"{name}.bias", p.out_features) for name, p in parts.items()]
-            self._bias = torch.cat(biases).to(ops.activation_type)
+            if self.share.holds_bias:
+                self._bias = self.share.of_outputs(torch.cat(biases)).to(ops.activation_type)
         self._slices = Slices(first_module, np.cumsum([0, *map(len, matrices)]))
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
@@ -107,6 +114,8 @@ class Linear(Layer):
                 if bias is not None:
                     own.sub_(bias)
                 change_product(own, x[rows], bias, change, segment, batch.ops)
+        if self.share.inputs:
+            self.share.rank.add_up(y)
         return y
 
 
@@ -128,6 +137,10 @@ class Embedding(Layer):
         for segment, change in changes_to(self.path, batch.changed):
             rows = slice(segment.start, segment.stop)
             change_lookup(y[rows], ids[rows], change, segment)
+        if self.share.outputs:
+            [own] = self.share.outputs
+            y = nn.functional.pad(y, (own.start, self.shape[1] - own.stop))
+            self.share.rank.add_up(y)
         return y if self._scale == 1 else y.mul_(self._scale)
 
 
@@ -155,7 +168,23 @@ class Head(Layer):
 
     def forward(self, hidden: Tensor, ops: Ops, segments: Sequence[Segment]) -> list[Tensor]:
         """The logits of consecutive runs of rows. A run ends where the vocabulary's size changes,
-        so a request never sees another adapter's tokens."""
+        so a request never sees another adapter's tokens. Only rank 0 gets any."""
+        rank, runs = self.share.rank, []
+        if self.share.inputs:
+            runs = self._runs(self.share.of_inputs(hidden).contiguous(), ops, segments)
+            joined = runs[0] if len(runs) == 1 else torch.cat([run.view(-1) for run in runs])
+            rank.add_up_on_first(joined)
+            pieces = joined.view(-1).split([run.numel() for run in runs])
+            runs = [piece.view_as(run) for piece, run in zip(pieces, runs, strict=True)]
+        if rank.index:
+            return []
+        runs = runs or self._runs(hidden, ops, segments)
+        if cap := self._soft_cap:
+            for run in runs:
+                run.div_(cap).tanh_().mul_(cap)
+        return runs
+
+    def _runs(self, hidden: Tensor, ops: Ops, segments: Sequence[Segment]) -> list[Tensor]:
         changed = list(changes_to(HEAD, tuple(s for s in segments if s.weights.changes)))
         base_size = self.part.out_features
         if sum(s.stop - s.start for s, c in changed if _replaces_all(s, c)) == len(hidden):
@@ -175,11 +204,7 @@ class Head(Layer):
             self._add_bias(logits[unbiased:start])
             unbiased = stop
         self._add_bias(logits[unbiased:])
-        runs = [run for run in (*runs, logits[run_start:]) if len(run)]
-        if cap := self._soft_cap:
-            for run in runs:
-                run.div_(cap).tanh_().mul_(cap)
-        return runs
+        return [run for run in (*runs, logits[run_start:]) if len(run)]
 
     def _add_bias(self, logits: Tensor) -> None:
         if self.bias is not None and len(logits):

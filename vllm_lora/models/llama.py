@@ -14,6 +14,8 @@ from vllm_lora.models.rotary import Rotary
 
 
 class LlamaAttention(nn.Module):
+    tensor_parallel = "qkv_proj", "attention", "o_proj"
+
     def __init__(
         self, config: Any, attention: Attention, *, qkv_bias: bool = False, o_bias: bool = False
     ) -> None:
@@ -29,6 +31,8 @@ class LlamaAttention(nn.Module):
 
 
 class LlamaMLP(nn.Module):
+    tensor_parallel = "gate_up_proj", "activation", "down_proj"
+
     def __init__(self, config: Any, *, bias: bool = False, activation: str = "hidden_act") -> None:
         super().__init__()
         parts = {"gate_proj": config.intermediate_size, "up_proj": config.intermediate_size}

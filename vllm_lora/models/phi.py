@@ -18,6 +18,8 @@ from vllm_lora_kernels.ops import Ops
 
 
 class PhiAttention(nn.Module):
+    tensor_parallel = "qkv_proj", "attention", "dense"
+
     def __init__(self, config: Any, layer: int) -> None:
         super().__init__()
         self.attention = attention = Attention(config, layer)
@@ -38,6 +40,8 @@ class PhiAttention(nn.Module):
 
 
 class PhiMLP(nn.Module):
+    tensor_parallel = "fc1", "activation", "fc2"
+
     def __init__(self, config: Any) -> None:
         super().__init__()
         self.fc1 = Linear(config.hidden_size, config.intermediate_size, True)

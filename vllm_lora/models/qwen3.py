@@ -11,6 +11,8 @@ from vllm_lora.models.llama import LlamaAttention, LlamaBlock, LlamaForCausalLM,
 
 
 class Qwen3Attention(LlamaAttention):
+    tensor_parallel = "qkv_proj", "attention", "o_proj"
+
     def __init__(self, config: Any, layer: int) -> None:
         attention = Attention(config, layer, window=window_of(config, layer))
         bias = config.attention_bias

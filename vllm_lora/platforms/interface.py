@@ -61,6 +61,14 @@ class RequestChecker(Protocol):
         """Raise `ValueError`, naming the setting that would help. Any thread may call it."""
 
 
+@runtime_checkable
+class HealthChecker(Protocol):
+    """What a worker also offers if it can die between steps."""
+
+    def check_health(self) -> None:
+        """Raise `EngineDeadError` if it has."""
+
+
 class Platform(Protocol):
     """The engine calls these in order, the first two before anything is downloaded.
 

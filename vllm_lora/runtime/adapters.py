@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 from vllm_lora.config import EngineConfig
 from vllm_lora.host_memory import available_host_bytes
@@ -12,6 +12,7 @@ from vllm_lora.models.info import ModelInfo
 from vllm_lora.openmp import beside_steps
 from vllm_lora.request import Adapter
 from vllm_lora.step import StepResult
+from vllm_lora_kernels.ops import LoraWeights
 
 # The part of free host memory that adapters may fill by default.
 _HOST_SHARE = 0.25
@@ -22,6 +23,22 @@ def build_store(model: ModelInfo, config: EngineConfig) -> AdapterStore:
     assert config.lora is not None
     max_bytes = config.lora.max_cpu_bytes or int(available_host_bytes() * _HOST_SHARE)
     return AdapterStore(model, config, max_bytes)
+
+
+class AdapterSource(Protocol):
+    """What a worker uses of an `AdapterStore`. A rank has its shards in the store's place."""
+
+    max_bytes: int
+
+    def refuse_larger_than(self, num_bytes: int, setting: str) -> None: ...
+
+    def fetch(self, adapter: Adapter) -> LoraWeights: ...
+
+    def pin(self, digest: str) -> LoraWeights | None: ...
+
+    def unpin(self, digest: str) -> None: ...
+
+    def reload(self, adapter: Adapter) -> LoraWeights: ...
 
 
 class ResidentAdapters:
@@ -62,7 +79,7 @@ class ResidentAdapters:
 class HostAdapters(ResidentAdapters):
     """For kernels that read the store's own buffers: a resident adapter is just a pinned one."""
 
-    def __init__(self, store: AdapterStore, max_count: int | None) -> None:
+    def __init__(self, store: AdapterSource, max_count: int | None) -> None:
         # The store keeps idle adapters itself, and knows better which to drop.
         super().__init__(
             max_adapters=max_count, adapter_bytes=store.max_bytes, keeps_idle_adapters=False

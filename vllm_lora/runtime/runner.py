@@ -130,7 +130,7 @@ class ModelRunner:
         for start in positions[::_SCORING_ROWS]:
             stop = min(start + _SCORING_ROWS, positions.stop)
             rows = hidden[start - sequence.start : stop - sequence.start]
-            [logits] = self._logits(rows, [sequence], len(rows), adapters)
-            yield self._sampler.score_prompt(
-                logits, sequence.token_ids[start + 1 : stop + 1], count, result
-            )
+            for logits in self._logits(rows, [sequence], len(rows), adapters):
+                yield self._sampler.score_prompt(
+                    logits, sequence.token_ids[start + 1 : stop + 1], count, result
+                )

@@ -10,7 +10,9 @@ from torch import Tensor
 from vllm_lora.config import ModelConfig
 from vllm_lora.models.causal_lm import CausalLM
 from vllm_lora.models.checkpoint import Checkpoint
+from vllm_lora.models.division import divide
 from vllm_lora.models.info import ModelInfo
+from vllm_lora.models.share import ALONE, WHOLE, Rank, Share
 from vllm_lora_kernels.ops import Ops
 
 logger = logging.getLogger(__name__)
@@ -31,16 +33,21 @@ def serving_type(info: ModelInfo, config: ModelConfig) -> torch.dtype:
 
 
 def load_model(
-    info: ModelInfo, config: ModelConfig, dtype: torch.dtype, ops: Ops, device: torch.device
+    info: ModelInfo,
+    config: ModelConfig,
+    dtype: torch.dtype,
+    ops: Ops,
+    device: torch.device,
+    rank: Rank = ALONE,
 ) -> CausalLM:
-    """The model, ready to run on `ops`."""
-    model = info.build().to(device)
+    """The rank's share of the model, ready to run on `ops`."""
+    model = divide(info.build(), rank).to(device)
     if config.dummy_weights:
         model.load(RandomWeights(dtype, device, config.seed), ops)
         return model
     checkpoint = Checkpoint(info.files, model.backbone)
     model.load(StoredWeights(checkpoint, dtype, device), ops)
-    if unused := checkpoint.unread():
+    if rank.index == 0 and (unused := checkpoint.unread()):
         logger.warning(
             "config.json has no place for %d tensors, such as %r.", len(unused), unused[0]
         )
@@ -54,8 +61,10 @@ class StoredWeights:
     def __contains__(self, name: str) -> bool:
         return name in self._checkpoint
 
-    def matrix(self, name: str, rows: int, columns: int) -> Tensor:
-        stored = self._checkpoint.read(name, (rows, columns))
+    def matrix(
+        self, name: str, rows: int, columns: int, share: Share = WHOLE, is_transposed: bool = False
+    ) -> Tensor:
+        stored = share.of_matrix(self._checkpoint.read(name, (rows, columns)), is_transposed)
         converted = stored.to(self._dtype)
         if converted is not stored and converted.isinf().any():
             raise self._checkpoint.files.error(f"{name} overflows {self._dtype}. Use dtype='auto'")
@@ -75,10 +84,13 @@ class RandomWeights:
     def __contains__(self, name: str) -> bool:
         return False
 
-    def matrix(self, name: str, rows: int, columns: int) -> Tensor:
+    def matrix(
+        self, name: str, rows: int, columns: int, share: Share = WHOLE, is_transposed: bool = False
+    ) -> Tensor:
         bound = math.sqrt(3 / columns)
         matrix = torch.empty(rows, columns, dtype=self._dtype, device=self._device)
-        return matrix.uniform_(-bound, bound, generator=self._generator)
+        matrix.uniform_(-bound, bound, generator=self._generator)
+        return share.of_matrix(matrix, is_transposed)
 
     def vector(self, name: str, size: int) -> Tensor:
         return torch.full((size,), float(name.endswith(".weight")), device=self._device).float()

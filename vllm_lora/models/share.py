@@ -1,0 +1,77 @@
+"""What one rank of several holds of a layer."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Rank:
+    """One of the processes that run a model together. This class is the one that runs it alone."""
+
+    index, count = 0, 1
+
+    def add_up(self, tensor: Tensor) -> None:
+        """Replace it with its sum over the ranks."""
+
+    def add_up_on_first(self, tensor: Tensor) -> None:
+        """The same, but only rank 0 gets the sum."""
+
+    def least(self, value: int) -> int:
+        """Of the values that the ranks give."""
+        return value
+
+    def part_of(self, size: int, start: int = 0) -> range:
+        each = size // self.count
+        return range(start + self.index * each, start + (self.index + 1) * each)
+
+
+ALONE = Rank()
+
+
+class Share(NamedTuple):
+    """Some of a matrix's outputs, or some of its inputs. None is all of them.
+
+    With some inputs, a layer gives one term of a sum over the ranks. A bias then belongs to rank 0.
+    """
+
+    rank: Rank = ALONE
+    outputs: tuple[range, ...] | None = None  # Ascending. A KV head may be there more than once.
+    inputs: range | None = None
+
+    @property
+    def holds_bias(self) -> bool:
+        return self.inputs is None or self.rank.index == 0
+
+    def within(self, first: int, width: int) -> "Share":
+        """For one module of a fused layer, whose outputs start at `first`."""
+        if self.outputs is None:
+            return self
+        own = (run for run in self.outputs if first <= run.start < first + width)
+        return self._replace(outputs=tuple(range(r.start - first, r.stop - first) for r in own))
+
+    def count_outputs(self, below: int) -> int:
+        runs = self.outputs
+        return below if runs is None else sum(len(run) for run in runs if run.start < below)
+
+    def count_inputs(self, total: int) -> int:
+        return total if self.inputs is None else len(self.inputs)
+
+    def of_outputs(self, tensor: Tensor, axis: int = -1) -> Tensor:
+        return tensor if self.outputs is None else _select(tensor, axis, self.outputs)
+
+    def of_inputs(self, tensor: Tensor, axis: int = -1) -> Tensor:
+        return tensor if self.inputs is None else _select(tensor, axis, [self.inputs])
+
+    def of_matrix(self, matrix: Tensor, is_transposed: bool) -> Tensor:
+        """Of [out, in] or, if transposed, of [in, out]."""
+        return self.of_inputs(self.of_outputs(matrix, int(is_transposed)), 1 - is_transposed)
+
+
+WHOLE = Share()
+
+
+def _select(tensor: Tensor, axis: int, runs: Sequence[range]) -> Tensor:
+    views = [tensor.narrow(axis, run.start, len(run)) for run in runs]
+    return views[0] if len(views) == 1 else torch.cat(views, axis)

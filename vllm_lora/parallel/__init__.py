@@ -1,0 +1,1 @@
+"""Tensor parallelism: the engine drives one child process for each rank."""

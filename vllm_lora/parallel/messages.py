@@ -1,0 +1,108 @@
+"""What the engine and its ranks tell each other."""
+
+import pickle
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from vllm_lora.config import EngineConfig
+from vllm_lora.models.info import ModelInfo
+from vllm_lora.platforms.interface import Worker
+from vllm_lora.request import Adapter, SamplingRules
+from vllm_lora.runtime.adapters import AdapterSource
+from vllm_lora.step import SequenceStep, Step
+
+
+class Seat(NamedTuple):
+    """A rank's place among the others."""
+
+    index: int  # type: ignore[assignment]
+    count: int  # type: ignore[assignment]
+    meeting_file: str
+
+
+BuildRank = Callable[[EngineConfig, ModelInfo, AdapterSource | None, Seat], Worker]
+
+
+class Start(NamedTuple):
+    """The first message. The answer is the rank's `Capacity`."""
+
+    build: BuildRank
+    config: EngineConfig
+    model: ModelInfo
+    seat: Seat
+    num_threads: int
+    adapter_bytes: int
+    log_level: int
+
+
+class Arrival(NamedTuple):
+    """An adapter whose shards were sent under this ticket."""
+
+    ticket: int
+    adapter: Adapter
+
+
+class Order(NamedTuple):
+    """Every later message, carried out in the order of its fields. The answer is a `StepResult`."""
+
+    evictions: list[str]
+    arrivals: list[Arrival]
+    step: Any  # From a `StepEncoder`.
+
+
+class Failure(NamedTuple):
+    """The answer of a rank that cannot go on."""
+
+    error: BaseException
+    trace: str
+
+    @classmethod
+    def of(cls, error: BaseException, trace: str) -> "Failure":
+        try:
+            pickle.loads(pickle.dumps(error))
+        except Exception:
+            error = RuntimeError(f"{type(error).__name__}: {error}")
+        return cls(error, trace)
+
+
+class StepEncoder:
+    """Of a sequence that was in the step before, only the new tokens are sent."""
+
+    def __init__(self) -> None:
+        self._known: set[int] = set()
+
+    def encode(self, step: Step) -> Any:
+        rows = []
+        for s in step.sequences:
+            is_known = s.sequence_id in self._known
+            kept = s.start if is_known and not s.rules.beam_search else 0
+            rules = None if is_known else _without_extras(s.rules)
+            fields = s.start, s.stop, s.block_table, s.adapter, s.lora_scale
+            rest = s.seed, s.scored_positions, s.num_guessed
+            rows.append((s.sequence_id, kept, s.token_ids[kept:], fields, rules, rest))
+        self._known = {sequence.sequence_id for sequence in step.sequences}
+        return rows, step.copies
+
+
+class StepDecoder:
+    def __init__(self) -> None:
+        self._known: dict[int, SequenceStep] = {}
+
+    def decode(self, encoded: Any) -> Step:
+        (rows, copies), sequences = encoded, []
+        for sequence_id, kept, token_ids, fields, rules, rest in rows:
+            if rules is None:
+                before = self._known[sequence_id]
+                before.token_ids[kept:] = token_ids
+                token_ids, rules = before.token_ids, before.rules
+            sequences.append(SequenceStep(sequence_id, token_ids, *(*fields, rules, *rest)))
+        self._known = {sequence.sequence_id: sequence for sequence in sequences}
+        return Step(sequences, copies)
+
+
+def _without_extras(rules: SamplingRules) -> SamplingRules:
+    """They have no effect, and may hold what cannot be pickled."""
+    if not rules.params.extra_args:
+        return rules
+    return replace(rules, params=replace(rules.params, extra_args=None))

@@ -1,0 +1,76 @@
+"""What a rank does: build its worker, and then carry out the engine's orders."""
+
+import logging
+import os
+import threading
+import traceback
+from contextlib import suppress
+from typing import NoReturn
+
+import torch
+
+from vllm_lora.parallel.channel import Channel
+from vllm_lora.parallel.messages import Failure, Order, Start, StepDecoder
+from vllm_lora.parallel.shards import ShardInbox
+from vllm_lora.platforms.interface import Worker
+from vllm_lora.step import StepResult
+
+
+def serve(orders: Channel, shards: Channel) -> None:
+    """Returns when the engine has gone, or has been told of a failure."""
+    try:
+        start: Start = orders.receive()
+        _set_up_process(start)
+        inbox = ShardInbox(start.adapter_bytes)
+        threading.Thread(target=_receive, args=(inbox, shards), name="shards", daemon=True).start()
+        source = inbox if start.config.lora else None
+        worker = start.build(start.config, start.model, source, start.seat)
+        orders.send((worker.load(), inbox.setting))
+        decoder = StepDecoder()
+        while True:
+            result = _carry_out(orders.receive(), decoder, worker, inbox)
+            if start.seat.index:
+                result.sequences = {}
+            orders.send(result)
+    except Exception as error:
+        with suppress(OSError):
+            orders.send(Failure.of(error, traceback.format_exc()))
+
+
+def _carry_out(order: Order, decoder: StepDecoder, worker: Worker, inbox: ShardInbox) -> StepResult:
+    for digest in order.evictions:
+        worker.evict(digest)
+        inbox.unpin(digest)
+    ready = []
+    for arrival in order.arrivals:
+        inbox.claim(arrival)
+        if worker.prepare(arrival.adapter):
+            ready.append(arrival.adapter.digest)
+    result = worker.execute(decoder.decode(order.step))
+    result.ready_adapters += ready
+    for digest in result.ready_adapters:  # The worker has it now, perhaps on its device.
+        inbox.unpin(digest)
+    return result
+
+
+def _set_up_process(start: Start) -> None:
+    torch.set_num_threads(start.num_threads)
+    logging.basicConfig(format=f"rank {start.seat.index}: %(levelname)s %(message)s")
+    level = max(start.log_level, logging.ERROR) if start.seat.index else start.log_level
+    for package in "vllm_lora", "vllm_lora_kernels", start.build.__module__.partition(".")[0]:
+        logging.getLogger(package).setLevel(level)  # The others would only repeat rank 0.
+
+
+def _receive(inbox: ShardInbox, channel: Channel) -> None:
+    try:
+        inbox.receive(channel)
+    except OSError:  # The engine has gone.
+        return
+    except BaseException:
+        _die()
+
+
+def _die() -> NoReturn:
+    """A step would wait for the lost shard for ever."""
+    traceback.print_exc()
+    os._exit(1)

@@ -1,0 +1,134 @@
+"""Adapters on their way to the ranks. The engine reads and checks each once, and sends every rank
+its shard on a channel of its own, while steps go on."""
+
+import itertools
+import threading
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+
+import torch
+
+from vllm_lora.lora.sharding import Sharder
+from vllm_lora.lora.store import AdapterStore
+from vllm_lora.parallel.channel import Channel
+from vllm_lora.parallel.messages import Arrival
+from vllm_lora.request import Adapter
+from vllm_lora.runtime.adapters import ResidentAdapters
+from vllm_lora.step import StepResult
+from vllm_lora_kernels.ops import LoraWeights
+
+
+class ShardSender(ResidentAdapters):
+    """The engine's side. An adapter is sent, then announced with a step, and is ready once every
+    rank has said so."""
+
+    def __init__(
+        self, store: AdapterStore, sharders: Sequence[Sharder], channels: Sequence[Channel]
+    ) -> None:
+        super().__init__()
+        self._store, self._sharders, self._channels = store, sharders, channels
+        self._tickets = itertools.count()
+        self._unannounced: dict[str, Arrival] = {}
+        self._awaited: dict[str, tuple[Adapter, set[int]]] = {}  # With the ranks yet to answer.
+        self._evictions: list[str] = []
+
+    def prepare(self, adapter: Adapter) -> bool:
+        arrival = self._unannounced[adapter.digest] = Arrival(next(self._tickets), adapter)
+        self._start_load(adapter, partial(self._send, arrival))
+        return False
+
+    def evict(self, digest: str) -> None:
+        if digest in self._unannounced:
+            self._loader.submit(self._withdraw, self._unannounced.pop(digest).ticket)
+        elif digest in self.resident:
+            self._evictions.append(digest)
+        self._awaited.pop(digest, None)
+        super().evict(digest)
+
+    def announce(self, result: StepResult) -> tuple[list[str], list[Arrival]]:
+        """The evictions and arrivals since the last step. Failures go into `result`."""
+        sent, arrivals = StepResult(failed_adapters=result.failed_adapters), []
+        self.report_loads(sent)
+        for digest in sent.ready_adapters:
+            ticket, adapter = self._unannounced.pop(digest)
+            self._awaited[digest] = adapter, set(range(len(self._channels)))
+            arrivals.append(Arrival(ticket, replace(adapter, tokenizer=None)))
+        evictions, self._evictions = self._evictions, []
+        return evictions, arrivals
+
+    def record(self, answers: Sequence[StepResult], result: StepResult) -> None:
+        for index, answer in enumerate(answers):
+            for failed, cause in answer.failed_adapters.items():
+                if failed.digest in self._awaited:
+                    result.failed_adapters[self._awaited.pop(failed.digest)[0]] = cause
+            for digest in filter(self._awaited.__contains__, answer.ready_adapters):
+                silent = self._awaited[digest][1]
+                silent.discard(index)
+                if not silent:
+                    del self._awaited[digest]
+                    result.ready_adapters.append(digest)
+
+    def _send(self, arrival: Arrival) -> None:
+        whole = self._store.fetch(arrival.adapter)
+        for sharder, channel in zip(self._sharders, self._channels, strict=True):
+            shard = sharder.shard(whole)
+            layout = shard.data.dtype, shard.offsets, shard.ranks, shard.scales, shard.changes
+            channel.send((arrival.ticket, layout))
+            channel.send_bytes(shard.data.view(torch.uint8).numpy().data)
+
+    def _withdraw(self, ticket: int) -> None:
+        for channel in self._channels:
+            with suppress(OSError):  # The next step reports a dead rank.
+                channel.send((ticket, None))
+
+
+class ShardInbox:
+    """A rank's side, which its worker uses as it would use the store."""
+
+    def __init__(self, max_bytes: int) -> None:
+        self.max_bytes = max_bytes
+        self.setting = "max_cpu_lora_bytes"  # What bounds the worker's room for adapters.
+        self._received: dict[int, LoraWeights] = {}  # By ticket.
+        self._claimed: dict[str, LoraWeights] = {}
+        self._news = threading.Condition()
+
+    def receive(self, channel: Channel) -> None:
+        """Until the channel fails."""
+        while True:
+            self._receive_one(channel)
+
+    def claim(self, arrival: Arrival) -> None:
+        """All of it has been sent by now, so the wait is short."""
+        with self._news:
+            self._news.wait_for(lambda: arrival.ticket in self._received)
+            self._claimed[arrival.adapter.digest] = self._received.pop(arrival.ticket)
+
+    def refuse_larger_than(self, num_bytes: int, setting: str) -> None:
+        self.setting = setting
+
+    def fetch(self, adapter: Adapter) -> LoraWeights:
+        return self._claimed[adapter.digest]
+
+    reload = fetch
+
+    def pin(self, digest: str) -> LoraWeights:
+        return self._claimed[digest]
+
+    def unpin(self, digest: str) -> None:
+        self._claimed.pop(digest, None)
+
+    def _receive_one(self, channel: Channel) -> None:
+        ticket, layout = channel.receive()
+        if layout is None:
+            self._received.pop(ticket, None)
+            return
+        content = channel.receive_bytes()
+        dtype, *fields = layout
+        data = (
+            torch.from_numpy(content).view(dtype) if len(content) else torch.empty(0, dtype=dtype)
+        )
+        with self._news:
+            self._received[ticket] = LoraWeights(data, *fields)
+            self._news.notify()
