@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 
 from vllm_lora.engine.admission import Admission
 from vllm_lora.engine.shared_work import SharedWork
-from vllm_lora.lora.hub import is_hub_id
 from vllm_lora.lora.request import LoRARequest
+from vllm_lora.lora.sources import is_downloaded
 from vllm_lora.openmp import beside_steps
 from vllm_lora.platforms.interface import AdapterCache
 from vllm_lora.request import Adapter
@@ -23,7 +23,7 @@ _READING_THREADS = 4
 
 
 class HelperThreads:
-    """Prompts, folders and the Hub each have their own, so that none waits for a slower kind."""
+    """Prompts, folders and downloads each have their own, so that none waits for a slower kind."""
 
     def __init__(self, admission: Admission) -> None:
         self._admission = admission
@@ -54,7 +54,7 @@ class HelperThreads:
             return adapter
 
         adapter, is_remote = await self.run(
-            lambda: (admission.recall(lora_request), is_hub_id(path))
+            lambda: (admission.recall(lora_request), is_downloaded(path))
         )
         if adapter is None:
             key = str(lora_request.name), path, bool(lora_request.load_inplace)

@@ -68,7 +68,7 @@ def _parser() -> argparse.ArgumentParser:
         default=[],
         type=_name_and_path,
         metavar="NAME=PATH",
-        help="An adapter's label, and its folder or Hub id. Repeat for more.",
+        help="An adapter's label, and its folder, Hub id or s3:// address. Repeat for more.",
     )
     generate.add_argument(
         "--prompt", action="append", required=True, metavar="TEXT", help="Repeat for more."
@@ -81,7 +81,7 @@ def _parser() -> argparse.ArgumentParser:
     summary = "Show an adapter's ranks, targets, features and size, and whether it can be served."
     inspect = commands.add_parser("inspect", help=summary, description=summary, allow_abbrev=False)
     inspect.set_defaults(run=_inspect)
-    inspect.add_argument("adapter", metavar="ADAPTER", help="A folder or a Hugging Face Hub id.")
+    inspect.add_argument("adapter", metavar="ADAPTER", help="A folder, Hub id or s3:// address.")
     inspect.add_argument("--model", help="Check it against this model, whose weights are not read.")
     inspect.add_argument("--json", action="store_true", help="Print one JSON object.")
 

@@ -90,8 +90,8 @@ def locate(path: str | Path) -> AdapterFiles:
         folder = _adapter_folder(given)
     elif not given.is_file():
         raise LoRAAdapterNotFoundError(
-            "the folder was not found. Give the folder that PEFT's save_pretrained wrote, or a "
-            "Hugging Face Hub id such as org/name"
+            "the folder was not found. Give the folder that PEFT's save_pretrained wrote, a "
+            "Hugging Face Hub id such as org/name, or an address such as s3://bucket/folder"
         )
     elif given.name == CONFIG_FILE or given.suffix in WEIGHTS_SUFFIXES:
         folder, weights = given.parent, None if given.name == CONFIG_FILE else given
@@ -99,9 +99,9 @@ def locate(path: str | Path) -> AdapterFiles:
         raise ValueError("that file is neither its config nor its weights. Give its folder")
     weights = weights or _first_of(folder, WEIGHTS_FILES)
     if _first_of(folder, [CONFIG_FILE]) is None:
-        raise _missing(folder, CONFIG_FILE)
+        raise missing(os.listdir(folder), CONFIG_FILE)
     if weights is None:
-        raise _missing(folder, WEIGHTS_FILES[0])
+        raise missing(os.listdir(folder), WEIGHTS_FILES[0])
     parents = tuple(parent for parent in folder.parents if parent.is_relative_to(given))
     return AdapterFiles(folder, weights, parents)
 
@@ -160,8 +160,9 @@ def _first_of(folder: Path, names: Iterable[str]) -> Path | None:
     return None
 
 
-def _missing(folder: Path, name: str) -> LoRAAdapterNotFoundError:
-    held = sorted(entry.name for entry in folder.iterdir())
+def missing(names: Iterable[str], name: str) -> LoRAAdapterNotFoundError:
+    """For a folder that holds `names`, and lacks `name`."""
+    held = sorted(names)
     advice = "Give the folder that PEFT's save_pretrained wrote"
     if "config.json" in held and any(n.startswith(("model", "pytorch_model")) for n in held):
         advice = "That is a full or merged model: pass it as the model, with no adapter"

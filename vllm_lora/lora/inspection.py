@@ -9,7 +9,7 @@ from torch import Tensor
 
 from vllm_lora.config import EngineConfig, ModelConfig
 from vllm_lora.exceptions import VLLMValidationError
-from vllm_lora.lora import folder, hub
+from vllm_lora.lora import folder, sources
 from vllm_lora.lora.folder import AdapterFiles
 from vllm_lora.lora.keys import Key, parse_keys
 from vllm_lora.lora.loader import FAULTS, AdapterLoader, as_sentence, readable_limit
@@ -62,7 +62,7 @@ def inspect_adapter(path: str, config: EngineConfig, has_model: bool) -> Report:
     limit = readable_limit()
     try:
         files = folder.locate(
-            hub.download(path, config.model, limit) if hub.is_hub_id(path) else path
+            sources.download(path, config.model, limit) if sources.is_downloaded(path) else path
         )
         report.weights_file, report.file_bytes = str(files.weights), files.weights.stat().st_size
         settings = read_settings(files.config)

@@ -9,7 +9,7 @@ import torch
 from vllm_lora.config import LoraConfig, ModelConfig
 from vllm_lora.exceptions import LoRAAdapterNotFoundError, VLLMValidationError
 from vllm_lora.host_memory import available_host_bytes
-from vllm_lora.lora import folder, hub
+from vllm_lora.lora import folder, sources
 from vllm_lora.lora.base_weights import BaseWeights
 from vllm_lora.lora.contents import Contents
 from vllm_lora.lora.folder import AdapterFiles, SizeLimit
@@ -41,16 +41,16 @@ class AdapterLoader:
         self._downloads: dict[str, Path] = {}
 
     def locate(self, path: str, refresh: bool = False) -> AdapterFiles:
-        """A Hub id keeps the commit that it first gave, until a `refresh`."""
-        if not hub.is_hub_id(path):
+        """A Hub id or an address keeps the version that it first gave, until a `refresh`."""
+        if not sources.is_downloaded(path):
             return folder.locate(path)
         if refresh or self.needs_download(path):
-            self._downloads[path] = hub.download(path, self._model_config, self._file_limit)
+            self._downloads[path] = sources.download(path, self._model_config, self._file_limit)
         return folder.locate(self._downloads[path])
 
     def needs_download(self, path: str) -> bool:
         known = self._downloads.get(path)
-        return hub.is_hub_id(path) and (known is None or not known.is_dir())
+        return sources.is_downloaded(path) and (known is None or not known.is_dir())
 
     def read(self, files: AdapterFiles) -> Contents:
         return self._reader.read(files, self._file_limit)

@@ -44,7 +44,7 @@ class LoRARequest:
             checks.reject("load_inplace", self.load_inplace, "True or False")
         path = self.lora_path or lora_local_path
         if not path or not isinstance(path, str | os.PathLike):
-            wanted = "the adapter's folder or Hub id, or ' ' if its name is preregistered"
+            wanted = "the adapter's folder, Hub id or address, or ' ' if its name is preregistered"
             checks.reject("lora_path", path, wanted)
         self.lora_path = os.fspath(path)
 

@@ -110,7 +110,7 @@ class Models:
         if name != name.strip() or not name.isprintable():
             checks.reject("lora_name", name, "printable text with no space at either end")
         if not path.strip():
-            checks.reject("lora_path", path, "the adapter's folder or Hub id")
+            checks.reject("lora_path", path, "the adapter's folder, Hub id or address")
         self._require_free(name, replaces)
         lora_request = LoRARequest(name, next(self._ids), path, load_inplace=True)
         if (old := self._loaded.get(name)) and old.lora_request.path == path:

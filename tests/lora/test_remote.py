@@ -1,0 +1,362 @@
+"""Adapters at `s3://` and other fsspec addresses."""
+
+import os
+import shutil
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import fsspec
+import pytest
+from fsspec.implementations.memory import MemoryFileSystem
+from s3fs import S3FileSystem
+from werkzeug import Response
+
+from tests.brakes import SECONDS, wait_until
+from tests.object_store import ObjectStore
+from tests.serving import Texts, check_error, on_a_thread
+from tests.support import ROOT, byte_level_tokenizer, copy_adapter, edit_json, greedy
+from vllm_lora import LLM, mirror
+from vllm_lora.engine.arg_utils import EngineArgs
+from vllm_lora.exceptions import LoRAAdapterNotFoundError
+from vllm_lora.lora import remote
+from vllm_lora.lora.inspection import inspect_adapter
+from vllm_lora.lora.request import LoRARequest
+
+CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+# Without the package's own imports, which take seconds. Says when it has listed the folder.
+FETCH = f"""
+import sys, types
+sys.modules["vllm_lora"] = package = types.ModuleType("vllm_lora")
+package.__path__ = [{str(ROOT / "vllm_lora")!r}]
+from vllm_lora import mirror
+
+def choose(store):
+    files = store.list(store.root).files
+    print("listed", flush=True)
+    return {{name: files[name] for name in ({CONFIG!r}, {WEIGHTS!r})}}
+
+print(mirror.download(*sys.argv[1:], choose))
+"""
+
+
+@pytest.fixture(scope="module")
+def server():
+    with ObjectStore() as store, pytest.MonkeyPatch.context() as patch:
+        for name, value in store.env.items():
+            patch.setenv(name, value)
+        S3FileSystem.clear_instance_cache()
+        yield store
+    S3FileSystem.clear_instance_cache()
+
+
+@pytest.fixture
+def s3(server):
+    server.downloads.clear()
+    server.before_download = lambda key: None
+    return server
+
+
+@pytest.fixture
+def memory(tmp_path):
+    """Uploads a folder to fsspec's store in memory."""
+    fs, root = fsspec.filesystem("memory"), f"memory://{tmp_path.name}"
+
+    def upload(folder):
+        fs.put(f"{folder}/", root, recursive=True)
+        return root
+
+    yield upload
+    fs.rm(root, recursive=True)
+
+
+@pytest.fixture
+def cache(tmp_path):
+    return tmp_path / "cache"
+
+
+@pytest.fixture
+def make_llm(make_llm, cache):
+    return lambda **settings: make_llm(**{"download_dir": str(cache)} | settings)
+
+
+@pytest.fixture
+def start_fetch(s3, cache):
+    started = []
+
+    def start(url):
+        command = [sys.executable, "-c", FETCH, url, str(cache)]
+        started.append(subprocess.Popen(command, stdout=subprocess.PIPE, text=True))
+        return started[-1]
+
+    yield start
+    for process in started:
+        process.kill()
+        process.communicate()
+
+
+def answer(llm, path, **fields):
+    return llm.generate("hello", greedy(4), lora_request=LoRARequest("a", 1, path, **fields))
+
+
+def files_in(folder):
+    return sorted(p.name for p in folder.rglob("*") if p.is_file() and p.name != ".lock")
+
+
+def hold_the_weights(s3):
+    """Their download waits until the event is set."""
+    release = threading.Event()
+
+    def hold(key):
+        if key.endswith(WEIGHTS):
+            release.wait(SECONDS)
+
+    s3.before_download = hold
+    return release
+
+
+def test_only_the_adapters_files_are_fetched_once_a_node(make_llm, s3, oracle, adapters, tmp_path):
+    copy_adapter(adapters[0], tmp_path / "run/checkpoint-5")
+    copy_adapter(adapters[1], tmp_path / "run")
+    for stray in "optimizer.pt", "adapter_model.bin", "training_args.bin":
+        (tmp_path / "run" / stray).write_text("large")
+    url = s3.upload(tmp_path / "run", "own")
+    s3.upload(adapters[2].path, "own-2")
+    oracle.check(answer(make_llm(), url), adapters[1:2])
+    oracle.check(answer(make_llm(), f"{url}/", load_inplace=True), adapters[1:2])
+    assert s3.downloads == [f"own/{CONFIG}", f"own/{WEIGHTS}"]
+
+
+def test_the_server_takes_addresses(s3, model, oracle, adapters, cache):
+    first, second = (s3.upload(a.path, f"served/day=1/{a.name}") for a in adapters[:2])
+    flags = "--enable-lora", f"--download-dir={cache}", "--lora-modules", f"first={first}"
+    texts = Texts(model, oracle)
+    with on_a_thread(model, *flags) as endpoint:
+        assert endpoint.load("second", second).status == 200
+        assert [endpoint.text("first"), endpoint.text("second")] == list(map(texts, adapters[:2]))
+        assert [card.root for card in endpoint.client.models.list()][1:] == [first, second]
+        check_error(endpoint.load("third", f"{first}-typo"), 404, "not found in that store")
+
+
+def test_inspect_and_the_default_cache(s3, adapters, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    config = EngineArgs(model="none", enable_lora=True).create_engine_config()
+    report = inspect_adapter(s3.upload(adapters[0].path, "inspected"), config, has_model=False)
+    assert (report.problem, report.ranks) == (None, [3])
+    assert Path(report.weights_file).is_relative_to(tmp_path / "vllm-lora/remote")
+
+
+def test_processes_and_threads_share_one_download(make_llm, s3, start_fetch, oracle, adapters):
+    url, llm, release = s3.upload(adapters[0].path, "shared"), make_llm(), hold_the_weights(s3)
+    processes = [start_fetch(url) for _ in range(2)]
+    with ThreadPoolExecutor(3) as pool:
+        resolve = llm.llm_engine.admission.resolve
+        threads = [pool.submit(resolve, LoRARequest("a", 1, url)) for _ in range(3)]
+        said = [process.stdout.readline() for process in processes]
+        release.set()
+    assert said == ["listed\n"] * 2
+    folders = {process.communicate(timeout=SECONDS)[0].split()[-1] for process in processes}
+    assert folders == {thread.result().folder for thread in threads} and len(folders) == 1
+    oracle.check(answer(llm, url), adapters[:1])
+    assert s3.downloads == [f"shared/{CONFIG}", f"shared/{WEIGHTS}"]
+
+
+def test_a_killed_download_is_not_taken(llm, s3, start_fetch, oracle, adapters, cache):
+    url, release = s3.upload(adapters[0].path, "killed"), hold_the_weights(s3)
+    process = start_fetch(url)
+    wait_until(lambda: f"killed/{WEIGHTS}" in s3.downloads)
+    process.kill()
+    process.wait()
+    release.set()
+    [left] = cache.glob("remote/*/*/")
+    assert left.name == ".partial"
+    # Even weights of the right size, and a file that the adapter does not have.
+    (left / WEIGHTS).write_bytes(bytes(os.path.getsize(f"{adapters[0].path}/{WEIGHTS}")))
+    (left / "tokenizer.json").write_text("{")
+    oracle.check(answer(llm, url), adapters[:1])
+    assert files_in(cache) == [CONFIG, WEIGHTS]
+
+
+@pytest.mark.parametrize(
+    ("name", "reply", "cause"),
+    [
+        (WEIGHTS, Response(b"cut short"), "arrived with 9 bytes"),
+        (
+            "tokenizer.json",
+            Response(status=403),
+            r"download of tokenizer\.json failed.*credentials",
+        ),
+    ],
+)
+def test_a_failed_download_leaves_nothing(
+    llm, s3, oracle, adapters, cache, tmp_path, name, reply, cause
+):
+    byte_level_tokenizer().save_pretrained(copy_adapter(adapters[0], tmp_path / "run").path)
+    url = s3.upload(tmp_path / "run", tmp_path.name)
+    s3.before_download = lambda key: reply if key.endswith(name) else None
+    with pytest.raises(ValueError, match=cause):
+        answer(llm, url)
+    assert not files_in(cache)
+    s3.before_download = lambda key: None
+    oracle.check(answer(llm, url), adapters[:1])
+
+
+def test_a_save_during_the_download_is_noticed(llm, s3, oracle, adapters, cache, tmp_path):
+    url = s3.upload(adapters[0].path, "saving")
+    changed = copy_adapter(adapters[0], tmp_path / "changed")
+    edit_json(tmp_path / "changed" / CONFIG, lora_alpha=16)
+
+    def save(key):
+        if key.endswith(WEIGHTS):
+            s3.upload(changed.path, "saving")
+
+    s3.before_download = save
+    with pytest.raises(ValueError, match="changed while they were downloaded"):
+        answer(llm, url)
+    assert not files_in(cache)
+    s3.before_download = lambda key: None
+    oracle.check(answer(llm, url), [changed])
+
+
+def test_a_new_version_is_taken_only_when_asked_for(make_llm, s3, oracle, adapters, tmp_path):
+    llm, url = make_llm(), s3.upload(adapters[0].path, "replaced")
+    answer(llm, url)
+    changed = copy_adapter(adapters[0], tmp_path / "changed")
+    config = tmp_path / "changed" / CONFIG  # Of the same size.
+    config.write_text(config.read_text().replace('"lora_alpha": 8', '"lora_alpha": 4'))
+    s3.upload(changed.path, "replaced")
+    oracle.check(answer(llm, url), adapters[:1])
+    oracle.check(answer(make_llm(), url), [changed])
+    oracle.check(answer(llm, url, load_inplace=True), [changed])
+    oracle.check(answer(llm, url), [changed])
+
+
+def test_a_cleared_cache_is_filled_again(make_llm, s3, oracle, adapters, cache):
+    llm, url = make_llm(), s3.upload(adapters[0].path, "cleared")
+    answer(llm, url)
+    shutil.rmtree(cache)
+    oracle.check(answer(llm, url), adapters[:1])
+    next(cache.rglob(CONFIG)).unlink()
+    oracle.check(answer(make_llm(), url), adapters[:1])
+    assert s3.downloads.count(f"cleared/{WEIGHTS}") == 3
+
+
+def test_no_key_decides_a_local_path(llm, s3, oracle, adapters, cache, tmp_path):
+    url = s3.upload(adapters[0].path, "keys/checkpoint-1")
+    for folder in "keys", "keys/checkpoint-1", "keys/checkpoint-1/additional_chat_templates":
+        for key in "", "../x", "../../../../x.jinja", f"../{CONFIG}", f"{tmp_path}/x.jinja":
+            s3.put(f"{folder}/{key}", b"")
+    oracle.check(answer(llm, url.removesuffix("/checkpoint-1")), adapters[:1])
+    assert files_in(tmp_path) == files_in(cache) == [CONFIG, WEIGHTS]
+    s3.put("keys/checkpoint-1/additional_chat_templates/..\\x.jinja", b"{{ 1 }}")
+    with pytest.raises(ValueError, match="not a plain file name"):
+        answer(llm, url)
+    assert len(s3.downloads) == 2
+
+
+def test_layouts_mean_what_they_do_on_disk(llm, s3, oracle, adapters, tmp_path):
+    tokenizer, run = byte_level_tokenizer(), tmp_path / "run"
+    tokenizer.chat_template = {"default": "{{ 1 }}", "tool_use": "{{ 2 }}"}
+    tokenizer.save_pretrained(run)
+    inner = Path(copy_adapter(adapters[0], run / "checkpoint-5/sql").path)
+    shutil.copy(inner / CONFIG, run)
+    shutil.copy(inner / WEIGHTS, inner / "best[1].safetensors")
+    url = s3.upload(run, "layouts")
+    for end in "", CONFIG, "best[1].safetensors":
+        end = end and f"/checkpoint-5/sql/{end}"
+        oracle.check(answer(llm, url + end), adapters[:1])
+        there, here = (llm.get_tokenizer(LoRARequest("a", 1, f"{p}{end}")) for p in (url, run))
+        assert there is here
+        assert (there.chat_template == tokenizer.chat_template) == (not end)
+
+
+def test_what_the_store_lacks_is_named(llm, s3, model, adapters, cache, monkeypatch):
+    url = s3.upload(adapters[0].path, "lacks/a")
+    s3.upload(adapters[0].path, "lacks/b")
+    s3.put(f"half/{CONFIG}", b"{}")
+    s3.put("hub/snapshots/1/x", b"")
+    bucket = f"s3://{s3.bucket}"
+    for path, cause in (
+        ("s3://no-such-bucket", "not found in that store"),
+        ("s3://no-such-bucket/a", "not found in that store"),
+        (f"{url}/typo.safetensors", "not found in that store"),
+        (f"{bucket}/half", f"{WEIGHTS} was not found; the folder holds '{CONFIG}'"),
+        (s3.upload(model, "merged"), "full or merged model"),
+    ):
+        with pytest.raises(LoRAAdapterNotFoundError, match=cause):
+            answer(llm, path)
+    with pytest.raises(ValueError, match="2 adapters: 'a', 'b'"):
+        answer(llm, f"{bucket}/lacks")
+    with pytest.raises(ValueError, match="address of one snapshot"):
+        answer(llm, f"{bucket}/hub")
+    monkeypatch.setattr(remote, "_MOST_SEARCHED", 1)
+    with pytest.raises(ValueError, match="2 folders, too many to search"):
+        answer(llm, f"{bucket}/lacks")
+    assert not s3.downloads and not cache.exists()
+
+
+def test_refusals_come_before_the_large_download(make_llm, s3, adapters, tmp_path):
+    llm, run = make_llm(max_cpu_lora_bytes=10**5), tmp_path / "run"
+    copy_adapter(adapters[0], run)
+    edit_json(run / CONFIG, peft_type="IA3")
+    ia3, large = s3.upload(run, "ia3"), s3.upload(adapters[0].path, "large")
+    s3.put(f"large/{WEIGHTS}", bytes(3 * 10**6))
+    for path, cause in (large, "3000000 bytes.*max_cpu_lora_bytes"), (ia3, "IA3"):
+        with pytest.raises(ValueError, match=cause):
+            answer(llm, path)
+    assert s3.downloads == [f"ia3/{CONFIG}"]
+
+
+def test_addresses_that_are_not_read(llm, s3, monkeypatch):
+    def not_installed(url):
+        raise ImportError("Install s3fs to access S3")
+
+    own = s3.env["AWS_ENDPOINT_URL"]
+    for path, cause in (
+        ("simplecache::memory://a", "chained"),
+        (f"{own}/{s3.bucket}/a", "web address"),
+        ("memory://me:secret@a/b", "no password"),
+        ("nonesuch://a/b", "Protocol not known"),
+    ):
+        with pytest.raises(ValueError, match=cause):
+            answer(llm, path)
+    monkeypatch.setattr(fsspec.core, "url_to_fs", not_installed)
+    with pytest.raises(ValueError, match=r"pip install 'vllm-lora\[s3\]'"):
+        answer(llm, f"s3://{s3.bucket}/a")
+
+
+def test_other_stores(llm, memory, oracle, adapters, tmp_path):
+    oracle.check(answer(llm, memory(adapters[0].path)), adapters[:1])
+    links = tmp_path / "links"
+    links.mkdir()
+    for name in CONFIG, WEIGHTS, "gone.txt":
+        (links / name).symlink_to(Path(adapters[1].path, name))
+    oracle.check(answer(llm, f"file://{links}"), adapters[1:2])
+
+
+def test_a_store_without_versions_is_never_trusted(llm, memory, adapters, cache, monkeypatch):
+    url, ls = memory(adapters[0].path), MemoryFileSystem.ls
+
+    def bare(*arguments, **options):
+        entries = ls(*arguments, **options)
+        return [{key: e[key] for key in ("name", "size", "type")} | {"atime": 1} for e in entries]
+
+    with monkeypatch.context() as patch:
+        patch.setattr(MemoryFileSystem, "ls", bare)
+        for load_inplace in False, False, True:
+            answer(llm, url, load_inplace=load_inplace)
+    assert files_in(cache).count(WEIGHTS) == 2
+
+
+def test_a_base_model_is_mirrored(s3, model, oracle, cache):
+    url = s3.upload(model, "base")
+    for stray in "pytorch_model.bin", "original/params.json":
+        s3.put(f"base/{stray}", b"large")
+    copy = mirror.download_model(url, str(cache))
+    assert mirror.download_model(url, str(cache)) == copy
+    assert sorted(s3.downloads) == [f"base/{name}" for name in sorted(os.listdir(model))]
+    oracle.check(LLM(str(copy), device="cpu").generate("hello", greedy(4)), [None])
+    with pytest.raises(ValueError, match=r"Cannot load model 's3://.*config\.json was not found"):
+        mirror.download_model(f"{url}/original", str(cache))
