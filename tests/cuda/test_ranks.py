@@ -5,7 +5,7 @@ import torch
 
 from tests.cuda.interpreter import CUDA, HAS_GPU
 from tests.features import save_group, whole_batch
-from tests.support import Oracle, greedy
+from tests.support import Oracle, greedy, save_adapter
 from vllm_lora import LLM
 
 pytestmark = [
@@ -29,3 +29,9 @@ def test_two_ranks_match_peft_in_graphs_and_outside_them(tmp_path):
     for name in "head alone", "more tokens, lora":  # Only the second leaves the graphs.
         prompts, chosen = whole_batch("untied", plain, {name: features[name]}, 1)
         Oracle(model).check(llm.generate(prompts, greedy(2), lora_request=chosen), chosen)
+    # Rank 0 holds all these rows, so its shard takes more of the pool's pages than the other.
+    rows = {"up_proj": list(range(50))}
+    uneven = save_adapter(
+        model, tmp_path / "uneven", target_modules=["q_proj"], trainable_token_indices=rows
+    )
+    Oracle(model).check(llm.generate([[5, 6]], greedy(1), lora_request=uneven), [uneven])

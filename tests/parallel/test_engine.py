@@ -1,5 +1,6 @@
 """The engine's features, and the life of an adapter, over several ranks."""
 
+import enum
 import random
 import shutil
 import threading
@@ -68,6 +69,25 @@ def test_beams(two, adapters, oracle):
     params = BeamSearchParams(beam_width=3, max_tokens=6)
     outputs = two().beam_search(prompts, params, lora_request=chosen)
     check_beams(oracle, outputs, prompts, chosen, params)
+
+
+def test_parameters_of_the_programs_own_types(two, llm):
+    """A rank cannot import these, nor any that a script or a notebook defines."""
+
+    class Word(enum.StrEnum):
+        END = "zzz"
+
+    class Params(SamplingParams):
+        pass
+
+    class Search(BeamSearchParams):
+        pass
+
+    params = Params(temperature=0, max_tokens=3, stop=[Word.END], bad_words=[Word.END])
+    split = two()
+    assert tokens_of(split.generate("a", params)) == tokens_of(llm.generate("a", params))
+    one, other = (each.beam_search(["a"], Search(2, 3))[0].sequences for each in (llm, split))
+    assert [beam.tokens for beam in one] == [beam.tokens for beam in other]
 
 
 def test_guesses(two, threads, llm):
@@ -172,6 +192,24 @@ def test_a_step_that_fails_in_a_rank_ends_the_engine(two, adapters, monkeypatch)
     for _ in range(2):
         with pytest.raises(EngineDeadError, match=r"Rank \d has failed \(IndexError"):
             llm.generate("a", greedy(3), lora_request=adapters[0])
+
+
+def test_a_forked_copy_sends_the_ranks_nothing(two, adapters, monkeypatch):
+    """Its shards would arrive under the tickets that the parent gives to other adapters."""
+    llm, sent = two(), []
+    monkeypatch.setattr(ShardSender, "_send", lambda _, arrival: sent.append(arrival))
+    with monkeypatch.context() as child:
+        child.setattr(llm.llm_engine._worker._ranks, "_owner", -1)
+        with pytest.raises(EngineDeadError, match="after a fork"):
+            llm.generate("a", greedy(1), lora_request=adapters[0])
+    assert not sent
+
+
+def test_a_closed_engine_says_so(two, adapters):
+    llm = two()
+    llm.llm_engine.close()
+    with pytest.raises(EngineDeadError, match="shut down"):
+        llm.generate("a", greedy(1), lora_request=adapters[0])
 
 
 def test_a_ranks_refusal_is_the_usual_error(two):

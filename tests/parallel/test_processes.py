@@ -3,6 +3,7 @@
 import asyncio
 import os
 import signal
+import socket
 import subprocess
 import sys
 import textwrap
@@ -15,6 +16,7 @@ from tests.features import save_group, whole_batch
 from tests.support import ROOT, Oracle, greedy, tokens_of
 from vllm_lora import LLM, AsyncEngineArgs, AsyncLLMEngine
 from vllm_lora.exceptions import EngineDeadError
+from vllm_lora.parallel.channel import Channel
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -43,6 +45,7 @@ def test_two_ranks_match_peft_in_a_mixed_batch_and_end_with_the_llm(tmp_path):
     Oracle(model).check(llm.generate(prompts, greedy(4), lora_request=chosen), chosen)
     ranks, folder = ranks_of(), llm.llm_engine._worker._ranks._folder
     addresses = {link.laddr.ip for rank in ranks for link in rank.net_connections("inet")}
+    assert addresses  # Or the next line would show nothing.
     assert len(ranks) == 2 and addresses <= {"127.0.0.1", "::1"} and os.path.isdir(folder)
     del llm
     assert not any(rank.is_running() for rank in ranks) and not os.path.exists(folder)
@@ -58,6 +61,19 @@ def test_a_rank_that_dies_in_a_step_is_an_error(make_llm, adapters):
         with pytest.raises(EngineDeadError, match="Rank 1 has died of signal 9"):
             llm.generate(["a", "b"], greedy(5), lora_request=adapters[:2])
     assert not first.is_running()
+
+
+def test_writing_to_a_dead_rank_raises_no_signal():
+    """Many scripts restore SIGPIPE's default, which would end them without a word."""
+    signals, (ours, theirs) = [], socket.socketpair()
+    theirs.close()
+    before = signal.signal(signal.SIGPIPE, lambda number, _: signals.append(number))
+    try:
+        with ours, pytest.raises(OSError):
+            Channel(ours).send("a shard")
+    finally:
+        signal.signal(signal.SIGPIPE, before)
+    assert not signals
 
 
 def test_an_idle_async_engine_notices_a_dead_rank(model):

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 _LENGTH = struct.Struct("<Q")
+_NO_SIGPIPE = getattr(socket, "MSG_NOSIGNAL", 0)  # A program may have made that signal fatal.
 
 
 class Channel:
@@ -27,8 +28,8 @@ class Channel:
         return pickle.loads(self.receive_bytes().data)
 
     def send_bytes(self, content: bytes | memoryview) -> None:
-        self._end.sendall(_LENGTH.pack(len(content)))
-        self._end.sendall(content)
+        self._end.sendall(_LENGTH.pack(len(content)), _NO_SIGPIPE)
+        self._end.sendall(content, _NO_SIGPIPE)
 
     def receive_bytes(self) -> np.ndarray:
         [length] = _LENGTH.unpack(self._read(_LENGTH.size).data)

@@ -1,16 +1,23 @@
 """What the engine and its ranks tell each other."""
 
+import dataclasses
 import pickle
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from vllm_lora.config import EngineConfig
 from vllm_lora.models.info import ModelInfo
 from vllm_lora.platforms.interface import Worker
 from vllm_lora.request import Adapter, SamplingRules
 from vllm_lora.runtime.adapters import AdapterSource
+from vllm_lora.sampling_params import BeamSearchParams, SamplingParams
 from vllm_lora.step import SequenceStep, Step
+
+T = TypeVar("T", SamplingParams, BeamSearchParams)
+
+# No worker reads these, and they may hold objects of any type.
+_ENGINES_OWN = {"stop", "bad_words", "extra_args", "skip_clone", "stream_interval"}
 
 
 class Seat(NamedTuple):
@@ -77,7 +84,7 @@ class StepEncoder:
         for s in step.sequences:
             is_known = s.sequence_id in self._known
             kept = s.start if is_known and not s.rules.beam_search else 0
-            rules = None if is_known else _without_extras(s.rules)
+            rules = None if is_known else _plain(s.rules)
             fields = s.start, s.stop, s.block_table, s.adapter, s.lora_scale
             rest = s.seed, s.scored_positions, s.num_guessed
             rows.append((s.sequence_id, kept, s.token_ids[kept:], fields, rules, rest))
@@ -101,8 +108,15 @@ class StepDecoder:
         return Step(sequences, copies)
 
 
-def _without_extras(rules: SamplingRules) -> SamplingRules:
-    """They have no effect, and may hold what cannot be pickled."""
-    if not rules.params.extra_args:
-        return rules
-    return replace(rules, params=replace(rules.params, extra_args=None))
+def _plain(rules: SamplingRules) -> SamplingRules:
+    """A rank cannot import the program's own classes, such as a subclass or an enum of words."""
+    search = rules.beam_search and _copy_as(BeamSearchParams, rules.beam_search)
+    return replace(rules, params=_copy_as(SamplingParams, rules.params), beam_search=search)
+
+
+def _copy_as(kind: type[T], given: T) -> T:
+    copy = object.__new__(kind)  # It has been checked, which is slow for a long list of tokens.
+    for name in (field.name for field in dataclasses.fields(kind)):
+        if name not in _ENGINES_OWN:  # Those keep the class's defaults.
+            setattr(copy, name, getattr(given, name))
+    return copy

@@ -32,6 +32,11 @@ class RankProcesses:
         self._folder, self._owner = "", os.getpid()
         self._cause_of_end: str | None = None
 
+    @property
+    def is_open(self) -> bool:
+        """If not, the channels must be left alone: a forked copy shares them with its parent."""
+        return os.getpid() == self._owner and not self._cause_of_end
+
     def start(self, count: int, num_threads: int) -> str:
         """Returns the file in which the ranks can meet."""
         self._folder = tempfile.mkdtemp(prefix="vllm-lora-ranks-")
@@ -87,7 +92,7 @@ class RankProcesses:
 
     def end(self, cause: str) -> None:
         """Ranks hold nothing that needs saving, and one may be stuck in a sum: they are killed."""
-        if self._cause_of_end or os.getpid() != self._owner:
+        if not self.is_open:
             return
         self._cause_of_end, self._unanswered = cause, {}
         for process in self._processes:

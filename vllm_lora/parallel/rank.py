@@ -43,8 +43,7 @@ def _carry_out(order: Order, decoder: StepDecoder, worker: Worker, inbox: ShardI
         inbox.unpin(digest)
     ready = []
     for arrival in order.arrivals:
-        inbox.claim(arrival)
-        if worker.prepare(arrival.adapter):
+        if worker.prepare(inbox.claim(arrival)):
             ready.append(arrival.adapter.digest)
     result = worker.execute(decoder.decode(order.step))
     result.ready_adapters += ready

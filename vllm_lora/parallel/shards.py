@@ -99,11 +99,13 @@ class ShardInbox:
         while True:
             self._receive_one(channel)
 
-    def claim(self, arrival: Arrival) -> None:
-        """All of it has been sent by now, so the wait is short."""
+    def claim(self, arrival: Arrival) -> Adapter:
+        """All of it has been sent by now, so the wait is short. The result has this shard's size,
+        where the engine counts the largest."""
         with self._news:
             self._news.wait_for(lambda: arrival.ticket in self._received)
-            self._claimed[arrival.adapter.digest] = self._received.pop(arrival.ticket)
+            shard = self._claimed[arrival.adapter.digest] = self._received.pop(arrival.ticket)
+        return replace(arrival.adapter, num_bytes=shard.data.nbytes)
 
     def refuse_larger_than(self, num_bytes: int, setting: str) -> None:
         self.setting = setting

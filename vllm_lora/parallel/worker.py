@@ -68,14 +68,17 @@ class ParallelWorker:
 
     def prepare(self, adapter: Adapter) -> bool:
         assert self._shards is not None
-        return self._shards.prepare(adapter)
+        return self._ranks.is_open and self._shards.prepare(adapter)  # If not, the step raises.
 
     def evict(self, digest: str) -> None:
         assert self._shards is not None
-        self._shards.evict(digest)
+        if self._ranks.is_open:
+            self._shards.evict(digest)
 
     def execute(self, step: Step) -> StepResult:
         ranks, shards, result = self._ranks, self._shards, StepResult()
+        if not ranks.is_open:
+            ranks.check_health()
         if shards and not step.sequences:
             shards.wait_briefly()
         try:
