@@ -30,6 +30,9 @@ class CudaPlatform:
     _needs_triton = True
     _num_ranks: int | None = None
 
+    def resources(self, config: EngineConfig) -> dict[str, float]:
+        return {"GPU": config.tensor_parallel_size}
+
     def check_config(self, config: EngineConfig) -> None:
         if config.gpu.memory_utilization is not None:
             checks.positive("gpu_memory_utilization", config.gpu.memory_utilization, 1)

@@ -4,6 +4,7 @@ import logging
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from vllm_lora import checks
 from vllm_lora.config import EngineConfig
 from vllm_lora.platforms import Worker
 from vllm_lora_neuron import sdk
@@ -23,6 +24,10 @@ class NeuronPlatform:
     accepts = "tensor_parallel_size", "speculative", "neuron_overrides"
     _is_named = False  # By the user, rather than chosen by device="auto".
     _loader: "Loader | None" = None
+
+    def resources(self, config: EngineConfig) -> dict[str, float]:
+        cores = config.neuron_overrides.get("tp_degree") or config.tensor_parallel_size
+        return {"neuron_cores": checks.integer("tp_degree", cores, 1)}
 
     def check_config(self, config: EngineConfig) -> None:
         self._settings = read_settings(config, sdk.choose_framework())

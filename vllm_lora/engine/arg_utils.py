@@ -40,7 +40,7 @@ class EngineArgs(InertArgs, RefusedArgs, SpeculativeArgs):
     model: str = option("", "A folder or a Hugging Face Hub id.")
     _: KW_ONLY
     revision: str | None = option(None, "The model's branch, tag or commit on the Hub.")
-    download_dir: str | None = option(None, "Where Hub files are cached.")
+    download_dir: str | None = option(None, "Where downloaded files are cached.")
     hf_token: str | bool | None = option(
         None, "A Hub token (default: the saved login).", repr=False
     )

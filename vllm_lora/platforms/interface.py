@@ -69,6 +69,14 @@ class HealthChecker(Protocol):
         """Raise `EngineDeadError` if it has."""
 
 
+@runtime_checkable
+class ResourceUser(Protocol):
+    """What a platform also offers if an engine needs more of a Ray cluster than CPUs."""
+
+    def resources(self, config: EngineConfig) -> dict[str, float]:
+        """By Ray's names, such as "GPU". Called first, on a machine that may lack the device."""
+
+
 class Platform(Protocol):
     """The engine calls these in order, the first two before anything is downloaded.
 

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Collection, Iterator
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from importlib.metadata import EntryPoint, entry_points
 from typing import NamedTuple
@@ -9,7 +10,7 @@ from typing import NamedTuple
 from vllm_lora import checks
 from vllm_lora.config import EngineConfig
 from vllm_lora.exceptions import VLLMValidationError
-from vllm_lora.platforms.interface import Platform
+from vllm_lora.platforms.interface import Platform, ResourceUser
 
 logger = logging.getLogger(__name__)
 
@@ -43,18 +44,33 @@ def select_platform(config: EngineConfig) -> tuple[Platform, EngineConfig]:
     if name == "auto":
         name = next((name for name, problem in survey() if problem is None), "cpu")
         logger.info("device='auto' chose %s.", name)
-    entry = _entries().get(name)
-    if entry is None:
-        raise _absent(name, "no platform has that name")
-    try:
-        platform: Platform = entry.load()()
-    except Exception as error:
-        raise _absent(name, _load_failure(entry, error)) from error
+    platform = _load(name)
     config = _narrowed(config, name, getattr(platform, "accepts", ()))
     platform.check_config(config)
     if problem := platform.why_unavailable():
         raise _absent(name, problem)
     return platform, config
+
+
+def resources_by_platform(config: EngineConfig) -> dict[str, dict[str, float]]:
+    """What an engine needs of a cluster beside CPUs: on the platform that `config.device` names, or
+    for "auto" on each that loads, in order."""
+    found = {}
+    for name in _entries() if config.device == "auto" else [config.device]:
+        with suppress(VLLMValidationError) if config.device == "auto" else nullcontext():
+            platform = _load(name)
+            found[name] = platform.resources(config) if isinstance(platform, ResourceUser) else {}
+    return found
+
+
+def _load(name: str) -> Platform:
+    entry = _entries().get(name)
+    if entry is None:
+        raise _absent(name, "no platform has that name")
+    try:
+        return entry.load()()
+    except Exception as error:
+        raise _absent(name, _load_failure(entry, error)) from error
 
 
 def _narrowed(config: EngineConfig, device: str, accepts: Collection[str]) -> EngineConfig:

@@ -1,0 +1,94 @@
+"""One Ray Data actor beside `LLM.generate`, on the distinct workload several times over."""
+
+import argparse
+import os
+import random
+import statistics
+import sys
+import tempfile
+import time
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from benchmarks.contenders import Engine, Remote
+from benchmarks.local_ray import local_ray
+from benchmarks.report import print_table, processor
+from benchmarks.workloads import (
+    MODEL,
+    OUTPUT_TOKENS,
+    SETTINGS,
+    Job,
+    fresh_job,
+    tokens_per_second,
+    write_adapters,
+)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.ray_data", description=__doc__)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--repeats", type=int, default=8, help="A job has 32 rows for each.")
+    arguments = parser.parse_args()
+
+    from transformers import AutoConfig  # Each contender's process imports this module again.
+
+    config, rng, speeds = AutoConfig.from_pretrained(MODEL), random.Random(0), []
+    with tempfile.TemporaryDirectory() as scratch:
+        folders = write_adapters(config, Path(scratch))
+        offline = Remote(Engine, folders, SETTINGS)
+        offline.call("generate", fresh_job("distinct", config.vocab_size, rng))
+        for _ in range(arguments.rounds):
+            job = _job(config.vocab_size, rng, arguments.repeats)
+            alone = tokens_per_second(job, *offline.call("generate", job))
+            with local_ray() as ray:  # Ended each time, so that it takes nothing from the other.
+                outputs, *seconds = _on_ray(ray, job, folders)
+            speeds.append([alone, *(tokens_per_second(job, outputs, s) for s in seconds)])
+            print(speeds[-1], file=sys.stderr)
+
+    print(f"{processor()}, {os.cpu_count()} cores; Ray {version('ray')}; {len(job.prompts)} rows\n")
+    rows = []
+    for column, name in enumerate(["`LLM.generate`", "One actor", "One actor, with its start"]):
+        ratios = [found[column] / found[0] for found in speeds]
+        speed = statistics.median(found[column] for found in speeds)
+        spread = f"{min(ratios):.0%}, {max(ratios):.0%}"
+        rows.append([name, f"{speed:.0f}", f"{statistics.median(ratios):.0%}", spread])
+    print_table(["", "Tokens/s", "Of `LLM.generate`", "Lowest and highest"], rows)
+    return 0
+
+
+def _job(vocab_size: int, rng: random.Random, repeats: int) -> Job:
+    parts = [fresh_job("distinct", vocab_size, rng) for _ in range(repeats)]
+    prompts = [prompt for part in parts for prompt in part.prompts]
+    return Job(prompts, parts[0].adapters * repeats, OUTPUT_TOKENS)
+
+
+def _on_ray(ray: Any, job: Job, folders: list[str]) -> tuple[list[list[int]], float, float]:
+    """The outputs, and the seconds until the last is back: from the moment that the actor took up
+    its first row, and from the start of the job."""
+    from vllm_lora.ray_data import build_processor, vLLMEngineProcessorConfig
+
+    config = vLLMEngineProcessorConfig(
+        model_source=MODEL,
+        engine_kwargs=SETTINGS | {"enable_lora": True},
+        chat_template_stage=False,
+        tokenize_stage=False,
+    )
+    params = {"temperature": 0, "max_tokens": job.output_tokens, "ignore_eos": True}
+    answer = build_processor(config, lambda _: {"sampling_params": params})
+    dataset = ray.data.from_items(
+        [
+            {"tokenized_prompt": prompt, "model": folders[adapter]}
+            for prompt, adapter in zip(job.prompts, job.adapters, strict=True)
+        ]
+    )
+    began = time.time()
+    rows = answer(dataset).take_all()
+    ended = time.time()
+    first = min(row["metrics"]["finished_time"] - row["time_taken_llm"] for row in rows)
+    return [row["generated_tokens"] for row in rows], ended - first, ended - began
+
+
+if __name__ == "__main__":
+    os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
+    sys.exit(main())

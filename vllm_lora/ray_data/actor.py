@@ -1,0 +1,112 @@
+"""One engine, which Ray hands several batches at a time."""
+
+import asyncio
+import dataclasses
+import itertools
+import logging
+import math
+import pickle
+import time
+import uuid
+from collections.abc import AsyncIterator, Mapping
+from contextlib import AbstractAsyncContextManager, nullcontext
+from typing import Any
+
+from vllm_lora import mirror
+from vllm_lora.engine.async_llm_engine import AsyncLLMEngine
+from vllm_lora.exceptions import EngineDeadError
+from vllm_lora.lora.request import LoRARequest
+from vllm_lora.ray_data import rows
+from vllm_lora.ray_data.plan import Plan
+from vllm_lora.ray_data.rows import Row
+from vllm_lora.request import Adapter, Request
+from vllm_lora.sampling_params import RequestOutputKind, SamplingParams
+
+logger = logging.getLogger(__name__)
+
+# Rows travel pickled in this one column, because Arrow would change their values: it gives all
+# dicts the same keys, and has no type for a column that mixes kinds.
+PACKED_COLUMN = "__row"
+_PENDING_PER_SLOT = 1.1
+
+
+class LoraEngineActor:
+    def __init__(self, plan: Plan, device: str, num_threads: int) -> None:
+        import torch
+
+        torch.set_num_threads(num_threads)
+        arguments = dataclasses.replace(plan.engine_args, device=device)
+        if mirror.is_remote(arguments.model):
+            arguments.model = str(mirror.download_model(arguments.model, arguments.download_dir))
+        self._plan, self._engine = plan, AsyncLLMEngine.from_engine_args(arguments)
+        limit = plan.max_pending_requests
+        if limit is None:
+            limit = math.ceil(_PENDING_PER_SLOT * self._engine.llm_engine.capacity.max_num_seqs)
+        self._turn: AbstractAsyncContextManager[Any]
+        self._turn = asyncio.Semaphore(limit) if limit > 0 else nullcontext()
+        self._request_ids = itertools.count()
+        self._adapter_ids: dict[str, int] = {}
+
+    async def __call__(self, batch: Mapping[str, Any]) -> AsyncIterator[dict[str, list[bytes]]]:
+        import cloudpickle
+
+        shared = {"batch_uuid": uuid.uuid4().hex}
+        packed = batch.get(PACKED_COLUMN, ())
+        tasks = [asyncio.create_task(self._finish(pickle.loads(row))) for row in packed]
+        try:
+            finished = await asyncio.gather(*tasks)
+        finally:
+            for task in tasks:
+                task.cancel()
+        yield {PACKED_COLUMN: [cloudpickle.dumps(row | shared) for row in finished]}
+
+    async def _finish(self, row: Row) -> Row:
+        if rows.has_failed(row):  # In an earlier processor.
+            return row
+        try:
+            async with self._turn:
+                return await self._answer(row)
+        except Exception as error:
+            if isinstance(error, EngineDeadError) or not self._plan.continues_on_error:
+                raise
+            await self._engine.check_health()
+            logger.warning("A row failed: %r", error)
+            return rows.failed(row, error)
+
+    async def _answer(self, row: Row) -> Row:
+        helpers, began = self._engine.helpers, time.perf_counter()
+        request_id, params = next(self._request_ids), rows.params_of(row)
+        lora_request = adapter = None
+        if named := rows.adapter_of(row, self._plan):
+            name, path = named
+            lora_id = self._adapter_ids.setdefault(name, len(self._adapter_ids) + 1)
+            lora_request = LoRARequest(name, lora_id, path)
+            adapter, _ = await helpers.resolve(lora_request)
+        request = await helpers.run(
+            self._check, str(request_id), row, params, lora_request, adapter
+        )
+        async with self._engine.running([request]) as stream:
+            [output] = [output async for output in stream]
+        sample = output.outputs[0]
+        text = sample.text
+        if self._plan.detokenizes:
+            tokenizer = self._engine.admission.prompts_for(adapter).tokenizer
+            text = tokenizer.decode(sample.token_ids, skip_special_tokens=True)
+        return rows.answered(row, output, text) | {
+            "request_id": request_id,
+            "time_taken_llm": time.perf_counter() - began,
+            "params": str(params),
+        }
+
+    def _check(
+        self,
+        request_id: str,
+        row: Row,
+        params: SamplingParams,
+        lora_request: LoRARequest | None,
+        adapter: Adapter | None,
+    ) -> Request:
+        admission = self._engine.admission
+        prompt, options = rows.prompt_of(row, self._plan, admission.prompts_for(adapter))
+        params = dataclasses.replace(params, output_kind=RequestOutputKind.FINAL_ONLY)
+        return admission.check(request_id, prompt, params, None, lora_request, adapter, options, 0)

@@ -1,0 +1,91 @@
+"""Which device the engines run on, and what each reserves of the cluster."""
+
+import math
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from vllm_lora.config import EngineConfig
+from vllm_lora.platforms.registry import resources_by_platform
+from vllm_lora.ray_data.config import vLLMEngineProcessorConfig
+
+Resources = Mapping[str, float]
+
+# A node of up to so many cores cannot idle one. Its engines compute on all, and reserve only this
+# part of those that tasks leave, so that other actors fit as well.
+_SMALL_NODE, _SMALL_NODE_PART = 8, 0.25
+_RAY_PRECISION = 10_000
+
+
+class Placement(NamedTuple):
+    device: str
+    fewest: int
+    most: int
+    num_cpus: float
+    num_threads: int
+    resources: dict[str, float]  # Other than CPUs, under Ray's names.
+
+
+def place(
+    config: vLLMEngineProcessorConfig,
+    engine: EngineConfig,
+    nodes: Sequence[Resources],
+    task_cpus: float = 1,
+) -> Placement:
+    """`task_cpus` stay free on every node: without them no row is read, and the job hangs."""
+    asked = _asked(config, engine.tensor_parallel_size)
+    asked_cpus = asked.pop("CPU", 0)
+    device, needs = _choose_device(config, engine, nodes, asked)
+    resources = {**needs, **asked}
+    hosts = [n for n in nodes if all(n.get(name, 0) >= count for name, count in resources.items())]
+
+    wanted = config.concurrency
+    fewest, most = wanted if isinstance(wanted, tuple) else (wanted, wanted)
+    if resources and isinstance(wanted, int):  # As in Ray, the rest start if room appears.
+        room = sum(min(n[name] // count for name, count in resources.items()) for n in hosts)
+        fewest = max(1, min(most, int(room)))
+
+    ranks = engine.tensor_parallel_size
+    cores = max((host.get("CPU", 0) for host in hosts), default=0)
+    if not cores or asked_cpus > cores:  # The node is one that an autoscaler has yet to start.
+        cpus = asked_cpus or (0 if hosts and needs else ranks)
+        return Placement(device, fewest, most, cpus, math.ceil(cpus or ranks), resources)
+    per_node = math.ceil(most / sum(host.get("CPU", 0) == cores for host in hosts))
+    cpus = threads = max(cores - task_cpus, 0) / per_node
+    if cores <= _SMALL_NODE:
+        cpus, threads = cpus * (1 if asked_cpus else _SMALL_NODE_PART), cores / per_node
+    if limit := asked_cpus or (ranks if needs else 0):
+        cpus, threads = min(cpus, limit), math.ceil(limit)
+    # Ray takes fractions below one only.
+    cpus = math.floor(cpus) or math.floor(cpus * _RAY_PRECISION) / _RAY_PRECISION
+    return Placement(device, fewest, most, cpus, max(int(threads), 1), resources)
+
+
+def _asked(config: vLLMEngineProcessorConfig, num_ranks: int) -> dict[str, float]:
+    """The sum of the user's bundles: an engine's ranks are processes of its one actor."""
+    group = config.placement_group_config or {"bundle_per_worker": config.resources_per_bundle}
+    total: Counter[str] = Counter()
+    for bundle in group.get("bundles") or [group["bundle_per_worker"] or {}] * num_ranks:
+        total.update(bundle)
+    return dict(+total)
+
+
+def _choose_device(
+    config: vLLMEngineProcessorConfig,
+    engine: EngineConfig,
+    nodes: Sequence[Resources],
+    asked: Resources,
+) -> tuple[str, Resources]:
+    """By what the cluster has: the driver's own machine may have no accelerator."""
+    platforms = resources_by_platform(engine)
+    if engine.device != "auto":
+        return engine.device, platforms[engine.device]
+    named = set(asked)
+    if config.accelerator_type:
+        named.add("neuron_cores" if "neuron" in config.accelerator_type.lower() else "GPU")
+    present = {name for node in nodes for name, count in node.items() if count}
+    for offered in named, present:
+        for device, needs in platforms.items():
+            if needs and needs.keys() <= offered:
+                return device, needs
+    return "cpu", {}
