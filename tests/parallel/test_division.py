@@ -1,6 +1,7 @@
 """A model divided between ranks gives PEFT's results, with every family and adapter feature."""
 
 import math
+import re
 import shutil
 from collections import Counter
 
@@ -8,7 +9,7 @@ import pytest
 
 from tests.families import FAMILIES, save_case
 from tests.features import GROUPS, save_group, whole_batch
-from tests.support import Oracle, greedy, random_prompts, tokens_of
+from tests.support import ROOT, Oracle, greedy, random_prompts, tokens_of
 from vllm_lora import LLM, register_model
 from vllm_lora.exceptions import VLLMValidationError
 from vllm_lora.models import Linear, registry
@@ -107,6 +108,16 @@ def test_heads_that_cannot_be_divided_are_refused_before_weights_or_processes(
     shutil.copy(f"{model}/config.json", tmp_path)
     with pytest.raises(VLLMValidationError, match=r"6 attention heads \(1, 2, 3, 6\), got 4"):
         serve(tmp_path, 4, skip_tokenizer_init=True)
+
+
+def test_the_example_of_adding_a_model(threads, tmp_path, monkeypatch):
+    monkeypatch.setattr(registry, "_registered", {})
+    page, names = (ROOT / "docs/adding-a-model.md").read_text(), {"__name__": "__main__"}
+    exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], names)
+    register_model("Starcoder2ForCausalLM", names["Starcoder2ForCausalLM"])
+    case = save_case("starcoder2", tmp_path)
+    check_case(case, serve(case.model))
+    assert threads.sums["all"] == (1 + 2 * 2) * threads.sums["first"] > 0
 
 
 class Centred(LlamaMLP):
