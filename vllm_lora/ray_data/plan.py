@@ -59,7 +59,7 @@ def _stage(given: bool | S, older_switch: bool, kind: type[S]) -> S | None:
 
 
 def _engine_args(config: vLLMEngineProcessorConfig, stages: list[StageConfig]) -> AsyncEngineArgs:
-    keywords = config.engine_kwargs | {"model": config.model_source}
+    keywords: dict[str, Any] = config.engine_kwargs | {"model": config.model_source}
     if (task := keywords.pop("task_type", "generate")) != "generate":
         checks.refuse(f"engine_kwargs['task_type']={task!r}", "Only 'generate' is served.")
     if stages:  # In Ray each has a tokenizer of its own. Here they use the engine's.
