@@ -27,8 +27,9 @@ from benchmarks.workloads import (
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.ray_data", description=__doc__)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=2)
     parser.add_argument("--repeats", type=int, default=8, help="A job has 32 rows for each.")
+    parser.add_argument("--blocks", type=int, default=8, help="Of the input dataset.")
     arguments = parser.parse_args()
 
     from transformers import AutoConfig  # Each contender's process imports this module again.
@@ -36,13 +37,13 @@ def main() -> int:
     config, rng, speeds = AutoConfig.from_pretrained(MODEL), random.Random(0), []
     with tempfile.TemporaryDirectory() as scratch:
         folders = write_adapters(config, Path(scratch))
-        offline = Remote(Engine, folders, SETTINGS)
-        offline.call("generate", fresh_job("distinct", config.vocab_size, rng))
+        warm_up = fresh_job("distinct", config.vocab_size, rng)._replace(output_tokens=2)
+        _on_a_new_llm(warm_up, folders)  # For the caches of files and compiled kernels.
         for _ in range(arguments.rounds):
             job = _job(config.vocab_size, rng, arguments.repeats)
-            alone = tokens_per_second(job, *offline.call("generate", job))
+            alone = tokens_per_second(job, *_on_a_new_llm(job, folders))
             with local_ray() as ray:  # Ended each time, so that it takes nothing from the other.
-                outputs, *seconds = _on_ray(ray, job, folders)
+                outputs, *seconds = _on_ray(ray, job, folders, arguments.blocks)
             speeds.append([alone, *(tokens_per_second(job, outputs, s) for s in seconds)])
             print(speeds[-1], file=sys.stderr)
 
@@ -63,7 +64,14 @@ def _job(vocab_size: int, rng: random.Random, repeats: int) -> Job:
     return Job(prompts, parts[0].adapters * repeats, OUTPUT_TOKENS)
 
 
-def _on_ray(ray: Any, job: Job, folders: list[str]) -> tuple[list[list[int]], float, float]:
+def _on_a_new_llm(job: Job, folders: list[str]) -> tuple[list[list[int]], float]:
+    """Like an actor, it reads the adapters while it is timed."""
+    return Remote(Engine, folders, SETTINGS).call("generate", job)
+
+
+def _on_ray(
+    ray: Any, job: Job, folders: list[str], num_blocks: int
+) -> tuple[list[list[int]], float, float]:
     """The outputs, and the seconds until the last is back: from the moment that the actor took up
     its first row, and from the start of the job."""
     from vllm_lora.ray_data import build_processor, vLLMEngineProcessorConfig
@@ -80,7 +88,8 @@ def _on_ray(ray: Any, job: Job, folders: list[str]) -> tuple[list[list[int]], fl
         [
             {"tokenized_prompt": prompt, "model": folders[adapter]}
             for prompt, adapter in zip(job.prompts, job.adapters, strict=True)
-        ]
+        ],
+        override_num_blocks=num_blocks,
     )
     began = time.time()
     rows = answer(dataset).take_all()

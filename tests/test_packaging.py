@@ -40,7 +40,8 @@ def test_an_installed_copy_runs_the_command(llm, model, adapters, tmp_path, sour
 def test_the_light_modules_import_no_heavy_library():
     program = (
         "import sys, vllm_lora.entrypoints.cli, vllm_lora.core.scheduler, vllm_lora.lora.request\n"
-        "print(*sorted(sys.modules.keys() & {'torch', 'transformers', 'numba', 'fastapi'}))"
+        "import vllm_lora.ray_data\n"
+        "print(*sorted(sys.modules.keys() & {'torch', 'transformers', 'numba', 'fastapi', 'ray'}))"
     )
     assert run("-c", program).strip() == ""
 

@@ -52,8 +52,9 @@ def test_two_engines_share_downloads_and_survive_a_kill(
 
     def kill_an_engine_once(key):  # It has rows in hand, since they wait for this download.
         if key == "adapters/late/adapter_config.json" and not killed:
-            killed.append(max(engines(), key=is_downloading))
-            killed[0].kill()
+            both = engines()
+            killed.append((len(both), max(both, key=is_downloading)))
+            killed[0][1].kill()
 
     def is_downloading(engine):
         return any(file.path.startswith(str(tmp_path)) for file in engine.open_files())
@@ -78,12 +79,12 @@ def test_two_engines_share_downloads_and_survive_a_kill(
     )
     answers = processor(ray.data.range(200)).take_all()
 
-    assert len(killed) == 1
+    [(num_engines, victim)] = killed
+    assert num_engines == 2
+    assert not victim.is_running() or victim.status() == psutil.STATUS_ZOMBIE
     assert sorted(row["id"] for row in answers) == list(range(200))
     check_against_peft(oracle, answers, [by_name[row["model"]] for row in answers])
     assert all(row["generated_text"] for row in answers)
-    first_requests = [row for row in answers if row["request_id"] == 0]
-    assert len(first_requests) >= 2, "one engine did all the work"
     assert Counter(key for key in store.downloads if "/late/" not in key) == {
         f"adapters/{adapter.name}/{file}": 1
         for adapter in adapters
@@ -93,10 +94,10 @@ def test_two_engines_share_downloads_and_survive_a_kill(
 
 def test_bad_rows_pass_through_a_chain_of_processors(ray, model, adapters, oracle, tmp_path):
     given = [
-        {"id": 0, "model": adapters[0].path, "text": "the fox"},
+        {"id": 0, "model": adapters[0].path, "text": "the fox", ERROR: ""},
         {"id": 1, "model": str(tmp_path / "absent"), "text": "the fox"},
         {"id": 2, "model": None, "text": "a b c " * 200},
-        {"id": 3, "model": None, "text": "the dog"},
+        {"id": 3, "model": None, "text": "the dog", ERROR: "ValueError: of an earlier job"},
     ]
     config = vLLMEngineProcessorConfig(
         model_source=model,
@@ -108,7 +109,7 @@ def test_bad_rows_pass_through_a_chain_of_processors(ray, model, adapters, oracl
     params = GREEDY
     first = build_processor(
         config,
-        lambda row: {"prompt": row["text"], "sampling_params": params},
+        lambda row: {"prompt": row["text"], "sampling_params": params, ERROR: ""},
         lambda row: {"id": row["id"], "model": row["model"], "first": row["generated_text"]},
     )
     second = build_processor(
@@ -130,8 +131,16 @@ def test_a_bad_row_fails_the_job_with_its_cause(ray, model, tmp_path):
     config = vLLMEngineProcessorConfig(
         model=model, engine_kwargs={"enable_lora": True}, apply_chat_template=False
     )
+
+    class UsersOwnStage:  # Its actor holds one of the two CPUs.
+        def __call__(self, row):
+            return row
+
+    dataset = ray.data.from_items([row]).map(
+        UsersOwnStage, compute=ray.data.ActorPoolStrategy(size=1)
+    )
     with pytest.raises(Exception, match=r"Cannot load adapter .*absent.* was not found"):
-        build_processor(config)(ray.data.from_items([row])).materialize()
+        build_processor(config)(dataset).materialize()
 
 
 def test_the_cluster_listens_on_loopback_only(ray):

@@ -117,7 +117,7 @@ def test_text_and_token_prompts(run, tokenizer, fields):
     text, ids = run([{"prompt": "the fox"}, {"tokenized_prompt": np.array([5, 6, 7])}], **fields)
     assert text["prompt_token_ids"] == tokenizer.encode("the fox")
     assert text["prompt_token_ids"][0] == BOS
-    assert ids["prompt_token_ids"] == [5, 6, 7]
+    assert (ids["prompt"], ids["prompt_token_ids"]) == ("", [5, 6, 7])
     assert "tokenized_prompt" not in ids
 
 

@@ -44,11 +44,11 @@ def test_bad_settings_are_refused_before_ray_starts(fields, cause, monkeypatch):
 @pytest.mark.parametrize(
     ("nodes", "fields", "expected"),
     [
-        ([{"CPU": 2}], {}, ("cpu", 1, 1, 0.25, 2, {})),
-        ([{"CPU": 2}], {"concurrency": 2}, ("cpu", 2, 2, 0.125, 1, {})),
-        ([{"CPU": 2}, *[{"CPU": 33}] * 2], {"concurrency": (1, 4)}, ("cpu", 1, 4, 16, 16, {})),
+        ([{"CPU": 2}], {}, ("cpu", 1, 1, 0, 2, {})),
+        ([{"CPU": 2}], {"concurrency": 2}, ("cpu", 2, 2, 0, 1, {})),
+        ([{"CPU": 2}, *[{"CPU": 33}] * 2], {"concurrency": (1, 4)}, ("cpu", 1, 4, 12, 16, {})),
         ([{"CPU": 32}], {"resources_per_bundle": {"CPU": 3}, "ranks": 2}, ("cpu", 1, 1, 6, 6, {})),
-        ([GPUS], {"engine_kwargs": {"device": "cpu"}}, ("cpu", 1, 1, 31, 31, {})),
+        ([GPUS], {"engine_kwargs": {"device": "cpu"}}, ("cpu", 1, 1, 23, 31, {})),
         ([{"CPU": 64}, GPUS], {"concurrency": 3, "ranks": 2}, ("cuda", 2, 3, 2, 2, {"GPU": 2})),
         ([{"CPU": 2}], {"accelerator_type": "L4"}, ("cuda", 1, 1, 1, 1, {"GPU": 1})),
         (
@@ -78,3 +78,10 @@ def test_tasks_always_have_room():
         assert placement.num_cpus * engines <= cores - task_cpus
         assert placement.num_cpus < 1 or placement.num_cpus == int(placement.num_cpus)
         assert 1 <= placement.num_threads <= cores
+
+
+def test_a_need_that_no_node_meets_is_named(caplog):
+    placed([GPUS], engine_kwargs={"device": "cuda"})
+    assert not caplog.records
+    placed([{"CPU": 2}], engine_kwargs={"device": "cuda"})
+    assert "No node has what an engine needs, {'GPU': 1" in caplog.text

@@ -13,7 +13,6 @@ from contextlib import AbstractAsyncContextManager, nullcontext
 from typing import Any
 
 from vllm_lora import mirror
-from vllm_lora.engine.async_llm_engine import AsyncLLMEngine
 from vllm_lora.exceptions import EngineDeadError
 from vllm_lora.lora.request import LoRARequest
 from vllm_lora.ray_data import rows
@@ -32,7 +31,10 @@ _PENDING_PER_SLOT = 1.1
 
 class LoraEngineActor:
     def __init__(self, plan: Plan, device: str, num_threads: int) -> None:
+        # Here, because each of Ray's map workers imports this module too.
         import torch
+
+        from vllm_lora.engine.async_llm_engine import AsyncLLMEngine
 
         torch.set_num_threads(num_threads)
         arguments = dataclasses.replace(plan.engine_args, device=device)
@@ -109,4 +111,7 @@ class LoraEngineActor:
         admission = self._engine.admission
         prompt, options = rows.prompt_of(row, self._plan, admission.prompts_for(adapter))
         params = dataclasses.replace(params, output_kind=RequestOutputKind.FINAL_ONLY)
+        has_logprobs = (params.logprobs, params.prompt_logprobs) != (None, None)
+        if self._plan.detokenizes and not (params.stop or has_logprobs):
+            params.detokenize = False  # The engine's text, made token by token, would go unused.
         return admission.check(request_id, prompt, params, None, lora_request, adapter, options, 0)

@@ -1,5 +1,6 @@
 """Which device the engines run on, and what each reserves of the cluster."""
 
+import logging
 import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -9,11 +10,13 @@ from vllm_lora.config import EngineConfig
 from vllm_lora.platforms.registry import resources_by_platform
 from vllm_lora.ray_data.config import vLLMEngineProcessorConfig
 
+logger = logging.getLogger(__name__)
+
 Resources = Mapping[str, float]
 
-# A node of up to so many cores cannot idle one. Its engines compute on all, and reserve only this
-# part of those that tasks leave, so that other actors fit as well.
-_SMALL_NODE, _SMALL_NODE_PART = 8, 0.25
+# A node of up to so many cores cannot idle one. Its engines compute on all and reserve none, or a
+# user's own actor would take the last CPU. On a larger node they reserve this part.
+_SMALL_NODE, _RESERVED_PART = 8, 0.75
 _RAY_PRECISION = 10_000
 
 
@@ -49,11 +52,19 @@ def place(
     cores = max((host.get("CPU", 0) for host in hosts), default=0)
     if not cores or asked_cpus > cores:  # The node is one that an autoscaler has yet to start.
         cpus = asked_cpus or (0 if hosts and needs else ranks)
+        if cpus:
+            logger.warning(
+                "No node has what an engine needs, %s. The job waits until one joins; to run now, "
+                "ask for less, or put device='cpu' in engine_kwargs.",
+                resources | {"CPU": cpus},
+            )
         return Placement(device, fewest, most, cpus, math.ceil(cpus or ranks), resources)
     per_node = math.ceil(most / sum(host.get("CPU", 0) == cores for host in hosts))
     cpus = threads = max(cores - task_cpus, 0) / per_node
     if cores <= _SMALL_NODE:
-        cpus, threads = cpus * (1 if asked_cpus else _SMALL_NODE_PART), cores / per_node
+        threads = cores / per_node
+    if not asked_cpus:
+        cpus = 0 if cores <= _SMALL_NODE else cpus * _RESERVED_PART
     if limit := asked_cpus or (ranks if needs else 0):
         cpus, threads = min(cpus, limit), math.ceil(limit)
     # Ray takes fractions below one only.

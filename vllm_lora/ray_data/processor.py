@@ -3,6 +3,7 @@
 import logging
 import pickle
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext, suppress
 from functools import partial
 from typing import Any
 
@@ -99,7 +100,7 @@ class Processor:
         task_cpus = max(1, *(options.get("num_cpus") or 1 for options in maps))
         placement = place(self.config, self._engine_config, nodes, task_cpus)
         # Engines earlier in the pipeline hold the CPUs until these have taken their rows.
-        follows_engines = LoraEngineActor.__name__ in repr(dataset)
+        follows_engines = LoraEngineActor.__name__ in _steps_of(dataset)
         return placement._replace(num_cpus=0) if follows_engines else placement
 
 
@@ -114,12 +115,20 @@ def _import_ray() -> Any:
     return ray
 
 
+def _steps_of(dataset: Any) -> str:
+    try:
+        return dataset._logical_plan.dag.dag_str
+    except AttributeError:  # That is not public. This is, but omits them once the schema is known.
+        return repr(dataset)
+
+
 def _pack(preprocess: RowFunction | None, row: Row) -> Row:
     import cloudpickle
 
     row = dict(row)
-    if preprocess and not has_failed(row):
-        row.update(_as_row("preprocess", preprocess(row)))
+    # A row that failed earlier lacks the columns which that processor's postprocess would make.
+    with suppress(Exception) if has_failed(row) else nullcontext():
+        row.update(_as_row("preprocess", preprocess(row)) if preprocess else {})
     return {PACKED_COLUMN: cloudpickle.dumps(row)}
 
 

@@ -71,7 +71,7 @@ def prompt_of(row: Row, plan: Plan, prompts: PromptEncoder) -> tuple[Any, dict[s
 def answered(row: Row, output: RequestOutput, text: str) -> Row:
     sample = output.outputs[0]
     return _kept(row) | {
-        "prompt": output.prompt,
+        "prompt": output.prompt or "",
         "prompt_token_ids": list(output.prompt_token_ids),
         "num_input_tokens": len(output.prompt_token_ids),
         "generated_text": text,
