@@ -45,6 +45,7 @@ def test_bad_settings_are_refused_before_ray_starts(fields, cause, monkeypatch):
     ("nodes", "fields", "expected"),
     [
         ([{"CPU": 2}], {}, ("cpu", 1, 1, 0, 2, {})),
+        ([{}, {"CPU": 4}], {}, ("cpu", 1, 1, 2, 4, {})),
         ([{"CPU": 2}], {"concurrency": 2}, ("cpu", 2, 2, 0, 1, {})),
         ([{"CPU": 2}, *[{"CPU": 33}] * 2], {"concurrency": (1, 4)}, ("cpu", 1, 4, 12, 16, {})),
         ([{"CPU": 32}], {"resources_per_bundle": {"CPU": 3}, "ranks": 2}, ("cpu", 1, 1, 6, 6, {})),

@@ -14,9 +14,8 @@ logger = logging.getLogger(__name__)
 
 Resources = Mapping[str, float]
 
-# A node of up to so many cores cannot idle one. Its engines compute on all and reserve none, or a
-# user's own actor would take the last CPU. On a larger node they reserve this part.
-_SMALL_NODE, _RESERVED_PART = 8, 0.75
+_SMALL_NODE = 8  # A node of up to so many cores cannot idle one, so engines compute on all.
+_RESERVED_PART = 0.75  # Of the CPUs that tasks leave, or a user's own actor would take the last.
 _RAY_PRECISION = 10_000
 
 
@@ -63,8 +62,8 @@ def place(
     cpus = threads = max(cores - task_cpus, 0) / per_node
     if cores <= _SMALL_NODE:
         threads = cores / per_node
-    if not asked_cpus:
-        cpus = 0 if cores <= _SMALL_NODE else cpus * _RESERVED_PART
+    if not asked_cpus:  # With several nodes, an actor that reserves none could land on any.
+        cpus = 0 if cores <= _SMALL_NODE and len(nodes) == 1 else cpus * _RESERVED_PART
     if limit := asked_cpus or (ranks if needs else 0):
         cpus, threads = min(cpus, limit), math.ceil(limit)
     # Ray takes fractions below one only.
