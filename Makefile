@@ -6,7 +6,7 @@ TORCH := $(shell grep '^torch==' constraints.txt)
 TRITON := triton==3.9.0; sys_platform == "linux"
 DEMO_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 
-.PHONY: demo serve test test-cuda test-neuron lint bench
+.PHONY: demo serve test test-others test-cuda test-neuron lint bench
 
 demo: .venv/.runtime
 	$(BIN)/vllm-lora generate $(DEMO_MODEL) --chat --max-tokens 48 \
@@ -20,8 +20,17 @@ serve: .venv/.runtime
 	$(BIN)/vllm-lora serve $(DEMO_MODEL) --enable-lora --lora-modules \
 	  sql=examples/adapters/sql json=examples/adapters/json route=examples/adapters/route $(ARGS)
 
+# The CUDA suite takes half the time on one core, so it runs beside the rest. Threads that spin
+# while they wait would take that core.
 test: .venv/.dev
+ifdef ARGS
 	$(BIN)/pytest -q $(ARGS)
+else
+	OMP_WAIT_POLICY=PASSIVE $(MAKE) --jobs=2 --keep-going test-cuda test-others
+endif
+
+test-others: .venv/.dev
+	$(BIN)/pytest -q -m 'not cuda' $(ARGS)
 
 test-cuda: .venv/.dev
 	$(BIN)/pytest -q -m cuda $(ARGS)
