@@ -16,10 +16,10 @@ from benchmarks.local_ray import local_ray
 from benchmarks.report import print_table, processor
 from benchmarks.workloads import (
     MODEL,
-    OUTPUT_TOKENS,
     SETTINGS,
     Job,
     fresh_job,
+    repeated_job,
     tokens_per_second,
     write_adapters,
 )
@@ -40,7 +40,7 @@ def main() -> int:
         warm_up = fresh_job("distinct", config.vocab_size, rng)._replace(output_tokens=2)
         _on_a_new_llm(warm_up, folders)  # For the caches of files and compiled kernels.
         for _ in range(arguments.rounds):
-            job = _job(config.vocab_size, rng, arguments.repeats)
+            job = repeated_job(config.vocab_size, rng, arguments.repeats)
             alone = tokens_per_second(job, *_on_a_new_llm(job, folders))
             with local_ray() as ray:  # Ended each time, so that it takes nothing from the other.
                 outputs, *seconds = _on_ray(ray, job, folders, arguments.blocks)
@@ -56,12 +56,6 @@ def main() -> int:
         rows.append([name, f"{speed:.0f}", f"{statistics.median(ratios):.0%}", spread])
     print_table(["", "Tokens/s", "Of `LLM.generate`", "Lowest and highest"], rows)
     return 0
-
-
-def _job(vocab_size: int, rng: random.Random, repeats: int) -> Job:
-    parts = [fresh_job("distinct", vocab_size, rng) for _ in range(repeats)]
-    prompts = [prompt for part in parts for prompt in part.prompts]
-    return Job(prompts, parts[0].adapters * repeats, OUTPUT_TOKENS)
 
 
 def _on_a_new_llm(job: Job, folders: list[str]) -> tuple[list[list[int]], float]:

@@ -15,7 +15,7 @@ from benchmarks.contenders import Engine, Peft, Remote, load_pretrained
 from benchmarks.http_client import Reply, Served
 from benchmarks.report import print_table, processor
 from benchmarks.rounds import TOLERANCE, largest_error, speeds_by_round
-from benchmarks.workloads import MODEL, OUTPUT_TOKENS, SETTINGS, Job, fresh_job, write_adapters
+from benchmarks.workloads import MODEL, OUTPUT_TOKENS, SETTINGS, Job, repeated_job, write_adapters
 
 # Arrival rates, as shares of the rate at which the offline engine finishes requests.
 OVERLOAD, LOADS = 4, (0.25, 0.75)
@@ -57,12 +57,10 @@ def main() -> int:
 
 def _job(vocab_size: int, rng: random.Random, repeats: int, rate: float | None = None) -> Job:
     """The distinct workload, so many times over, at so many requests a second."""
-    parts = [fresh_job("distinct", vocab_size, rng) for _ in range(repeats)]
-    prompts = [prompt for part in parts for prompt in part.prompts]
-    job = Job(prompts, parts[0].adapters * repeats, OUTPUT_TOKENS)
+    job = repeated_job(vocab_size, rng, repeats)
     if rate is None:
         return job
-    gaps = (rng.expovariate(rate) for _ in prompts[1:])
+    gaps = (rng.expovariate(rate) for _ in job.prompts[1:])
     return job._replace(arrivals=tuple(itertools.accumulate(gaps, initial=0)))
 
 

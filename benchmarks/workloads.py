@@ -36,6 +36,13 @@ def fresh_job(workload: str, vocab_size: int, rng: random.Random) -> Job:
     return Job(prompts, adapters, OUTPUT_TOKENS, BEAM_WIDTHS.get(workload, 1))
 
 
+def repeated_job(vocab_size: int, rng: random.Random, repeats: int) -> Job:
+    """The distinct workload, so many times over."""
+    parts = [fresh_job("distinct", vocab_size, rng) for _ in range(repeats)]
+    prompts = [prompt for part in parts for prompt in part.prompts]
+    return Job(prompts, parts[0].adapters * repeats, OUTPUT_TOKENS)
+
+
 def tokens_per_second(job: Job, outputs: list[list[int]], seconds: float) -> float:
     if [len(output) for output in outputs] != [job.output_tokens] * len(job.prompts):
         raise RuntimeError(f"A contender did not produce {job.output_tokens} tokens per request.")

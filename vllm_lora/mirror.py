@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
 from vllm_lora.exceptions import VLLMValidationError
+from vllm_lora.lora.folder import MORE_TEMPLATES
 
 _SCHEME = re.compile(r"([a-z][a-z0-9+._-]*)(::[a-z0-9+._:-]+)?://", re.ASCII | re.IGNORECASE)
 _PLAIN_NAME = re.compile(r"(?!\.+\Z)[\w.-]+")
@@ -20,7 +21,6 @@ _PLAIN_NAME = re.compile(r"(?!\.+\Z)[\w.-]+")
 _VERSION_FIELD = re.compile("etag|md5|hash|sha|generation|time|modif|updated|created|version")
 _CHANGED_BY_READING = re.compile("access|atime|^time$")  # SFTP's "time" is the access time.
 _MODEL_SUFFIXES = ".json", ".safetensors", ".model", ".txt", ".jinja"
-_MORE_TEMPLATES = "additional_chat_templates"
 
 
 class RemoteFile(NamedTuple):
@@ -171,10 +171,10 @@ def _model_files(store: Store) -> Choice:
 
 def named_templates(store: Store, folder: str, listing: Listing) -> dict[str, RemoteFile]:
     """The only files of a tokenizer that transformers saves in a subfolder."""
-    if _MORE_TEMPLATES not in listing.folders:
+    if MORE_TEMPLATES not in listing.folders:
         return {}
-    held = store.list(posixpath.join(folder, _MORE_TEMPLATES)).files
-    return {f"{_MORE_TEMPLATES}/{name}": held[name] for name in held if name.endswith(".jinja")}
+    held = store.list(posixpath.join(folder, MORE_TEMPLATES)).files
+    return {f"{MORE_TEMPLATES}/{name}": held[name] for name in held if name.endswith(".jinja")}
 
 
 def _cache_root(download_dir: str | None) -> Path:
