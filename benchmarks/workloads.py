@@ -2,6 +2,7 @@
 
 import json
 import random
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -65,21 +66,31 @@ def projection_shapes(config: Any) -> dict[str, tuple[int, int]]:
     }
 
 
-def write_adapters(config: Any, root: Path, device: Any = "cpu") -> list[str]:
+def write_adapters(
+    config: Any,
+    root: Path,
+    device: Any = "cpu",
+    *,
+    ranks: Sequence[int] = (RANK,) * NUM_ADAPTERS,
+    modules: Iterable[str] | None = None,
+) -> list[str]:
+    """An adapter for each of `ranks`, on all projections or on those named in `modules`."""
     import torch
     from safetensors.torch import save_file
 
     shapes, generator = projection_shapes(config), torch.Generator(device).manual_seed(0)
-    settings = {
-        "peft_type": "LORA",
-        "task_type": "CAUSAL_LM",
-        "r": RANK,
-        "lora_alpha": RANK,
-        "target_modules": list(shapes),
-    }
-    folders = [root / f"adapter{index}" for index in range(NUM_ADAPTERS)]
-    for folder in folders:
-        folder.mkdir()
+    if modules is not None:
+        shapes = {name: shapes[name] for name in modules}
+    folders = [root / f"adapter{index}" for index in range(len(ranks))]
+    for folder, rank in zip(folders, ranks, strict=True):
+        folder.mkdir(parents=True)
+        settings = {
+            "peft_type": "LORA",
+            "task_type": "CAUSAL_LM",
+            "r": rank,
+            "lora_alpha": rank,
+            "target_modules": list(shapes),
+        }
         (folder / "adapter_config.json").write_text(json.dumps(settings))
         tensors = {
             f"base_model.model.model.layers.{layer}.{name}.lora_{factor}.weight": (
@@ -87,7 +98,7 @@ def write_adapters(config: Any, root: Path, device: Any = "cpu") -> list[str]:
             )
             for layer in range(config.num_hidden_layers)
             for name, (in_features, out_features) in shapes.items()
-            for factor, shape in (("A", (RANK, in_features)), ("B", (out_features, RANK)))
+            for factor, shape in (("A", (rank, in_features)), ("B", (out_features, rank)))
         }
         save_file(tensors, folder / "adapter_model.safetensors")
     return [str(folder) for folder in folders]
