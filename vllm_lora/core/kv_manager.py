@@ -36,11 +36,12 @@ class KVManager:
 
     def make_writable(self, sequence: Sequence, copies: list[tuple[int, int]]) -> bool:
         """Make the sequence sole holder of every block that its uncomputed tokens fall in."""
-        if sequence.is_computed:
-            return True
-        table, current = sequence.block_table, sequence.num_computed // self._block_size
+        table, length, size = sequence.block_table, len(sequence.token_ids), self._block_size
+        current = sequence.num_computed // size
         is_shared = current < len(table) and self.pool.num_holders(table[current]) > 1
-        num_new = self._num_blocks(len(sequence.token_ids)) - len(table)
+        if (length <= len(table) * size and not is_shared) or sequence.is_computed:
+            return True
+        num_new = self._num_blocks(length) - len(table)
         if num_new + is_shared > self.pool.num_free:
             return False
         if is_shared:
@@ -54,8 +55,9 @@ class KVManager:
     def advance(self, sequence: Sequence, stop: int) -> None:
         """Count tokens up to `stop` as computed. Blocks that fill are published at once, so
         prompts that arrive together compute their common prefix once."""
-        if self._prefix_caching:
-            for index in range(sequence.num_computed // self._block_size, stop // self._block_size):
+        first, last = sequence.num_computed // self._block_size, stop // self._block_size
+        if first < last and self._prefix_caching:
+            for index in range(first, last):
                 self.pool.publish(sequence.block_table[index], self._key(sequence, index))
         sequence.num_computed = stop
 
@@ -135,10 +137,9 @@ class KVManager:
 
     def _key(self, sequence: Sequence, index: int) -> bytes:
         """A hash of all that shapes a block: adapter, scale, salt and every token so far."""
-        keys, request = sequence.block_keys, sequence.request
+        keys = sequence.block_keys
         while len(keys) <= index:
-            origin = sequence.digest, request.lora_scale, request.cache_salt
-            parent = keys[-1] if keys else hashlib.sha256(ascii(origin).encode()).digest()
+            parent = keys[-1] if keys else _origin(sequence)
             start = len(keys) * self._block_size
             tokens = array("q", sequence.token_ids[start : start + self._block_size])
             keys.append(hashlib.sha256(parent + tokens.tobytes()).digest())
@@ -146,3 +147,8 @@ class KVManager:
 
     def _num_blocks(self, num_tokens: int) -> int:
         return -(-num_tokens // self._block_size)
+
+
+def _origin(sequence: Sequence) -> bytes:
+    origin = sequence.digest, sequence.request.lora_scale, sequence.request.cache_salt
+    return hashlib.sha256(ascii(origin).encode()).digest()

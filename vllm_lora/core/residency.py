@@ -5,6 +5,7 @@ import time
 from collections import OrderedDict
 from collections.abc import Container, Mapping
 from enum import Enum, auto
+from itertools import filterfalse
 
 from vllm_lora.request import Adapter
 from vllm_lora.step import AdapterHost, Capacity
@@ -80,8 +81,8 @@ class Residency:
         excess_bytes = self._num_bytes + num_bytes - self._max_bytes
         idle = (
             digest
-            for digest in self._sizes
-            if not (digest in in_use or digest in self._loading or digest in self.pinned)
+            for digest in filterfalse(in_use.__contains__, self._sizes)
+            if not (digest in self._loading or digest in self.pinned)
         )
         while len(victims) < excess_count or excess_bytes > 0:
             digest = next(idle, None)

@@ -1,6 +1,7 @@
 """Continuous batching: which tokens of which sequences run in the next step."""
 
 from bisect import bisect_left, insort
+from operator import attrgetter
 
 from vllm_lora.core.guesser import Guesser
 from vllm_lora.core.kv_manager import KVManager
@@ -10,6 +11,7 @@ from vllm_lora.step import Capacity, SequenceStep, Step
 
 # How many requests that wait for an adapter one step will look past.
 _LOOKAHEAD = 256
+_ORDER = attrgetter("order")
 
 
 class Scheduler:
@@ -38,7 +40,7 @@ class Scheduler:
         if sequences[0].beams or (is_new and self._capacity.shares_blocks):
             sequences[0].followers, sequences = sequences[1:], sequences[:1]
         for sequence in sequences:
-            insort(self.waiting, sequence, key=Sequence.order)
+            insort(self.waiting, sequence, key=_ORDER)
 
     def remove(self, sequence: Sequence) -> None:
         """Free a sequence that has ended, wherever it is. Followers not yet forked go with it."""
@@ -68,41 +70,44 @@ class Scheduler:
     def _continue_running(self, step: Step, only_prefill: bool) -> int:
         """Returns the token budget that is left."""
         budget, seats = self._capacity.max_num_batched_tokens, self._capacity.max_num_seqs
-        index = 0
-        # Forks can take `running` past max_num_seqs; the newest then wait their turn.
-        while budget and index < len(self.running) and len(step.sequences) < seats:
-            sequence = self.running[index]
-            if not self._make_writable(sequence, step):
-                self._preempt_newest(step)
-                continue
-            index += 1
+        running, scheduled, copies = self.running, step.sequences, step.copies
+        # Preemption shortens `running` from its end, which this loop allows.
+        for sequence in running:
+            # Forks can take `running` past max_num_seqs; the newest then wait their turn.
+            if not budget or len(scheduled) >= seats:
+                break
+            make_writable = self._make_beams_writable if sequence.beams else self.kv.make_writable
+            while not make_writable(sequence, copies):
+                if sequence in self._preempt_newest(copies):
+                    return budget
             if sequence.num_computed:
-                is_due = not (only_prefill or sequence.is_computed)
+                is_due = not only_prefill and sequence.num_computed < len(sequence.token_ids)
             else:  # A beam that has no part of its parent's cache.
                 is_due = bool(sequence.token_ids) and self._can_start(sequence, budget)
             if is_due:
                 budget -= self._run(sequence, step, budget)
         return budget
 
-    def _make_writable(self, sequence: Sequence, step: Step) -> bool:
+    def _make_beams_writable(self, sequence: Sequence, copies: list[tuple[int, int]]) -> bool:
         """The first beam does this for all, so that none is in the step if they are preempted."""
-        if not sequence.beams or sequence.followers:
-            return self.kv.make_writable(sequence, step.copies)
+        if sequence.followers:
+            return self.kv.make_writable(sequence, copies)
         return sequence.index > 0 or all(
-            self.kv.make_writable(beam, step.copies) for beam in sequence.beams
+            self.kv.make_writable(beam, copies) for beam in sequence.beams
         )
 
     def _can_start(self, sequence: Sequence, budget: int) -> bool:
         return self._capacity.chunks_prefill or len(sequence.token_ids) <= budget
 
-    def _preempt_newest(self, step: Step) -> None:
-        first, *others = self.running[-1].beams or self.running[-1:]
-        for sequence in first, *others:
+    def _preempt_newest(self, copies: list[tuple[int, int]]) -> tuple[Sequence, ...]:
+        first, *others = preempted = self.running[-1].beams or (self.running[-1],)
+        for sequence in preempted:
             self.remove(sequence)
         first.followers = first.followers or others
-        insort(self.waiting, first, key=Sequence.order)
-        step.copies = [copy for copy in step.copies if self.kv.pool.num_holders(copy[1])]
+        insort(self.waiting, first, key=_ORDER)
+        copies[:] = [copy for copy in copies if self.kv.pool.num_holders(copy[1])]
         self.num_preemptions += 1
+        return preempted
 
     def _admit(self, step: Step, budget: int) -> int:
         """Start waiting sequences, in order, while seats, tokens and blocks last. Returns the token
@@ -112,55 +117,63 @@ class Scheduler:
         or beside an earlier one that starts in this step with the same adapter. The earlier ones
         run out, so the adapters in use drain and its wait ends.
         """
-        if not self.waiting:
+        seats = self._capacity.max_num_seqs - len(self.running)
+        if not self.waiting or seats <= 0:
             return budget
-        seats = self._capacity.max_num_seqs - sum(1 + len(s.followers) for s in self.running)
+        seats -= sum(len(sequence.followers) for sequence in self.running if sequence.followers)
         in_use = {sequence.digest for sequence in self.running}
         started: set[str | None] = {None}
-        index, out_of_room = 0, False
-        while budget and seats > 0 and index < min(len(self.waiting), _LOOKAHEAD):
-            sequence = self.waiting[index]
-            state = AdapterState.READY
+        passed: list[Sequence] = []
+        num_started, out_of_room = 0, False
+        for sequence in self.waiting:
+            if not budget or seats <= 0 or len(passed) == _LOOKAHEAD:
+                break
             if sequence.request.adapter and sequence.digest not in started:
                 if out_of_room:
-                    state = AdapterState.NO_ROOM
-                else:
-                    state = self.adapters.request(sequence.request.adapter, in_use)
-            if state is AdapterState.NO_ROOM:
-                index, out_of_room = index + 1, True
-                continue
-            in_use.add(sequence.digest)
-            if state is AdapterState.LOADING:
-                index, seats = index + 1, seats - 1
-                continue
+                    passed.append(sequence)
+                    continue
+                state = self.adapters.request(sequence.request.adapter, in_use)
+                out_of_room = state is AdapterState.NO_ROOM
+                if not out_of_room:
+                    in_use.add(sequence.digest)
+                if state is not AdapterState.READY:
+                    seats -= state is AdapterState.LOADING
+                    passed.append(sequence)
+                    continue
             fits = len(sequence.beams) <= seats and self._can_start(sequence, budget)
             if not fits or not self.kv.place(sequence):
                 break
             if sequence.num_cached_tokens is None:
                 sequence.num_cached_tokens = sequence.num_computed
-            insort(self.running, self.waiting.pop(index), key=Sequence.order)
+            insort(self.running, sequence, key=_ORDER)
+            num_started += 1
             started.add(sequence.digest)
             seats -= 1 + len(sequence.followers)
             budget -= self._run(sequence, step, budget)
+        self.waiting[: len(passed) + num_started] = passed  # A long queue moves only once.
         return budget
 
     def _run(self, sequence: Sequence, step: Step, budget: int) -> int:
         """Put as many of the sequence's tokens in the step as fit; returns how many."""
-        request, unscored, start = sequence.request, sequence.unscored, sequence.num_computed
-        stop = min(len(sequence.token_ids), start + budget)
+        request, scored = sequence.request, sequence.unscored
+        start, stop = sequence.num_computed, len(sequence.token_ids)
+        if stop > start + budget:
+            stop = start + budget
+        if scored:
+            scored = range(max(start, scored.start), min(stop, scored.stop))
         self.kv.advance(sequence, stop)
         step.sequences.append(
-            SequenceStep(
-                sequence_id=sequence.sequence_id,
-                token_ids=sequence.token_ids,
-                start=start,
-                stop=stop,
-                block_table=sequence.block_table,
-                adapter=sequence.digest,
-                lora_scale=request.lora_scale,
-                rules=request.rules,
-                seed=request.seed + sequence.index,
-                scored_positions=range(max(start, unscored.start), min(stop, unscored.stop)),
+            SequenceStep(  # By position: keywords would double the cost.
+                sequence.sequence_id,
+                sequence.token_ids,
+                start,
+                stop,
+                sequence.block_table,
+                sequence.digest,
+                request.lora_scale,
+                request.rules,
+                request.seed + sequence.index,
+                scored,
             )
         )
         return stop - start
@@ -170,7 +183,7 @@ class Scheduler:
             if leader.is_computed:
                 for follower in leader.followers:
                     self.kv.fork(leader, follower)
-                    insort(self.running, follower, key=Sequence.order)
+                    insort(self.running, follower, key=_ORDER)
                 leader.followers = []
 
     def _release(self, sequence: Sequence) -> None:
@@ -180,7 +193,7 @@ class Scheduler:
 
 
 def _discard(queue: list[Sequence], sequence: Sequence) -> bool:
-    index = bisect_left(queue, sequence.order(), key=Sequence.order)
+    index = bisect_left(queue, sequence.order, key=_ORDER)
     found = index < len(queue) and queue[index] is sequence
     if found:
         del queue[index]

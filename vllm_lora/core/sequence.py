@@ -25,6 +25,14 @@ class Sequence:
     followers: list["Sequence"] = field(default_factory=list)  # To fork once this is computed.
     spelling: str = ""  # The tokens as far as `PromptLookup` has seen them.
 
+    # These two never change, and every step reads them.
+    digest: str | None = field(init=False)
+    order: tuple[int, int] = field(init=False)  # Lower is served sooner and preempted later.
+
+    def __post_init__(self) -> None:
+        self.digest = self.request.adapter.digest if self.request.adapter else None
+        self.order = self.request.priority, self.sequence_id
+
     @property
     def num_generated(self) -> int:
         return len(self.token_ids) - len(self.request.prompt_token_ids)
@@ -33,11 +41,3 @@ class Sequence:
     def is_computed(self) -> bool:
         """Between steps, true only of a beam that waits for the others or is not in use."""
         return self.num_computed == len(self.token_ids)
-
-    @property
-    def digest(self) -> str | None:
-        return self.request.adapter.digest if self.request.adapter else None
-
-    def order(self) -> tuple[int, int]:
-        """Lower is served sooner and preempted later."""
-        return self.request.priority, self.sequence_id
