@@ -1,73 +1,80 @@
-"""Time each workload with the contenders interleaved, check accuracy, and print a table."""
+"""Time each workload with the contenders interleaved, check accuracy, and print Markdown."""
 
 import argparse
+import io
+import json
 import os
-import random
-import statistics
 import sys
-import tempfile
-from functools import partial
-from importlib.metadata import version
+from contextlib import redirect_stdout
+from importlib import import_module
 from pathlib import Path
+from typing import Any
 
-from benchmarks.contenders import Engine, Peft, Remote, load_pretrained
-from benchmarks.report import print_table, processor
-from benchmarks.rounds import TOLERANCE, largest_error, speeds_by_round
-from benchmarks.workloads import (
-    MODEL,
-    SETTINGS,
-    WORKLOADS,
-    fresh_job,
-    write_adapters,
-)
+from benchmarks.chart import draw
+from benchmarks.results import OURS, Result, print_results
+from benchmarks.rounds import TOLERANCE
 
-OURS, REFERENCE = "vllm-lora", "PEFT float32"
+WITH_PEERS = "base", "identical", "distinct", "single", "long", "beams"
+# Modules with a `run`, which takes the shared arena or, for the second kind, only the rounds.
+IN_ARENA = "mixed-rank", "lengths", "scaling"
+SELF_CONTAINED = "many", "serve", "start", "scheduler"
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument(
-        "--no-bfloat16-peer",
-        action="store_true",
-        help="Skip PEFT in bfloat16, which is very slow on processors without its instructions.",
-    )
-    args = parser.parse_args()
-
     # Imported here because each contender's process imports this module again.
-    import torch
-    from transformers import AutoConfig
+    from benchmarks.arena import Arena
+    from benchmarks.peers.lineup import PEERS, default_peers, installed
+    from benchmarks.throughput import GROUPS, compare
 
-    from benchmarks.limit import limit_tokens_per_second, measure_machine
+    everything = [*WITH_PEERS, *IN_ARENA, *SELF_CONTAINED]
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    option = parser.add_argument
+    option("--workloads", nargs="*", choices=everything, default=everything)
+    option("--rounds", type=int, default=3)
+    option("--peers", nargs="*", choices=PEERS, default=default_peers(), help="(%(default)s)")
+    option("--results", type=Path, help="A JSON file to keep results in. Other workloads' stay.")
+    option("--chart", type=Path, help="An SVG file to draw the throughput in.")
+    args = parser.parse_args()
+    if args.rounds < 1:
+        parser.error("--rounds must be at least 1")
 
-    config, rng = AutoConfig.from_pretrained(MODEL), random.Random(0)
-    machine, rows, worst_error = measure_machine(), [], 0.0
-    with tempfile.TemporaryDirectory() as scratch:
-        folders = write_adapters(config, Path(scratch))
-        contenders = {OURS: Remote(Engine, folders, SETTINGS)}
-        for dtype in ["float32"] if args.no_bfloat16_peer else ["float32", "bfloat16"]:
-            contenders[f"PEFT {dtype}"] = Remote(Peft, folders, partial(load_pretrained, dtype))
-        for workload in args.workloads:
-            jobs = [fresh_job(workload, config.vocab_size, rng) for _ in range(args.rounds + 2)]
-            rounds = speeds_by_round(workload, contenders, jobs[1:])
-            speeds = {name: statistics.median(each) for name, each in rounds.items()}
-            error = largest_error(contenders[OURS], contenders[REFERENCE], jobs[0])
-            worst_error = max(worst_error, error)
-            limit = limit_tokens_per_second(machine, config, jobs[0])
-            ours, *peers = speeds.values()
-            ratios = f"{ours / max(peers):.1f}x", f"{limit:.0f}", f"{ours / limit:.0%}"
-            rows.append([workload, *(f"{s:.0f}" for s in speeds.values()), *ratios, f"{error:.4f}"])
+    saved = json.loads(args.results.read_text()) if args.results and args.results.exists() else {}
+    peers, failed = installed(args.peers), []
 
-    versions = ", ".join(f"{n} {version(n)}" for n in ("torch", "numba", "transformers", "peft"))
-    print(f"{processor()}, {torch.get_num_threads()} threads; {versions}")
-    print(f"F = {machine.flops / 1e9:.0f} GFLOP/s, B = {machine.bandwidth / 1e9:.0f} GB/s\n")
-    header = ["Workload", *contenders, "Over best PEFT", "Limit", "Of limit", "Largest error"]
-    print_table(header, rows)
-    print(f"Peak resident memory of {OURS}: {contenders[OURS].peak_resident_bytes / 1e9:.2f} GB")
-    if worst_error > TOLERANCE:
-        print(f"FAILED: log-probabilities differ from PEFT's by more than {TOLERANCE}.")
-    return int(worst_error > TOLERANCE)
+    def record(workload: str, found: dict[str, Any], accurate: bool) -> None:
+        saved[workload] = found | {"accurate": accurate}
+        failed.extend([] if accurate else [workload])
+        if args.results:
+            args.results.write_text(json.dumps(saved, indent=1) + "\n")
+
+    with Arena(args.rounds) as arena:
+        for group in GROUPS:
+            if chosen := [workload for workload in group if workload in args.workloads]:
+                for workload, result in compare(arena, chosen, peers).items():
+                    record(workload, {"result": result._asdict()}, result.errors[OURS] <= TOLERANCE)
+        results = {w: Result(**saved[w]["result"]) for w in WITH_PEERS if w in saved}
+        if results:
+            print_results(results)
+            if args.chart:
+                args.chart.write_text(draw(results))
+        for workload in (*IN_ARENA, *SELF_CONTAINED):
+            if workload in args.workloads:
+                print(f"## {workload}\n")
+                run = import_module(f"benchmarks.{workload.replace('-', '_')}").run
+                with redirect_stdout(_Echo()) as report:
+                    accurate = run(arena if workload in IN_ARENA else args.rounds)
+                record(workload, {"report": report.getvalue()}, accurate)
+    if failed:
+        print(f"FAILED the accuracy check: {', '.join(failed)}")
+    return int(bool(failed))
+
+
+class _Echo(io.StringIO):
+    """Keeps what is printed, and still shows it."""
+
+    def write(self, text: str) -> int:
+        print(text, end="", file=sys.__stdout__, flush=True)
+        return super().write(text)
 
 
 if __name__ == "__main__":

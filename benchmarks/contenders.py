@@ -1,6 +1,7 @@
 """The engines that are compared. In a `Remote` process, an engine's memory is its own."""
 
 import multiprocessing
+import os
 import resource
 import sys
 import time
@@ -9,9 +10,17 @@ from contextlib import nullcontext
 from importlib import import_module
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
+from unittest import mock
 
 from benchmarks.workloads import MODEL, Job
+
+
+class Contender(Protocol):
+    def call(self, method: str, job: Job, /) -> tuple[Any, float]:
+        """The result of `generate` or `generate_with_logprobs`, and the seconds that it took."""
+
+    def close(self) -> None: ...
 
 
 class Engine:
@@ -21,7 +30,7 @@ class Engine:
         self, folders: list[str], settings: dict[str, Any], package: str = "vllm_lora"
     ) -> None:
         self._package = import_module(package)
-        self.llm = self._package.LLM(enable_lora=True, **settings)
+        self.llm = self._package.LLM(**{"enable_lora": True} | settings)
         request = import_module(f"{package}.lora.request").LoRARequest
         self._search_params = import_module(f"{package}.sampling_params").BeamSearchParams
         self._adapters = [request(path, i, path) for i, path in enumerate(folders, 1)]
@@ -101,6 +110,10 @@ class Peft:
             )
         return tokens[:, prompts.shape[1] :].tolist()
 
+    def generate_with_logprobs(self, job: Job) -> list[tuple[list[int], list[float]]]:
+        requests = zip(job.prompts, self.generate(job), job.adapters, strict=True)
+        return [(request[1], self.score(*request)[0]) for request in requests]
+
     def score(self, prompt: list[int], output: list[int], adapter: int | None) -> Any:
         """The log-probability of each output token, and of the likeliest token in its place."""
         import torch
@@ -122,20 +135,38 @@ def _name(adapter: int | None) -> str:
 class Remote:
     """A contender in a child process. `call` returns the result and the seconds it took there."""
 
-    def __init__(self, contender: type, *arguments: Any) -> None:
-        context = multiprocessing.get_context("spawn")
-        self._pipe, child_end = context.Pipe()
-        context.Process(target=_serve, args=(child_end, contender, arguments), daemon=True).start()
-        child_end.close()
+    def __init__(
+        self, contender: type, *arguments: Any, environment: dict[str, str] | None = None
+    ) -> None:
+        self._pipe, child_end = multiprocessing.Pipe()
+        with child_end:
+            self._start(child_end, environment or {})
+        self._pipe.send((contender, arguments))
         self.peak_resident_bytes = self._pipe.recv()
+
+    def _start(self, child_end: Connection, environment: dict[str, str]) -> None:
+        context = multiprocessing.get_context("spawn")
+        self._process: Any = context.Process(target=serve, args=(child_end,), daemon=True)
+        with mock.patch.dict(os.environ, environment):
+            self._process.start()
 
     def call(self, method: str, *arguments: Any) -> tuple[Any, float]:
         self._pipe.send((method, arguments))
         result, seconds, self.peak_resident_bytes = self._pipe.recv()
         return result, seconds
 
+    def forget_peak(self) -> None:
+        """So that the peak of loading hides no later one. Only Linux can do this."""
+        if sys.platform == "linux":
+            Path(f"/proc/{self._process.pid}/clear_refs").write_text("5")
 
-def _serve(pipe: Connection, contender: type, arguments: tuple[Any, ...]) -> None:
+    def close(self) -> None:
+        self._pipe.close()
+        self._process.join()
+
+
+def serve(pipe: Connection) -> None:
+    contender, arguments = pipe.recv()
     instance = contender(*arguments)
     pipe.send(_peak_resident_bytes())
     while True:

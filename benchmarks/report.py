@@ -14,8 +14,19 @@ def print_table(header: list[str], rows: Iterable[list[str]]) -> None:
 
 
 def processor() -> str:
-    info = Path("/proc/cpuinfo")
-    lines = info.read_text().splitlines() if info.exists() else []
-    fields = {key.strip(): value.strip() for key, _, value in (s.partition(":") for s in lines)}
+    fields = _processor_fields()
     name = fields.get("model name") or platform.processor() or platform.machine()
     return f"{name} (family {fields['cpu family']})" if "cpu family" in fields else name
+
+
+def has_bfloat16() -> bool:
+    """Without instructions for it, bfloat16 is several times slower than float32."""
+    fields = _processor_fields()
+    features = fields.get("flags", fields.get("Features", "")).split()
+    return not {"avx512_bf16", "amx_bf16", "bf16"}.isdisjoint(features)
+
+
+def _processor_fields() -> dict[str, str]:
+    info = Path("/proc/cpuinfo")
+    lines = info.read_text().splitlines() if info.exists() else []
+    return {key.strip(): value.strip() for key, _, value in (s.partition(":") for s in lines)}

@@ -21,6 +21,8 @@ WORKLOADS: dict[str, list[int | None]] = {
     "beams": list(range(8)),
 }
 BEAM_WIDTHS = {"beams": 4}
+LONG_PROMPT_TOKENS, LONG_REQUESTS = 4096, 8
+UNIFORM_RANK = 64
 
 
 class Job(NamedTuple):
@@ -42,6 +44,30 @@ def repeated_job(vocab_size: int, rng: random.Random, repeats: int) -> Job:
     parts = [fresh_job("distinct", vocab_size, rng) for _ in range(repeats)]
     prompts = [prompt for part in parts for prompt in part.prompts]
     return Job(prompts, parts[0].adapters * repeats, OUTPUT_TOKENS)
+
+
+def long_job(
+    vocab_size: int,
+    rng: random.Random,
+    requests: int = LONG_REQUESTS,
+    prompt_tokens: int = LONG_PROMPT_TOKENS,
+) -> Job:
+    prompts = [rng.choices(range(100, vocab_size), k=prompt_tokens) for _ in range(requests)]
+    return Job(prompts, list(range(requests)), OUTPUT_TOKENS)
+
+
+def warm_up_job(job: Job) -> Job:
+    """The same batch and adapters, just long enough to run both prefill and decode."""
+    return job._replace(prompts=[prompt[:48] for prompt in job.prompts], output_tokens=4)
+
+
+def mixed_ranks() -> list[int]:
+    """Any ranks from 4 to 128, redrawn until they hold the bytes of a batch at `UNIFORM_RANK`.
+    That rank is round, so that padding does not slow the batch that they are compared with."""
+    rng, ranks = random.Random(0), [0]
+    while sum(ranks) != NUM_ADAPTERS * UNIFORM_RANK:
+        ranks = [rng.randint(4, 128) for _ in range(NUM_ADAPTERS)]
+    return ranks
 
 
 def tokens_per_second(job: Job, outputs: list[list[int]], seconds: float) -> float:

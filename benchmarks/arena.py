@@ -1,0 +1,62 @@
+"""What the workloads of one run share. Each part is made when it is first needed."""
+
+import random
+import tempfile
+from contextlib import ExitStack, closing
+from functools import cached_property, partial
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoConfig
+
+from benchmarks.contenders import Engine, Peft, Remote, load_pretrained
+from benchmarks.limit import Machine, measure_machine
+from benchmarks.report import processor
+from benchmarks.workloads import MODEL, SETTINGS, Job, fresh_job, write_adapters
+
+
+class Arena(ExitStack):
+    def __init__(self, rounds: int) -> None:
+        super().__init__()
+        self.rounds, self.rng = rounds, random.Random(0)
+        self.config = AutoConfig.from_pretrained(MODEL)
+
+    @cached_property
+    def folders(self) -> list[str]:
+        return write_adapters(self.config, Path(self.enter_context(tempfile.TemporaryDirectory())))
+
+    @cached_property
+    def reference(self) -> Remote:
+        return self.enter_context(closing(start_peft(self.folders, "float32")))
+
+    @cached_property
+    def machine(self) -> Machine:
+        return measure_machine()
+
+    def describe(self) -> str:
+        versions = ", ".join(f"{n} {version(n)}" for n in ("torch", "numba", "transformers"))
+        rates = f"F = {self.machine.flops / 1e9:.0f} GFLOP/s"
+        rates += f", B = {self.machine.bandwidth / 1e9:.0f} GB/s"
+        return f"{processor()}, {torch.get_num_threads()} threads; {versions}; {rates}"
+
+    def start_engine(
+        self,
+        folders: list[str] | None = None,
+        environment: dict[str, str] | None = None,
+        **settings: Any,
+    ) -> closing[Remote]:
+        folders = folders or self.folders
+        return closing(Remote(Engine, folders, SETTINGS | settings, environment=environment))
+
+    def fresh_job(self, workload: str) -> Job:
+        return fresh_job(workload, self.config.vocab_size, self.rng)
+
+    def small_job(self, adapters: list[int | None]) -> Job:
+        """For an accuracy check that takes seconds."""
+        return Job(self.fresh_job("distinct").prompts[: len(adapters)], adapters, output_tokens=16)
+
+
+def start_peft(folders: list[str], dtype: str) -> Remote:
+    return Remote(Peft, folders, partial(load_pretrained, dtype))

@@ -1,0 +1,108 @@
+"""llama.cpp's server, on loopback, with an adapter named in each request."""
+
+import json
+import os
+import socket
+import subprocess
+import tempfile
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, suppress
+from http.client import HTTPConnection
+from typing import Any
+
+from benchmarks.peers.gguf_files import SOURCE, convert
+from benchmarks.workloads import Job
+
+PROGRAM = SOURCE / "build/bin/llama-server"
+
+
+def command(model: str, adapters: list[str], port: int, slots: int, context: int) -> list[str]:
+    """`model` and `adapters` are from `convert`, and `context` is the tokens in each slot."""
+    return [
+        *(str(PROGRAM), "--model", model, "--host", "127.0.0.1", "--port", str(port)),
+        *(["--lora", ",".join(adapters), "--lora-init-without-apply"] if adapters else []),
+        *("--parallel", str(slots), "--ctx-size", str(slots * context)),
+        *("--threads-http", str(slots + 32), "--offline", "--no-ui", "--log-verbosity", "1"),
+        # Prompts never repeat, so saving them would be wasted time.
+        *("--cache-ram", "0", "--no-cache-prompt"),
+    ]
+
+
+class Server:
+    def __init__(self, arguments: list[str]) -> None:
+        self._port = int(arguments[arguments.index("--port") + 1])
+        # These variables are options too, and could open it to more than loopback.
+        environment = {k: v for k, v in os.environ.items() if not k.startswith("LLAMA_")}
+        with tempfile.TemporaryFile("w+") as log:
+            self.process = subprocess.Popen(arguments, env=environment, stdout=log, stderr=log)
+            while self.process.poll() is None:
+                with suppress(ConnectionError, RuntimeError):
+                    self._request("GET", "/health")
+                    return
+                time.sleep(0.01)
+            log.seek(0)
+            raise RuntimeError(f"llama-server did not start:\n{log.read()[-2000:]}")
+
+    def complete(self, prompt: list[int], adapter: int | None, tokens: int, **fields: Any) -> Any:
+        # An empty list would mean the server's default adapters.
+        lora = {"id": adapter or 0, "scale": float(adapter is not None)}
+        greedy = {"temperature": 0, "samplers": ["top_k"], "top_k": 1, "ignore_eos": True}
+        body = {"prompt": prompt, "n_predict": tokens, "lora": [lora], "return_tokens": True}
+        wanted = {"response_fields": ["tokens", "completion_probabilities"]}
+        return self._request("POST", "/completion", json.dumps(body | greedy | wanted | fields))
+
+    def close(self) -> None:
+        self.process.kill()
+        self.process.wait()
+
+    def _request(self, method: str, path: str, body: str | None = None) -> Any:
+        with closing(HTTPConnection("127.0.0.1", self._port)) as connection:
+            connection.request(method, path, body, {"Content-Type": "application/json"})
+            response = connection.getresponse()
+            if response.status != 200:
+                raise RuntimeError(f"llama-server answered {response.status}: {response.read()!r}")
+            return json.load(response)
+
+
+class LlamaCpp:
+    """It batches only requests that share an adapter, so each job goes to a server with as many
+    slots as it can use."""
+
+    def __init__(self, folders: list[str], context: int) -> None:
+        self._files, self._context = convert(folders), context
+        self._servers: dict[int, Server] = {}
+
+    def call(self, method: str, job: Job) -> tuple[Any, float]:
+        server = self._server(slots=max(Counter(job.adapters).values()))
+        scored = method == "generate_with_logprobs"
+
+        def complete(prompt: list[int], adapter: int | None) -> Any:
+            reply = server.complete(prompt, adapter, job.output_tokens, n_probs=int(scored))
+            if scored:
+                return reply["tokens"], [at["logprob"] for at in reply["completion_probabilities"]]
+            return reply["tokens"]
+
+        start = time.perf_counter()
+        with ThreadPoolExecutor(len(job.prompts)) as clients:
+            outputs = list(clients.map(complete, job.prompts, job.adapters))
+        return outputs, time.perf_counter() - start
+
+    def close(self) -> None:
+        for server in self._servers.values():
+            server.close()
+
+    def _server(self, slots: int) -> Server:
+        if slots not in self._servers:
+            self._servers[slots] = Server(command(*self._files, free_port(), slots, self._context))
+        return self._servers[slots]
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def version() -> str:
+    return f"llama.cpp from {(SOURCE / 'ORIGIN').read_text().strip()}"

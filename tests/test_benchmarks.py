@@ -1,0 +1,80 @@
+"""The benchmark's arithmetic and rules. Nothing here is timed, and no peer is needed."""
+
+from types import SimpleNamespace
+from xml.etree import ElementTree
+
+import pytest
+
+from benchmarks.chart import draw
+from benchmarks.limit import Machine, decode_bytes, limit_tokens_per_second
+from benchmarks.peers import lineup
+from benchmarks.results import LLAMA_CPP, OURS, Result, print_results
+from benchmarks.rounds import speeds_by_workload
+from benchmarks.throughput import sitting_out
+from benchmarks.workloads import NUM_ADAPTERS, UNIFORM_RANK, Job, mixed_ranks
+
+# Values: 120 in the layer, 40 in the head, 58 in each rank, and 4 in a token's keys and values.
+# Attending to a token takes 8 multiply-adds.
+CONFIG = SimpleNamespace(
+    hidden_size=4,
+    intermediate_size=6,
+    num_attention_heads=2,
+    num_key_value_heads=1,
+    head_dim=2,
+    num_hidden_layers=1,
+    vocab_size=10,
+)
+
+
+def test_the_limit_follows_lengths_and_ranks():
+    job, ranks = Job([[0] * 4, [0] * 2], [1, None], output_tokens=2), [7, 3]
+    prefill = 2 * (4 * (120 + 3 * 58) + 2 * 120 + 8 * (4 * 4 + 2 * 2) / 2 + 2 * 40)
+    step = 2 * (2 * (120 + 40) + 3 * 58 + 8 * (5 + 3))
+    step_bytes = 2 * (120 + 40 + 3 * 58 + 4 * (5 + 3))
+    for bandwidth, seconds in ((1e9, (prefill + step) / 100), (1, prefill / 100 + step_bytes)):
+        limit = limit_tokens_per_second(Machine(100, bandwidth), CONFIG, job, ranks)
+        assert limit == pytest.approx(4 / seconds)
+
+
+def test_a_shared_adapter_is_read_once():
+    assert decode_bytes(CONFIG, [0, 0, None], context=0) == 2 * (120 + 40 + 16 * 58)
+
+
+def test_mixed_ranks_hold_the_bytes_of_the_uniform_batch():
+    ranks, adapters = mixed_ranks(), list(range(NUM_ADAPTERS))
+    assert 4 <= min(ranks) < 16 and 112 < max(ranks) <= 128
+    uniform = decode_bytes(CONFIG, adapters, 0, [UNIFORM_RANK] * NUM_ADAPTERS)
+    assert decode_bytes(CONFIG, adapters, 0, ranks) == uniform
+
+
+def steady(speed):
+    def call(_, job):
+        return [[0] * job.output_tokens], job.output_tokens / speed
+
+    return SimpleNamespace(call=call)
+
+
+@pytest.mark.parametrize("our_speed", [1, 1000])
+def test_only_a_peer_that_another_peer_clearly_beats_sits_out(our_speed):
+    speeds = {OURS: our_speed, LLAMA_CPP: 10, "best": 100, "close": 76, "slow": 74}
+    jobs = dict.fromkeys(["base", "distinct"], [Job([[0]], [None], 8)] * 3)
+    found = speeds_by_workload(jobs, {n: steady(s) for n, s in speeds.items()}, sitting_out)
+    rounds = {workload: [len(found[workload][name]) for name in speeds] for workload in jobs}
+    assert rounds == {"base": [3, 3, 3, 3, 1], "distinct": [3, 1, 3, 3, 1]}
+
+
+def test_the_table_and_chart_show_medians_and_mark_who_sat_out(capsys):
+    speeds = {OURS: [90, 400, 100], LLAMA_CPP: [25], "other": [50, 40, 60]}
+    results = {"distinct": Result(speeds, {OURS: 0.001}, 200, 0.8, "A machine")}
+    print_results(results)
+    assert "| 100 | 25† | 50 | 2.00x | 4.00x | 80% | 200 | 50% |" in capsys.readouterr().out
+    bars = ElementTree.fromstring(draw(results)).findall("{*}rect")
+    widths = [float(bar.get("width")) for bar in bars]
+    assert [width / widths[0] for width in widths] == pytest.approx([1, 0.25, 0.5])
+
+
+def test_a_missing_peer_is_named_with_its_remedy(monkeypatch, tmp_path, capsys):
+    absent = lineup.PEERS["vllm-float32"]._replace(program=tmp_path / "python")
+    monkeypatch.setitem(lineup.PEERS, "vllm-float32", absent)
+    assert lineup.installed(["vllm-float32", "peft-float32"]) == ["peft-float32"]
+    assert "scripts/install-peers vllm\n" in capsys.readouterr().out
