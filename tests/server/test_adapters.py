@@ -10,6 +10,7 @@ import pytest
 from tests.brakes import Brake, held_steps, wait_until
 from tests.serving import check_error, lora_flags, on_a_thread, receive
 from tests.support import copy_adapter, edit_json
+from vllm_lora.entrypoints.server import models
 from vllm_lora.entrypoints.server.lora_dir import LoraDir
 
 REQUEST = {"prompt": "the fox", "temperature": 0, "max_tokens": 8}
@@ -238,6 +239,19 @@ def test_lora_dir_follows_its_folders(model, peft, adapters, tmp_path, monkeypat
         check_error(server.call("/v1/completions", REQUEST | {"model": "new"}), 400, "IA3")
         shutil.rmtree(tmp_path / "new")
         check_error(server.call("/v1/completions", REQUEST | {"model": "new"}), 404, "not exist")
+
+
+def test_the_names_of_deleted_folders_are_forgotten(model, peft, adapters, tmp_path, monkeypatch):
+    monkeypatch.setattr(models, "_FIRST_SWEEP", 4)
+    copy_adapter(adapters[0], tmp_path / "stays")
+    with on_a_thread(model, "--enable-lora", f"--lora-dir={tmp_path}") as server:
+        assert server.text("stays") == peft(adapters[0])
+        for number in range(12):
+            passing = copy_adapter(adapters[1], tmp_path / str(number)).path
+            assert server.text(str(number)) == peft(adapters[1])
+            shutil.rmtree(passing)
+        ids = server.engine.steps.call(server.engine.llm_engine.list_loras).result()
+        assert 1 in ids and len(ids) <= 4
 
 
 def test_no_name_reaches_outside_lora_dir(model, adapters, tmp_path):

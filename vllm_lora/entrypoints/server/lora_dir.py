@@ -2,6 +2,7 @@
 
 import logging
 import os
+from collections.abc import Iterable
 from pathlib import Path
 
 from vllm_lora.exceptions import LoRAAdapterNotFoundError
@@ -41,6 +42,9 @@ class LoraDir:
             logger.warning("--lora-dir cannot be listed: %s", error)
             return {}
         return {name: folder for name in names if (folder := self.find(name))}
+
+    def missing(self, names: Iterable[str]) -> set[str]:
+        return {name for name in names if not os.path.isdir(self._root / name)}
 
     def _are_inside(self, name: str, *paths: Path) -> bool:
         root = os.path.realpath(self._root)

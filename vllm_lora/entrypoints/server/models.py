@@ -25,6 +25,8 @@ from vllm_lora.request import Adapter
 
 logger = logging.getLogger(__name__)
 
+_FIRST_SWEEP = 32  # Names of --lora-dir.
+
 
 class Model(NamedTuple):
     name: str
@@ -83,6 +85,7 @@ class Models:
         self._scans = SharedWork(1, "lora-dir")  # One of thousands of folders takes seconds.
         self._ids = itertools.count(len(self._loaded) + 1)
         self._folder_ids: dict[str, int] = defaultdict(self._ids.__next__)
+        self._next_sweep = _FIRST_SWEEP
 
     @asynccontextmanager
     async def use(self, name: str, caller: Caller) -> AsyncIterator[Model]:
@@ -100,6 +103,7 @@ class Models:
             finally:
                 self._release(version)
         elif path := await self._find(name):
+            await self._sweep()
             lora_request = LoRARequest(name, self._folder_ids[name], str(path))
             yield self._model(lora_request, *await self._resolve(lora_request))
         else:
@@ -168,6 +172,15 @@ class Models:
 
     async def _find(self, name: str) -> Path | None:
         return await self._engine.helpers.run(self._folder.find, name) if self._folder else None
+
+    async def _sweep(self) -> None:
+        """Nothing tells us that a folder has gone, so look whenever the names have doubled."""
+        if self._folder and len(names := self._folder_ids) >= self._next_sweep:
+            self._next_sweep = 2 * len(names)
+            for name in await self._engine.helpers.run(self._folder.missing, list(names)):
+                if name in names:  # It may have been unloaded meanwhile.
+                    self._forget(names.pop(name))
+            self._next_sweep = max(_FIRST_SWEEP, 2 * len(names))
 
     async def _resolve(self, lora_request: LoRARequest) -> tuple[Adapter, bool]:
         adapter, seconds = await self._engine.helpers.resolve(lora_request)
