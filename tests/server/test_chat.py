@@ -8,6 +8,7 @@ from transformers import PreTrainedTokenizerFast
 from tests.beams import plain_search
 from tests.serving import check_error, lora_flags, on_a_thread
 from tests.support import EOS, byte_level_tokenizer, copy_adapter, edit_json
+from vllm_lora.entrypoints import chat as rendering
 from vllm_lora.entrypoints.server.logprobs import LogprobWriter
 from vllm_lora.logprobs import Logprob
 from vllm_lora.sampling_params import BeamSearchParams
@@ -183,3 +184,23 @@ def test_the_operator_decides_on_templates(server, model, peft, tmp_path):
         assert rendered(own, chat_template="{{ messages[0].role }}") == "system"
         assert rendered(own, chat_template=str(file)) == str(file)
         assert chat(own, "base").choices[0].message.role == "bot"
+
+
+def test_a_template_is_probed_once_for_each_setting_of_its_switches(model, monkeypatch):
+    template = (
+        "{% for m in messages %}{% if loops %}{% for p in m.content %}{{ p.text }}{% endfor %}"
+        "{% else %}{{ m.content }}{% endif %}{% endfor %}"
+    )
+    probed, probe = [], rendering._needs_parts
+    monkeypatch.setattr(rendering, "_needs_parts", lambda apply: probed.append(1) or probe(apply))
+    with on_a_thread(model, "--trust-request-chat-template") as server:
+
+        def rendered(loops, template=template):
+            body = {"messages": MESSAGES[:1], "chat_template": template}
+            tokens = server.call("/tokenize", body | {"chat_template_kwargs": {"loops": loops}})
+            return server.call("/detokenize", {"tokens": tokens.json["tokens"]}).json["prompt"]
+
+        assert {rendered(loops) for loops in (True, False) * 3} == {"the dog"}
+        assert len(probed) == 2
+        assert rendered(True, OTHER_TEMPLATE) == "the dog|"
+        assert rendered([1]) == rendered([]) == "the dog"

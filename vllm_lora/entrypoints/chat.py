@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -11,10 +11,12 @@ from vllm_lora import checks
 from vllm_lora.exceptions import VLLMValidationError
 
 Message = dict[str, Any]
+Probes = dict[Hashable, bool]
 
 CONTENT_FORMATS = "auto", "string", "openai"
 _TEXT_PARTS = "text", "input_text", "output_text"
 _PROBE = "7350246819"
+_MOST_PROBES = 64  # Clients may send templates of their own.
 
 
 def load_template(template: str | os.PathLike[str] | None) -> str | None:
@@ -27,8 +29,15 @@ def load_template(template: str | os.PathLike[str] | None) -> str | None:
         checks.reject("chat_template", template, "a Jinja template, or a UTF-8 file that holds one")
 
 
-def render(tokenizer: Any, conversation: Any, content_format: str, options: dict[str, Any]) -> str:
-    """`options` go to the tokenizer's `apply_chat_template`."""
+def render(
+    tokenizer: Any,
+    conversation: Any,
+    content_format: str,
+    options: dict[str, Any],
+    probes: Probes | None = None,
+) -> str:
+    """`options` go to the tokenizer's `apply_chat_template`. A caller that keeps `probes` between
+    calls, on any threads, has the format `auto` worked out once for each template."""
     checks.choice("chat_template_content_format", content_format, CONTENT_FORMATS)
     messages = [as_message(m, content_format) for m in checks.items("messages", conversation)]
     if not messages:
@@ -44,6 +53,15 @@ def render(tokenizer: Any, conversation: Any, content_format: str, options: dict
     def apply(turns: list[Message]) -> str:
         return tokenizer.apply_chat_template(turns, **options | {"tokenize": False})
 
+    def needs_parts() -> bool:
+        if probes is None or (key := _probe_key(tokenizer, options)) is None:
+            return _needs_parts(apply)
+        if (known := probes.get(key)) is None:
+            if len(probes) >= _MOST_PROBES:
+                probes.clear()
+            known = probes[key] = _needs_parts(apply)
+        return known
+
     try:
         if any(message["role"] == "developer" for message in messages):
             template = tokenizer.get_chat_template(
@@ -51,7 +69,7 @@ def render(tokenizer: Any, conversation: Any, content_format: str, options: dict
             )
             if not re.search("""["']developer["']""", template):
                 messages = _without_developer(messages, content_format)
-        if content_format == "auto" and _needs_parts(apply):
+        if content_format == "auto" and needs_parts():
             messages = [as_message(message, "openai") for message in messages]
         return apply(messages)
     except Exception as error:  # A template is a program, and can raise anything.
@@ -66,6 +84,14 @@ def _without_developer(messages: list[Message], content_format: str) -> list[Mes
     texts = [as_message(m, "string")["content"] for m in messages if m["role"] in roles]
     first = {"role": "system", "content": "\n\n".join(filter(None, texts))}
     return [as_message(first, content_format), *(m for m in messages if m["role"] not in roles)]
+
+
+def _probe_key(tokenizer: Any, options: dict[str, Any]) -> Hashable:
+    """Any option may steer the template. None if one is more than a switch."""
+    switches = {name: value for name, value in options.items() if name != "chat_template"}
+    if not all(isinstance(value, bool | None) for value in switches.values()):
+        return None
+    return tokenizer.get_chat_template(options.get("chat_template")), *switches.items()
 
 
 def _needs_parts(apply: Callable[[list[Message]], str]) -> bool:

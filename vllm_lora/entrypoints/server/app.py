@@ -20,6 +20,7 @@ from vllm_lora.entrypoints.server.metrics import Metrics
 from vllm_lora.entrypoints.server.models import Models, unknown_model
 from vllm_lora.entrypoints.server.sampling import Sampling
 from vllm_lora.entrypoints.server.settings import UPDATING_VARIABLE, ServerArgs
+from vllm_lora.entrypoints.server.templates import Templates
 from vllm_lora.version import __version__
 
 _NO_TELEMETRY: Any = dict.fromkeys(("tracing", "metrics", "logs", "auto_configure"), False)
@@ -35,7 +36,8 @@ def build_app(
     allows_updating: bool,
 ) -> FastAPI:
     intake = Intake(engine, models, metrics, settings.max_num_queued_reqs)
-    generation = Generation(engine, intake, sampling, settings)
+    templates = Templates(settings)
+    generation = Generation(engine, intake, sampling, templates, settings)
     app = FastAPI(
         openapi_url=None,
         telemetry=_NO_TELEMETRY,
@@ -97,7 +99,7 @@ def build_app(
         body = _body(request, bodies.TokenizeBody)
         prompts = await intake.vocabulary(_call(request), body.model)
         return JsonResponse(
-            await engine.helpers.run(tokenization.tokenize, body, prompts, settings)
+            await engine.helpers.run(tokenization.tokenize, body, prompts, templates)
         )
 
     @app.post("/detokenize")

@@ -12,7 +12,7 @@ from vllm_lora import checks
 from vllm_lora.engine.async_llm_engine import AsyncLLMEngine
 from vllm_lora.engine.output_stream import OutputStream
 from vllm_lora.engine.prompts import PromptEncoder
-from vllm_lora.entrypoints.server import copies, templates
+from vllm_lora.entrypoints.server import copies
 from vllm_lora.entrypoints.server.answers import Answer, ChatAnswer, CompletionAnswer, prompt_text
 from vllm_lora.entrypoints.server.bodies import ChatBody, CompletionBody, GenerationBody
 from vllm_lora.entrypoints.server.errors import HttpError, JsonResponse, to_json
@@ -20,6 +20,7 @@ from vllm_lora.entrypoints.server.gate import Call
 from vllm_lora.entrypoints.server.intake import Intake
 from vllm_lora.entrypoints.server.sampling import Sampling
 from vllm_lora.entrypoints.server.settings import ServerArgs
+from vllm_lora.entrypoints.server.templates import Templates
 from vllm_lora.exceptions import VLLMValidationError
 from vllm_lora.request import Request
 from vllm_lora.sampling_params import BeamSearchParams, SamplingParams
@@ -30,10 +31,15 @@ _STREAM_HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 
 class Generation:
     def __init__(
-        self, engine: AsyncLLMEngine, intake: Intake, sampling: Sampling, settings: ServerArgs
+        self,
+        engine: AsyncLLMEngine,
+        intake: Intake,
+        sampling: Sampling,
+        templates: Templates,
+        settings: ServerArgs,
     ) -> None:
         self._engine, self._intake, self._sampling = engine, intake, sampling
-        self._settings = settings
+        self._templates, self._settings = templates, settings
 
     async def complete(self, call: Call, body: CompletionBody) -> Response:
         changes: dict[str, Any] = {}
@@ -162,7 +168,7 @@ class Generation:
 
     def _as_fields(self, prompt: Any, encoder: PromptEncoder) -> dict[str, Any]:
         if isinstance(prompt, ChatBody):
-            prompt = templates.render(prompt, encoder, self._settings)
+            prompt = self._templates.render(prompt, encoder)
         return {"prompt" if isinstance(prompt, str) else "prompt_token_ids": prompt}
 
 

@@ -14,35 +14,42 @@ from vllm_lora.exceptions import VLLMValidationError
 _OPEN_ARGUMENTS = {"add_generation_prompt", "continue_final_message", "documents"}
 
 
-def render(body: Conversation, prompts: PromptEncoder, settings: ServerArgs) -> str:
-    tokenizer = prompts.require_tokenizer("chat")
-    if body.chat_template and not settings.trust_request_chat_template:
-        advice = (
-            "A template is a program: the server must start with --trust-request-chat-template."
-        )
-        checks.refuse("chat_template", advice)
-    template = body.chat_template or settings.chat_template  # A request's is never a file's name.
-    if not (template or tokenizer.chat_template):
-        raise VLLMValidationError(
-            "This model has no chat template. Start the server with --chat-template, or use "
-            "/v1/completions.",
-            parameter="messages",
-        )
-    _check_size(body.messages, prompts.max_model_len)
-    variables = body.chat_template_kwargs or {}
-    if variables:
-        arguments = inspect.signature(tokenizer.apply_chat_template).parameters.keys()
-        for name in sorted(variables.keys() & arguments - _OPEN_ARGUMENTS):
-            checks.refuse(f"chat_template_kwargs[{name!r}]", "Give the template's variables only.")
-    options: dict[str, Any] = {
-        **(settings.default_chat_template_kwargs or {}),
-        "chat_template": template,
-        "add_generation_prompt": adds_generation_prompt(body),
-        "continue_final_message": body.continue_final_message,
-        "documents": body.documents,
-        **variables,
-    }
-    return chat.render(tokenizer, body.messages, settings.chat_template_content_format, options)
+class Templates:
+    def __init__(self, settings: ServerArgs) -> None:
+        self._settings = settings
+        self._probes: chat.Probes = {}
+
+    def render(self, body: Conversation, prompts: PromptEncoder) -> str:
+        tokenizer, settings = prompts.require_tokenizer("chat"), self._settings
+        if body.chat_template and not settings.trust_request_chat_template:
+            advice = (
+                "A template is a program: the server must start with --trust-request-chat-template."
+            )
+            checks.refuse("chat_template", advice)
+        template = body.chat_template or settings.chat_template  # A request's never names a file.
+        if not (template or tokenizer.chat_template):
+            raise VLLMValidationError(
+                "This model has no chat template. Start the server with --chat-template, or use "
+                "/v1/completions.",
+                parameter="messages",
+            )
+        _check_size(body.messages, prompts.max_model_len)
+        variables = body.chat_template_kwargs or {}
+        if variables:
+            arguments = inspect.signature(tokenizer.apply_chat_template).parameters.keys()
+            for name in sorted(variables.keys() & arguments - _OPEN_ARGUMENTS):
+                advice = "Give the template's variables only."
+                checks.refuse(f"chat_template_kwargs[{name!r}]", advice)
+        options: dict[str, Any] = {
+            **(settings.default_chat_template_kwargs or {}),
+            "chat_template": template,
+            "add_generation_prompt": adds_generation_prompt(body),
+            "continue_final_message": body.continue_final_message,
+            "documents": body.documents,
+            **variables,
+        }
+        content_format = settings.chat_template_content_format
+        return chat.render(tokenizer, body.messages, content_format, options, self._probes)
 
 
 def adds_generation_prompt(body: Conversation) -> bool:

@@ -4,16 +4,15 @@ from typing import Any
 
 from vllm_lora import checks
 from vllm_lora.engine.prompts import PromptEncoder
-from vllm_lora.entrypoints.server import templates
 from vllm_lora.entrypoints.server.bodies import DetokenizeBody, TokenizeBody
-from vllm_lora.entrypoints.server.settings import ServerArgs
+from vllm_lora.entrypoints.server.templates import Templates
 
 
-def tokenize(body: TokenizeBody, prompts: PromptEncoder, settings: ServerArgs) -> dict[str, Any]:
+def tokenize(body: TokenizeBody, prompts: PromptEncoder, templates: Templates) -> dict[str, Any]:
     if (body.prompt is None) == (body.messages is None):
         checks.reject("prompt", body.prompt, "given, or else messages, but not both")
     tokenizer, is_chat = prompts.require_tokenizer("/tokenize"), body.prompt is None
-    text = templates.render(body, prompts, settings) if is_chat else body.prompt
+    text = templates.render(body, prompts) if is_chat else body.prompt
     adds_special = not is_chat if body.add_special_tokens is None else body.add_special_tokens
     tokens = tokenizer.encode(text, add_special_tokens=adds_special, verbose=False)
     return {
