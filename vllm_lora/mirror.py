@@ -16,6 +16,7 @@ from vllm_lora.exceptions import VLLMValidationError
 from vllm_lora.lora.folder import MORE_TEMPLATES
 
 _SCHEME = re.compile(r"([a-z][a-z0-9+._-]*)(::[a-z0-9+._:-]+)?://", re.ASCII | re.IGNORECASE)
+_PASSWORD = re.compile(r"(://[^/:]*:)[^/]*@")
 _PLAIN_NAME = re.compile(r"(?!\.+\Z)[\w.-]+")
 # Each store has its own names for the fields that change when a file is replaced.
 _VERSION_FIELD = re.compile("etag|md5|hash|sha|generation|time|modif|updated|created|version")
@@ -38,6 +39,11 @@ class Listing(NamedTuple):
 
 def is_remote(path: str) -> bool:
     return bool(_SCHEME.match(path))
+
+
+def redacted(text: str) -> str:
+    """For a message: without the password of any address in it."""
+    return _PASSWORD.sub(r"\1***@", text)
 
 
 class Store:
@@ -153,7 +159,7 @@ def download_model(url: str, download_dir: str | None) -> Path:
     try:
         return download(url, download_dir, _model_files)
     except (ValueError, OSError) as error:
-        message = f"Cannot load model {url!r}: {error}."
+        message = f"Cannot load model {redacted(url)!r}: {error}."
         raise VLLMValidationError(message, parameter="model") from error
 
 
