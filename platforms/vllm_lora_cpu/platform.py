@@ -28,7 +28,7 @@ class CpuPlatform:
     def build_resolver(self, config: EngineConfig, model: "ModelInfo") -> "AdapterStore":
         from vllm_lora.runtime.adapters import build_store
 
-        return build_store(model, config)
+        return build_store(model, config, shares_cores=True)
 
     def build_worker(
         self, config: EngineConfig, model: "ModelInfo", resolver: "AdapterStore | None"

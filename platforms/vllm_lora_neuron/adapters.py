@@ -40,7 +40,7 @@ class RegisteredAdapters:
                 continue
             with naming_the_adapter(name, path), torch.autocast("cpu", enabled=False):
                 files = loader.locate(path)
-                fingerprint, contents = files.fingerprint(), loader.read(files)
+                fingerprint, contents = files.fingerprint(), loader.read_in_full(files)
                 _, tokenizer = tokenizers.load(files, contents.vocab_size) or (None, None)
                 files.require_unchanged(fingerprint)
                 if contents.digest not in self._converted:

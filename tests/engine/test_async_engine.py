@@ -132,7 +132,7 @@ def test_a_slow_read_or_prompt_holds_up_no_other_request(engine, oracle, adapter
 def test_requests_that_come_together_read_their_adapter_once(engine, adapters, monkeypatch):
     loader, reads = engine.llm_engine.cache._loader, []
     read = loader.read
-    monkeypatch.setattr(loader, "read", lambda files: reads.append(files) or read(files))
+    monkeypatch.setattr(loader, "read", lambda *given: reads.append(given) or read(*given))
 
     async def run():
         with Brake(loader, "read") as brake:

@@ -8,7 +8,7 @@ import threading
 import pytest
 
 from tests.support import copy_adapter, drain, greedy, random_prompts, save_adapter
-from vllm_lora.lora.reader import AdapterReader
+from vllm_lora.lora.loader import AdapterLoader
 from vllm_lora.lora.request import LoRARequest
 from vllm_lora.runtime.runner import ModelRunner
 
@@ -162,8 +162,8 @@ def test_steps_go_on_while_an_adapter_is_read_back(make_llm, oracle, adapters, m
     engine.add_request("0", PROMPT, greedy(1), lora_request=adapters[0])
     engine.add_request("1", PROMPT, greedy(), lora_request=adapters[1])
     engine.add_request("2", PROMPT, greedy())
-    may_read, read = threading.Event(), AdapterReader.read
-    monkeypatch.setattr(AdapterReader, "read", lambda *given: may_read.wait(60) and read(*given))
+    may_read, read = threading.Event(), AdapterLoader.read
+    monkeypatch.setattr(AdapterLoader, "read", lambda *given: may_read.wait(60) and read(*given))
     while engine.get_num_unfinished_requests() > 1:
         engine.step()
     may_read.set()

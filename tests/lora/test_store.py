@@ -6,7 +6,7 @@ import time
 import pytest
 
 from tests.support import copy_adapter, drain, edit_json, greedy, random_prompts, save_adapter
-from vllm_lora.lora.reader import AdapterReader
+from vllm_lora.lora.loader import AdapterLoader
 from vllm_lora.lora.request import LoRARequest
 
 [PROMPT] = random_prompts([40])
@@ -14,9 +14,9 @@ from vllm_lora.lora.request import LoRARequest
 
 @pytest.fixture
 def reads(monkeypatch):
-    folders, read = [], AdapterReader.read
+    folders, read = [], AdapterLoader.read
     monkeypatch.setattr(
-        AdapterReader, "read", lambda r, f, *rest: folders.append(f.folder) or read(r, f, *rest)
+        AdapterLoader, "read", lambda r, f, *rest: folders.append(f.folder) or read(r, f, *rest)
     )
     return folders
 

@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 from vllm_lora.engine.llm_engine import LLMEngine
 from vllm_lora.engine.output_stream import OutputStream
 from vllm_lora.exceptions import EngineDeadError
+from vllm_lora.lora.store import AdapterStore
 from vllm_lora.outputs import RequestOutput
 
 logger = logging.getLogger(__name__)
@@ -97,15 +98,22 @@ class StepLoop:
     def _run(self) -> None:
         try:
             while self._run_calls():
-                self._route(self._engine.step())
+                outputs = self._engine.step()
+                self._set_streaming(not all(output.finished for output in outputs))
+                self._route(outputs)
         except BaseException as error:
             logger.exception("The engine has died.")
             self.fault = error
             # The exception's text stays in the log: it may hold another request's data.
             self.cause_of_end = f"The engine has died of {type(error).__name__}; see its log."
+        self._set_streaming(False)
         self._announce_end()
         self._streams.clear()
         self._engine.close()
+
+    def _set_streaming(self, is_streaming: bool) -> None:
+        if isinstance(self._engine.cache, AdapterStore):
+            self._engine.cache.set_streaming(is_streaming)
 
     def _announce_end(self) -> None:
         self._refuse_calls()
@@ -118,6 +126,8 @@ class StepLoop:
         count = self._calls.qsize()
         while not self.cause_of_end and (count > 0 or not self._engine.has_unfinished_requests()):
             count -= 1
+            if count < 0:  # The last streams may have been dropped since the step.
+                self._set_streaming(False)
             # With a time-out, because once the loop is to end, `call` empties the queue too.
             with suppress(queue.Empty):
                 if call := self._calls.get(timeout=1):

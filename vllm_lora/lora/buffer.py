@@ -4,6 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from vllm_lora.lora.pacing import Pace
 from vllm_lora.lora.tensor_file import bits
 from vllm_lora_kernels.ops import Stored
 
@@ -29,10 +30,10 @@ class Buffer:
     def add(self, tensor: Tensor, dtype: torch.dtype) -> Stored:
         return self._place(tensor, _aligned(self._size), dtype)
 
-    def join(self) -> Tensor:
-        raw = torch.empty(self.num_bytes, dtype=torch.uint8, device="cpu")
+    def join(self, pace: Pace = iter) -> Tensor:
+        raw = allocate(self.num_bytes)
         memory = raw.numpy()
-        for stored, tensor in self._tensors:
+        for stored, tensor in pace(self._tensors):
             converted = tensor if tensor.dtype == stored.dtype else tensor.to(stored.dtype)
             values = bits(converted) if converted.is_floating_point() else converted.numpy()
             np.ndarray(values.shape, values.dtype, memory, stored.start)[...] = values
@@ -43,6 +44,10 @@ class Buffer:
         self._tensors.append((stored, tensor))
         self._size = stored.stop
         return stored
+
+
+def allocate(num_bytes: int) -> Tensor:
+    return torch.empty(num_bytes, dtype=torch.uint8, device="cpu")
 
 
 def _aligned(num_bytes: int) -> int:

@@ -1,8 +1,8 @@
 """What a checked adapter holds, module by module, before anything is derived from it."""
 
 import hashlib
+from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -46,23 +46,31 @@ class Update:
         rows = self.tokens.rows if self.tokens else None
         return [self.a, self.b, self.magnitude, self.lora_bias, self.weight, self.bias, rows]
 
+    def description(self) -> bytes:
+        """All that the digest covers, but for the values."""
+        forms = [None if t is None else (t.shape, t.dtype) for t in self.tensors()]
+        token_ids = self.tokens and self.tokens.ids
+        return repr((self.pieces, self.scale, self.subtracts, token_ids, forms)).encode()
+
+    def values(self) -> list[np.ndarray]:
+        return [bits(tensor) for tensor in self.tensors() if tensor is not None]
+
 
 @dataclass
 class Contents:
     config: PeftConfig
     updates: dict[str, Update]  # By the module's name in the adapter, in the model's order.
     vocab_size: int
+    digest: str
+    header: bytes  # Of the weights file.
 
-    @cached_property
-    def digest(self) -> str:
-        """Of what was saved, not of what is derived, which rounds differently from run to run."""
-        digest = hashlib.sha256(str(self.vocab_size).encode())
-        for update in self.updates.values():
-            token_ids, tensors = update.tokens and update.tokens.ids, update.tensors()
-            forms = [None if tensor is None else (tensor.shape, tensor.dtype) for tensor in tensors]
-            settings = update.pieces, update.scale, update.subtracts, token_ids, forms
-            digest.update(repr(settings).encode())
-            for tensor in tensors:
-                if tensor is not None:
-                    digest.update(np.ascontiguousarray(bits(tensor)).data)
-        return digest.hexdigest()
+
+def digest_of(vocab_size: int, modules: Iterable[tuple[bytes, Iterable[np.ndarray]]]) -> str:
+    """Of each module's description and values: what was saved, not what is derived, which rounds
+    differently from run to run."""
+    digest = hashlib.sha256(str(vocab_size).encode())
+    for description, arrays in modules:
+        digest.update(description)
+        for values in arrays:
+            digest.update(np.ascontiguousarray(values).data)
+    return digest.hexdigest()

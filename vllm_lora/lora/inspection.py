@@ -18,6 +18,7 @@ from vllm_lora.lora.naming import Namings
 from vllm_lora.lora.peft_config import read_settings
 from vllm_lora.lora.tensor_file import read_tensors
 from vllm_lora.lora.tokenizers import AdapterTokenizers
+from vllm_lora.mirror import redacted
 from vllm_lora.models.changes import HEAD
 from vllm_lora.models.info import ModelInfo, describe_model
 from vllm_lora.models.layers import Part
@@ -58,7 +59,7 @@ def inspect_adapter(path: str, config: EngineConfig, has_model: bool) -> Report:
     """A fault of the adapter goes in the report. One of the model raises `ValueError`."""
     assert config.lora is not None
     info = _describe(config.model) if has_model else None
-    report = Report(path, config.model.model if has_model else None)
+    report = Report(redacted(path), config.model.model if has_model else None)
     limit = readable_limit()
     try:
         files = folder.locate(
@@ -66,14 +67,14 @@ def inspect_adapter(path: str, config: EngineConfig, has_model: bool) -> Report:
         )
         report.weights_file, report.file_bytes = str(files.weights), files.weights.stat().st_size
         settings = read_settings(files.config)
-        tensors = read_tensors(files.weights, None, limit)
+        tensors = read_tensors(files.weights, None, limit).tensors
         keys = parse_keys(tensors, ())
         _summarise(report, files, settings, tensors, keys)
         if info is None:
             _check_alone(settings, tensors, keys)
         else:
             without_weights = dataclasses.replace(config.model, dummy_weights=True)
-            contents = AdapterLoader(info, without_weights, config.lora, limit).read(files)
+            contents = AdapterLoader(info, without_weights, config.lora, limit).read_in_full(files)
             report.vocab_size = contents.vocab_size
             AdapterTokenizers(info).load(files, contents.vocab_size)
         report.servable = True

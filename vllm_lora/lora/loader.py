@@ -13,8 +13,11 @@ from vllm_lora.lora import folder, sources
 from vllm_lora.lora.base_weights import BaseWeights
 from vllm_lora.lora.contents import Contents
 from vllm_lora.lora.folder import AdapterFiles, SizeLimit
+from vllm_lora.lora.layouts import Layouts, PlainContents
+from vllm_lora.lora.pacing import Pace
 from vllm_lora.lora.packing import Packer
 from vllm_lora.lora.reader import AdapterReader
+from vllm_lora.mirror import redacted
 from vllm_lora.models.info import ModelInfo
 from vllm_lora_kernels.ops import LoraWeights
 
@@ -36,6 +39,7 @@ class AdapterLoader:
         dtype = None if config.dtype == "auto" else getattr(torch, config.dtype)
         self._reader = AdapterReader(model, self.base, dtype, config.max_rank)
         self._packer = Packer(model, self.base, dtype)
+        self._layouts = Layouts(self._packer.kernel_modules)
         head = model.lm_head.part
         self._spare_bytes = _HEADER_BYTES + _SPARE_TABLES * 4 * head.in_features * head.out_features
         self._downloads: dict[str, Path] = {}
@@ -52,12 +56,21 @@ class AdapterLoader:
         known = self._downloads.get(path)
         return sources.is_downloaded(path) and (known is None or not known.is_dir())
 
-    def read(self, files: AdapterFiles) -> Contents:
-        return self._reader.read(files, self._file_limit)
+    def read(self, files: AdapterFiles, pace: Pace) -> Contents | PlainContents:
+        limit = self._file_limit
+        return self._layouts.read(files, limit, pace) or self._reader.read(files, limit, pace)
 
-    def pack(self, contents: Contents) -> LoraWeights:
-        with torch.no_grad(), torch.autocast("cpu", enabled=False):
-            weights = self._packer.pack(contents)
+    def read_in_full(self, files: AdapterFiles) -> Contents:
+        """For a caller that looks at each module."""
+        return self._reader.read(files, self._file_limit, iter)
+
+    def pack(self, contents: Contents | PlainContents, pace: Pace) -> LoraWeights:
+        if isinstance(contents, PlainContents):
+            weights = contents.pack(pace)
+        else:
+            with torch.no_grad(), torch.autocast("cpu", enabled=False):
+                weights = self._packer.pack(contents, pace)
+            self._layouts.learn(contents, weights, pace)
         if weights.data.nbytes > self.largest.num_bytes:
             raise ValueError(
                 f"it takes {weights.data.nbytes} bytes, and adapters may take "
@@ -81,6 +94,7 @@ def naming_the_adapter(name: str, path: str) -> Iterator[None]:
     try:
         yield
     except FAULTS as error:
+        name, path = redacted(str(name)), redacted(path)  # Some callers name it by its path.
         is_missing = isinstance(error, LoRAAdapterNotFoundError | FileNotFoundError)
         raise (LoRAAdapterNotFoundError if is_missing else VLLMValidationError)(
             f"Cannot load adapter {name!r} from {path!r}: {as_sentence(error)}",

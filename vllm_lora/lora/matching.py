@@ -10,6 +10,7 @@ from vllm_lora.lora.contents import Tokens, Update
 from vllm_lora.lora.folder import CONFIG_FILE
 from vllm_lora.lora.keys import Key, canonical, parse_keys
 from vllm_lora.lora.naming import Naming, Namings
+from vllm_lora.lora.pacing import Pace
 from vllm_lora.lora.peft_config import PeftConfig
 from vllm_lora.lora.tensor_file import same_values
 from vllm_lora.models.layers import Part
@@ -34,13 +35,14 @@ class Matcher:
         tensors: Mapping[str, Tensor],
         namings: Namings,
         default_targets: tuple[str, ...],
+        pace: Pace = iter,
     ) -> None:
-        keys = parse_keys(tensors, namings)
+        keys = parse_keys(pace(tensors), namings)
         self.naming: Naming = namings.best_for(key.module for key in keys)
         is_bare = any(self.naming.find(k.module) == self.naming.backbone + k.module for k in keys)
         self.config = PeftConfig(settings, default_targets, self.naming.backbone * is_bare)
         self._saved: dict[str, dict[str, Saved]] = defaultdict(dict)
-        for key in keys:
+        for key in pace(keys):
             self._file(key, tensors[key.spelling])
         self.vocab_sizes: dict[str, int] = {}  # By the key of the tensor that implies it.
 

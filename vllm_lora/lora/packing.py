@@ -11,6 +11,7 @@ from vllm_lora.lora.base_weights import BaseWeights
 from vllm_lora.lora.buffer import Buffer
 from vllm_lora.lora.contents import Contents, Update
 from vllm_lora.lora.derivation import Derived, derive
+from vllm_lora.lora.pacing import Pace
 from vllm_lora.lora.peft_config import CONVERT
 from vllm_lora.lora.tensor_file import same_values
 from vllm_lora.models.causal_lm import CausalLM
@@ -25,31 +26,31 @@ class Packer:
 
     def __init__(self, model: CausalLM, base: BaseWeights, dtype: torch.dtype | None) -> None:
         self._base, self._dtype, self._parts = base, dtype, model.parts()
-        self._kernel_modules = {name: index for index, name in enumerate(model.linear_modules())}
+        self.kernel_modules = {name: index for index, name in enumerate(model.linear_modules())}
         self._vocabulary_layers = model.token_embedding, HEAD
         self._layers: dict[str, list[str]] = defaultdict(list)
         for name, part in self._parts.items():
             self._layers[part.layer].append(name)
 
-    def pack(self, contents: Contents) -> LoraWeights:
+    def pack(self, contents: Contents, pace: Pace) -> LoraWeights:
         if any(update.subtracts == "pissa" for update in contents.updates.values()):
             logger.warning("Factorising base weights for PiSSA, which is slow. %s.", CONVERT)
         by_layer: dict[str, list[Derived]] = defaultdict(list)
-        for name, update in contents.updates.items():
+        for name, update in pace(contents.updates.items()):
             layer = update.part.layer
             size = contents.vocab_size if layer in self._vocabulary_layers else None
             by_layer[layer].append(derive(name, update, self._base, size))
         modules = [module for layer in by_layer.values() for module in layer]
         buffer = Buffer(self._type_for([f for m in modules for f in (m.a, m.b) if f is not None]))
 
-        count = len(self._kernel_modules)
+        count = len(self.kernel_modules)
         offsets, ranks = np.zeros(count, np.int64), np.zeros(count, np.int64)
         scales = np.zeros(count, np.float32)
         low_ranks: dict[str, list[LowRank]] = defaultdict(list)
-        for update, a, b, *_ in filter(_suits_the_kernels, modules):
+        for update, a, b, *_ in pace(filter(_suits_the_kernels, modules)):
             assert a is not None and b is not None
             for piece in update.pieces:
-                index, part = self._kernel_modules[piece], self._parts[piece]
+                index, part = self.kernel_modules[piece], self._parts[piece]
                 own_b = b.narrow(0, part.first_output - update.part.first_output, part.out_features)
                 stored = buffer.append(a), buffer.append(own_b.T)
                 offsets[index] = stored[0].start // buffer.dtype.itemsize
@@ -57,13 +58,13 @@ class Packer:
                 low_ranks[part.layer] += _unscaling(update, *stored, part.first_output)
 
         layers, tables = {}, _Tables(buffer)
-        for path, members in by_layer.items():
+        for path, members in pace(by_layer.items()):
             terms = low_ranks[path] + [t for m in members for t in _own_low_ranks(m, buffer)]
             change = self._change(path, members, buffer, tables)._replace(low_ranks=tuple(terms))
             if change != Change() or (path == HEAD and self._is_resized(contents)):
                 layers[path] = change
         changes = Changes.of(layers, contents.vocab_size) if layers else None
-        return LoraWeights(buffer.join(), offsets, ranks, scales, changes)
+        return LoraWeights(buffer.join(pace), offsets, ranks, scales, changes)
 
     def _change(
         self, path: str, members: list[Derived], buffer: Buffer, tables: "_Tables"

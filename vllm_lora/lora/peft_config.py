@@ -74,6 +74,14 @@ def read_settings(path: Path) -> dict[str, Any]:
     return settings
 
 
+def meaning_of(settings: Mapping[str, Any]) -> str:
+    """Configs that give the same text here have the same effect."""
+    read = {key: settings[key] for key in sorted(_READ & settings.keys())}
+    if isinstance(targets := read.get("target_modules"), list):  # PEFT saves a set, in any order.
+        read["target_modules"] = sorted(targets, key=repr)
+    return repr(read)
+
+
 class PeftConfig:
     """If the adapter was trained on a bare backbone, its patterns may lack `lost_prefix`."""
 
@@ -81,6 +89,7 @@ class PeftConfig:
         self, settings: Mapping[str, Any], default_targets: tuple[str, ...], lost_prefix: str = ""
     ) -> None:
         self.base_model, self._lost_prefix = settings.get("base_model_name_or_path"), lost_prefix
+        self.meaning = meaning_of(settings)
         self._rank = checks.integer("r", settings.get("r", 8), 1)
         self._alpha = checks.number("lora_alpha", settings.get("lora_alpha", 8))
         self.uses_rslora, self.uses_dora = (

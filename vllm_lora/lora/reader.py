@@ -8,12 +8,13 @@ from torch import Tensor
 
 from vllm_lora.lora import vocabulary
 from vllm_lora.lora.base_weights import BaseWeights
-from vllm_lora.lora.contents import Contents, Update
+from vllm_lora.lora.contents import Contents, Update, digest_of
 from vllm_lora.lora.folder import AdapterFiles, SizeLimit
 from vllm_lora.lora.matching import MISMATCH, Matcher
 from vllm_lora.lora.naming import Namings
+from vllm_lora.lora.pacing import Pace
 from vllm_lora.lora.peft_config import CONVERT, read_settings
-from vllm_lora.lora.tensor_file import is_zero, read_tensors
+from vllm_lora.lora.tensor_file import bits, is_zero, read_tensors
 from vllm_lora.models.causal_lm import CausalLM
 
 logger = logging.getLogger(__name__)
@@ -29,16 +30,16 @@ class AdapterReader:
         self._default_targets = model.default_lora_targets
         self._base, self._dtype, self._max_rank = base, dtype, max_rank
 
-    def read(self, files: AdapterFiles, limit: SizeLimit) -> Contents:
+    def read(self, files: AdapterFiles, limit: SizeLimit, pace: Pace) -> Contents:
         settings = read_settings(files.config)
-        tensors = read_tensors(files.weights, self._dtype, limit)
-        matcher = Matcher(settings, tensors, self._namings, self._default_targets)
-        updates = self._updates(matcher)
+        tensors, header = read_tensors(files.weights, self._dtype, limit, pace)
+        matcher = Matcher(settings, tensors, self._namings, self._default_targets, pace)
+        updates = self._updates(matcher, pace)
         matcher.finish()
         sides = updates[matcher.naming.embedding], updates[matcher.naming.head]
         extended_to = None
         if path := files.new_embeddings():
-            added = read_tensors(path, self._dtype, limit)
+            added = read_tensors(path, self._dtype, limit).tensors
             extended_to = vocabulary.add_new_embeddings(*sides, added, self._base.is_tied)
         vocab_size = vocabulary.settle_size(*sides, matcher.vocab_sizes, extended_to)
         is_resized = vocab_size != sides[1].part.out_features
@@ -48,18 +49,20 @@ class AdapterReader:
             if any(t is not None for t in update.tensors()) or (is_resized and update is sides[1])
         }
         self._check_ranks(updates)
-        contents = Contents(matcher.config, updates, vocab_size)
+        modules = ((update.description(), update.values()) for update in pace(updates.values()))
+        digest = digest_of(vocab_size, modules)
+        contents = Contents(matcher.config, updates, vocab_size, digest, header)
         _warn_of_lost_training(contents, files)
         return contents
 
-    def _updates(self, matcher: Matcher) -> dict[str, Update]:
+    def _updates(self, matcher: Matcher, pace: Pace) -> dict[str, Update]:
         config, naming = matcher.config, matcher.naming
         sides = naming.embedding, naming.head
         # Under ensure_weight_tying the config names one side, and the file holds both.
         ties_copies = config.ties_copies and self._base.is_tied
         ties_lora = config.ties_lora and self._base.is_tied
         updates, base_weights = {}, {}
-        for module, (part, _) in naming.modules.items():
+        for module, (part, _) in pace(naming.modules.items()):
             is_tied = module in sides
             is_targeted = part.kind != "norm" and config.targets(module, part.kind == "linear")
             updates[module] = matcher.update(
@@ -131,7 +134,8 @@ def _transpose(matrix: Tensor | None) -> Tensor | None:
 def _warn_of_lost_training(contents: Contents, files: AdapterFiles) -> None:
     updates, folder = contents.updates.values(), str(files.folder)
     # An embedding starts with A at zero, and a linear layer with B.
-    if all(is_zero(u.b) or is_zero(u.a) for u in updates if u.a is not None and u.b is not None):
+    factors = ((u.a, u.b) for u in updates if u.a is not None and u.b is not None)
+    if all(is_zero(bits(b)) or is_zero(bits(a)) for a, b in factors):
         logger.warning("Every lora_B in %r is zero: its LoRA changes nothing.", folder)
     biased = [update for update in updates if update.rank and update.part.has_bias]
     if contents.config.trains_biases and any(update.bias is None for update in biased):

@@ -12,6 +12,7 @@ from weakref import WeakValueDictionary
 from vllm_lora.config import EngineConfig
 from vllm_lora.lora.folder import AdapterFiles, Fingerprint, SizeLimit, is_settled
 from vllm_lora.lora.loader import FAULTS, AdapterLoader, as_sentence, naming_the_adapter
+from vllm_lora.lora.pacing import Pacer
 from vllm_lora.lora.request import LoRARequest
 from vllm_lora.lora.tokenizers import AdapterTokenizers
 from vllm_lora.models.info import ModelInfo
@@ -34,13 +35,17 @@ class _Checked(NamedTuple):
 class AdapterStore:
     """Safe to use from several threads. The bound in count and bytes includes pinned adapters."""
 
-    def __init__(self, model: ModelInfo, config: EngineConfig, max_bytes: int) -> None:
+    def __init__(
+        self, model: ModelInfo, config: EngineConfig, max_bytes: int, shares_cores: bool
+    ) -> None:
+        """`shares_cores` is whether steps run on the processor that loads adapters."""
         assert config.lora is not None
         self.max_bytes = max_bytes
         self._max_count = config.lora.max_cpu_loras or math.inf
         largest = SizeLimit(max_bytes, "max_cpu_lora_bytes")
         self._loader = AdapterLoader(model, config.model, config.lora, largest)
         self._tokenizers = AdapterTokenizers(model)
+        self._pacer, self._shares_cores = Pacer(), shares_cores
         # What an adapter takes on a device. It may refuse one with `ValueError`.
         self.measure: Callable[[LoraWeights], int] = lambda weights: weights.data.nbytes
         self._lock = threading.Lock()
@@ -74,6 +79,10 @@ class AdapterStore:
         """For a device with less room than the host. Call it before any `resolve`."""
         self._loader.largest = min(self._loader.largest, SizeLimit(num_bytes, setting))
 
+    def set_streaming(self, is_streaming: bool) -> None:
+        """While somebody reads tokens as they come, loads make way for steps on the same cores."""
+        self._pacer.set_streaming(is_streaming and self._shares_cores)
+
     def holds(self, digest: str) -> bool:
         return digest in self._weights
 
@@ -103,10 +112,10 @@ class AdapterStore:
     def reload(self, adapter: Adapter) -> LoraWeights:
         """Read a checked adapter again; `ValueError` if its folder no longer has that content."""
         try:
-            folder = Path(adapter.folder)
-            contents = self._loader.read(AdapterFiles(folder, folder / adapter.weights_file))
+            folder, pace = Path(adapter.folder), self._pacer.begin()
+            contents = self._loader.read(AdapterFiles(folder, folder / adapter.weights_file), pace)
             if contents.digest == adapter.digest:
-                return self._keep(adapter.digest, self._loader.pack(contents))
+                return self._keep(adapter.digest, self._loader.pack(contents, pace))
             cause = "its files have changed."
         except FAULTS as error:
             cause = as_sentence(error)
@@ -125,13 +134,13 @@ class AdapterStore:
         return self._handle(known, files, tokenizer)
 
     def _load(self, files: AdapterFiles) -> Adapter:
-        fingerprint = files.fingerprint()
+        pace, fingerprint = self._pacer.begin(), files.fingerprint()
         can_be_recalled = is_settled(fingerprint)
         try:  # Meanwhile, other requests may still recall these files.
-            contents = self._loader.read(files)
+            contents = self._loader.read(files, pace)
             key, tokenizer = self._tokenizers.load(files, contents.vocab_size) or (None, None)
             files.require_unchanged(fingerprint)
-            weights = self._weights.get(contents.digest) or self._loader.pack(contents)
+            weights = self._weights.get(contents.digest) or self._loader.pack(contents, pace)
         finally:
             self._checked.pop(files, None)
         num_bytes = self.measure(weights)

@@ -5,7 +5,7 @@ import io
 import pickle
 import zipfile
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 import safetensors.torch
@@ -13,18 +13,29 @@ import torch
 from torch import Tensor
 
 from vllm_lora.lora.folder import SizeLimit
+from vllm_lora.lora.pacing import Pace
 from vllm_lora.models.files import explain_bad_weights
 
 # The types that kernels read, and an integer type of each one's size.
 KERNEL_TYPES = {torch.float32: torch.int32, torch.float16: torch.int16, torch.bfloat16: torch.int16}
+_LARGEST_HEADER_BYTES = 2**20
 
 
-def read_tensors(path: Path, dtype: torch.dtype | None, limit: SizeLimit) -> dict[str, Tensor]:
+class TensorFile(NamedTuple):
+    tensors: dict[str, Tensor]
+    header: bytes  # As `read_header` gives it. Empty for a torch file.
+
+
+def read_tensors(
+    path: Path, dtype: torch.dtype | None, limit: SizeLimit, pace: Pace = iter
+) -> TensorFile:
     """Finite tensors of the kernels' types, whose matrices also fit `dtype`."""
     limit.check(path.name, path.stat().st_size)
     # Read, not mapped: a trainer that rewrites a mapped file would crash this process.
     content = path.read_bytes()
+    header = b""
     if path.suffix == ".safetensors":
+        header = read_header(io.BytesIO(content))
         try:
             tensors = safetensors.torch.load(content)
         except (safetensors.SafetensorError, KeyError) as error:
@@ -39,7 +50,13 @@ def read_tensors(path: Path, dtype: torch.dtype | None, limit: SizeLimit) -> dic
             f"{path.name} holds no tensors. Save the adapter again; under ZeRO-3 or FSDP, gather "
             "the shards first"
         )
-    return {key: _checked(key, tensor, dtype) for key, tensor in tensors.items()}
+    return TensorFile({key: _checked(key, t, dtype) for key, t in pace(tensors.items())}, header)
+
+
+def read_header(file: BinaryIO) -> bytes:
+    """The JSON at the start of a safetensors file, unchecked. Empty if it is too long to keep."""
+    length = int.from_bytes(file.read(8), "little")
+    return file.read(length) if length <= _LARGEST_HEADER_BYTES else b""
 
 
 def bits(tensor: Tensor) -> np.ndarray:
@@ -48,8 +65,16 @@ def bits(tensor: Tensor) -> np.ndarray:
     return tensor.view(KERNEL_TYPES[tensor.dtype]).numpy()
 
 
-def is_zero(tensor: Tensor) -> bool:
-    return not (bits(tensor) << 1).any()  # Without the sign bit.
+def is_zero(values: np.ndarray) -> bool:
+    """Of what `bits` gives."""
+    return not (values << 1).any()  # Without the sign bit.
+
+
+def fits(values: np.ndarray, dtype: torch.dtype, served_as: torch.dtype) -> bool:
+    """Whether these `bits` of a `dtype` are all finite as `served_as`."""
+    # Without the sign bit, floats sort as their bits do, with infinity and NaN last.
+    sign_mask = 2 ** (8 * dtype.itemsize - 1) - 1
+    return bool((values & sign_mask).max(initial=0) <= _largest_bits(dtype, served_as))
 
 
 def same_values(first: Tensor, second: Tensor) -> bool:
@@ -64,9 +89,7 @@ def _checked(key: str, tensor: Tensor, dtype: torch.dtype | None) -> Tensor:
     if tensor.dtype not in KERNEL_TYPES:
         tensor = tensor.float()
     served_as = dtype if dtype and tensor.ndim == 2 else tensor.dtype
-    # Without the sign bit, floats sort as their bits do, with infinity and NaN last.
-    sign_mask = 2 ** (8 * tensor.itemsize - 1) - 1
-    if (bits(tensor) & sign_mask).max(initial=0) > _largest_bits(tensor.dtype, served_as):
+    if not fits(bits(tensor), tensor.dtype, served_as):
         raise ValueError(
             f"tensor {key!r} holds NaN or infinity as {served_as}. Training diverged, or the type "
             "is too narrow"

@@ -19,10 +19,10 @@ _HOST_SHARE = 0.25
 _IDLE_WAIT_SECONDS = 0.05
 
 
-def build_store(model: ModelInfo, config: EngineConfig) -> AdapterStore:
+def build_store(model: ModelInfo, config: EngineConfig, shares_cores: bool = False) -> AdapterStore:
     assert config.lora is not None
     max_bytes = config.lora.max_cpu_bytes or int(available_host_bytes() * _HOST_SHARE)
-    return AdapterStore(model, config, max_bytes)
+    return AdapterStore(model, config, max_bytes, shares_cores)
 
 
 class AdapterSource(Protocol):

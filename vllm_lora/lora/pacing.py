@@ -1,0 +1,49 @@
+"""Spread a load over many steps, so that it holds up none of them for long.
+
+A step on a CPU uses every core, and waits for whichever thread a load has displaced. A low priority
+would not help: the step would then wait for the load to give up Python's lock.
+"""
+
+import threading
+import time
+from collections.abc import Iterable, Iterator
+from typing import Protocol, TypeVar
+
+T = TypeVar("T")
+
+_WORK_SECONDS, _REST_SECONDS = 0.0007, 0.007
+_PATIENCE_SECONDS = 0.6  # A load that has taken this long goes on at full speed.
+
+
+class Pace(Protocol):
+    """Wraps each of a load's long loops, and may rest between items. `iter` never does."""
+
+    def __call__(self, items: Iterable[T], /) -> Iterator[T]: ...
+
+
+class Pacer:
+    """Loads rest only while somebody is reading tokens as they come."""
+
+    def __init__(self) -> None:
+        self._is_quiet = threading.Event()
+        self._is_quiet.set()
+        self._turn = threading.Lock()  # Loads rest in turn, so together they take the share of one.
+
+    def set_streaming(self, is_streaming: bool) -> None:
+        self._is_quiet.clear() if is_streaming else self._is_quiet.set()
+
+    def begin(self) -> Pace:
+        """For one load, on the calling thread."""
+        deadline, rested_at = time.monotonic() + _PATIENCE_SECONDS, time.thread_time()
+
+        def pace(items: Iterable[T]) -> Iterator[T]:
+            nonlocal rested_at
+            for item in items:
+                is_due = not self._is_quiet.is_set() and time.monotonic() < deadline
+                if is_due and time.thread_time() - rested_at >= _WORK_SECONDS:
+                    with self._turn:
+                        self._is_quiet.wait(_REST_SECONDS)
+                    rested_at = time.thread_time()
+                yield item
+
+        return pace
