@@ -327,6 +327,18 @@ def test_addresses_that_are_not_read(llm, s3, monkeypatch):
         answer(llm, f"s3://{s3.bucket}/a")
 
 
+@pytest.mark.parametrize("start", ["memory://me", "memory://me@home", "simplecache::memory://"])
+def test_a_refused_password_is_not_repeated(llm, start):
+    url = f"{start}:sec:r@et@a/b"
+    with pytest.raises(ValueError) as of_adapter:
+        llm.generate("a", lora_request=LoRARequest(url, 1, url))
+    with pytest.raises(ValueError) as of_model:
+        mirror.download_model(url, None)
+    config = EngineArgs(model="none", enable_lora=True).create_engine_config()
+    for text in map(str, (of_adapter.value, of_model.value, inspect_adapter(url, config, False))):
+        assert f"{start}:***@a/b" in text and "sec" not in text
+
+
 def test_other_stores(llm, memory, oracle, adapters, tmp_path):
     oracle.check(answer(llm, memory(adapters[0].path)), adapters[:1])
     links = tmp_path / "links"
