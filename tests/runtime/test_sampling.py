@@ -45,6 +45,28 @@ def test_truncation_matches_transformers(seed, is_remote):
     torch.testing.assert_close(weights / weights.sum(1, True), expected, rtol=1e-4, atol=1e-9)
 
 
+@pytest.mark.parametrize("top_k", [0, 1, 40, 900])
+@pytest.mark.parametrize("top_p", [1e-300, 0.5, 0.97, 1 - 1e-9, 1])
+def test_the_host_keeps_the_tokens_that_a_sort_keeps(top_k, top_p):
+    noise = torch.randn(3000, generator=torch.manual_seed(0))
+    flat_to_peaked = [noise * scale for scale in (0, 1e-4, 1, 8, 1e30)]
+    tied, masked = noise.round(), noise.where(noise > 2, -torch.inf)
+    failed = [noise.where(noise < 3, value) for value in (torch.nan, torch.inf)]
+    logits = torch.stack([*flat_to_peaked, tied, masked, *failed, noise - torch.inf])
+    params = [SamplingParams(top_k=top_k, top_p=top_p)] * len(logits)
+    host, by_sort = (truncate(logits, params, Transfers(logits.device, r)) for r in (False, True))
+    torch.testing.assert_close(host, by_sort, rtol=0, atol=0, equal_nan=True)
+
+
+def test_the_likeliest_token_survives_where_denormals_are_flushed():
+    logits, params = torch.tensor([[0.0, 2, 1]]), [SamplingParams(top_k=1)]
+    torch.set_flush_denormal(True)
+    try:
+        assert truncate(logits, params, Transfers(logits.device)).exp().tolist() == [[0, 1, 0]]
+    finally:
+        torch.set_flush_denormal(False)
+
+
 @pytest.mark.parametrize("fields", [{}, {"temperature": 1.5, "top_k": 30, "top_p": 0.9}], ids=str)
 def test_draws_follow_the_distribution(llm, oracle, adapters, fields):
     params = SamplingParams(n=4000, max_tokens=1, seed=0, detokenize=False, **fields)

@@ -10,26 +10,70 @@ from torch import Tensor
 from vllm_lora.sampling_params import SamplingParams
 from vllm_lora_kernels.transfers import Transfers
 
-# Top-p usually ends within this many tokens. Where the host can look, that saves a sort.
-_LIKELY_NUCLEUS = 512
+_SMALL_K, _GROUP = 512, 16
+# Without its sign and these low bits, a float32 names one of 64 buckets in each power of two.
+_BITS_IN_A_BUCKET = 17
 
 
 def truncate(logits: Tensor, params: Sequence[SamplingParams], transfers: Transfers) -> Tensor:
     """Each rule acts on what the last one left. Tokens tied with the last one kept are kept too.
     Each row of the result is shifted so that its largest entry is 0."""
-    vocab_size = logits.shape[1]
     settings = [(p.temperature, math.log(p.min_p) if p.min_p else -math.inf) for p in params]
     temperatures, floors = transfers.send(settings, np.float32).split(1, dim=1)
     scaled = (logits - logits.amax(dim=-1, keepdim=True)).div_(temperatures)
     if any(p.min_p for p in params):
         scaled.masked_fill_(scaled < floors, -torch.inf)
+    if transfers.is_remote:
+        _cut_on_device(scaled, params, transfers)
+    else:
+        for row, p in zip(scaled, params, strict=True):
+            _cut_on_host(row, p)
+    return scaled
 
+
+def _cut_on_host(row: Tensor, params: SamplingParams) -> None:
+    values, floor = row.numpy(), None
+    if 0 < params.top_k < len(values):
+        values = _likeliest(values, params.top_k)
+        floor = values.min()
+    if params.top_p < 1:
+        floor = _nucleus_floor(values, params.top_p)
+    if floor is not None:
+        # Much faster than a mask, but it cuts its own value too. A denormal one may count as 0.
+        below = min(np.nextafter(floor, np.float32(-np.inf)), -np.finfo(np.float32).tiny)
+        torch.threshold_(row, float(below), -torch.inf)
+
+
+def _likeliest(values: np.ndarray, count: int) -> np.ndarray:
+    """The largest so many, with any ties and NaN."""
+    groups = values[: len(values) - len(values) % _GROUP].reshape(_GROUP, -1)
+    if count <= groups.shape[1]:  # The best of each group give a bound that rules out most.
+        values = values[~(values < np.partition(groups.max(axis=0), -count)[-count])]
+    return values[~(values < np.partition(values, -count)[-count])]
+
+
+def _nucleus_floor(values: np.ndarray, top_p: float) -> np.float32:
+    """The value at which a row, from its largest down, reaches this share of its mass. Mass is
+    summed in buckets, and only the bucket in which that happens is sorted."""
+    weights = torch.from_numpy(values).exp().numpy()
+    buckets = np.abs(values).view(np.int32) >> _BITS_IN_A_BUCKET
+    masses = np.bincount(buckets, weights).cumsum()
+    wanted = top_p * masses[-1]
+    bucket = int(masses.searchsorted(wanted))
+    members = np.flatnonzero(buckets == bucket)
+    members = members[np.argsort(-values[members])]
+    reached = weights[members].cumsum(dtype=np.float64) + (masses[bucket - 1] if bucket else 0)
+    return values[members[np.count_nonzero(reached[:-1] < wanted)]]
+
+
+def _cut_on_device(scaled: Tensor, params: Sequence[SamplingParams], transfers: Transfers) -> None:
+    """No shape may depend on a value here, because the host would have to wait for it."""
     # Rows are cut together, at the cost of the dearest, so like goes with like.
     groups: list[list[int]] = [[], [], []]
     small_k, large_k, only_p = groups
     for row, p in enumerate(params):
-        if 0 < p.top_k < vocab_size:
-            (small_k if p.top_k <= _LIKELY_NUCLEUS else large_k).append(row)
+        if 0 < p.top_k < scaled.shape[1]:
+            (small_k if p.top_k <= _SMALL_K else large_k).append(row)
         elif p.top_p < 1:
             only_p.append(row)
     for rows in groups:
@@ -41,7 +85,6 @@ def truncate(logits: Tensor, params: Sequence[SamplingParams], transfers: Transf
             part = scaled[index]
             cut(part, [params[row] for row in rows], transfers)
             scaled[index] = part
-    return scaled
 
 
 def _cut_to_top_k_and_top_p(
@@ -51,20 +94,13 @@ def _cut_to_top_k_and_top_p(
     floors = likeliest.gather(1, transfers.send([[p.top_k - 1] for p in params]))
     scaled.masked_fill_(scaled < floors, -torch.inf)
     if any(p.top_p < 1 for p in params):
-        floors, _ = _nucleus_floors(likeliest, _nucleus_masses(scaled, params, transfers))
+        floors = _nucleus_floors(likeliest, _nucleus_masses(scaled, params, transfers))
         scaled.masked_fill_(scaled < floors, -torch.inf)
 
 
 def _cut_to_top_p(scaled: Tensor, params: Sequence[SamplingParams], transfers: Transfers) -> None:
     masses = _nucleus_masses(scaled, params, transfers)
-    if transfers.is_remote:
-        floors, _ = _nucleus_floors(scaled.sort(descending=True).values, masses)
-    else:
-        likeliest = scaled.topk(min(_LIKELY_NUCLEUS, scaled.shape[1])).values
-        floors, falls_short = _nucleus_floors(likeliest, masses)
-        if falls_short.any():
-            ordered = scaled[falls_short].sort(descending=True).values
-            floors[falls_short], _ = _nucleus_floors(ordered, masses[falls_short])
+    floors = _nucleus_floors(scaled.sort(descending=True).values, masses)
     scaled.masked_fill_(scaled < floors, -torch.inf)
 
 
@@ -75,8 +111,7 @@ def _nucleus_masses(
     return shares * scaled.exp().sum(dim=-1, keepdim=True, dtype=torch.float64)
 
 
-def _nucleus_floors(likeliest: Tensor, masses: Tensor) -> tuple[Tensor, Tensor]:
-    """The value at which each descending row reaches its mass, or its last value if it falls
-    short; and whether it does."""
+def _nucleus_floors(likeliest: Tensor, masses: Tensor) -> Tensor:
+    """The value at which each descending row reaches its mass, or else its last value."""
     is_short = likeliest.exp().cumsum(dim=-1, dtype=torch.float64) < masses
-    return likeliest.gather(1, is_short[:, :-1].sum(dim=-1, keepdim=True)), is_short[:, -1]
+    return likeliest.gather(1, is_short[:, :-1].sum(dim=-1, keepdim=True))
