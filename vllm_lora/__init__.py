@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from vllm_lora.inputs import PromptType, TextPrompt, TokensPrompt
 from vllm_lora.outputs import CompletionOutput, RequestOutput
+from vllm_lora.quick_imports import quick_imports
 from vllm_lora.sampling_params import SamplingParams
 from vllm_lora.version import __version__
 
@@ -45,4 +46,5 @@ _LAZY_MODULES = {
 def __getattr__(name: str) -> Any:
     if name not in _LAZY_MODULES:
         raise AttributeError(f"module 'vllm_lora' has no attribute {name!r}")
-    return getattr(importlib.import_module(_LAZY_MODULES[name]), name)
+    with quick_imports():
+        return getattr(importlib.import_module(_LAZY_MODULES[name]), name)

@@ -1,5 +1,7 @@
-"""How much host memory this process can still take."""
+"""How much host memory this process can still take, and giving back what it has freed."""
 
+import ctypes
+import sys
 from pathlib import Path
 
 import psutil
@@ -25,6 +27,12 @@ def available_host_bytes(root: Path = Path("/")) -> int:
                 stats = dict(row.split()[:2] for row in _read(folder / "memory.stat").splitlines())
                 room.append(int(limit) - int(use or 0) + int(stats.get(reclaimable_key, 0)))
     return max(min(room), 0)
+
+
+def return_freed_memory() -> None:
+    """glibc keeps freed memory that lies between live blocks, as temporaries do between weights."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
 
 
 def _read(path: Path) -> str:

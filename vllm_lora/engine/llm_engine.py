@@ -21,6 +21,7 @@ from vllm_lora.engine.interrupts import Deferral, deferred_interrupt
 from vllm_lora.engine.observer import Observer, Occupancy, State
 from vllm_lora.engine.request_state import RequestState
 from vllm_lora.exceptions import VLLMValidationError
+from vllm_lora.host_memory import return_freed_memory
 from vllm_lora.inputs import PromptType
 from vllm_lora.lora.request import LoRARequest
 from vllm_lora.models.info import ModelInfo, describe_model
@@ -28,6 +29,7 @@ from vllm_lora.openmp import release_team
 from vllm_lora.outputs import RequestOutput
 from vllm_lora.platforms.interface import AdapterCache, HealthChecker, RequestChecker
 from vllm_lora.platforms.registry import select_platform
+from vllm_lora.quick_imports import quick_imports
 from vllm_lora.request import Adapter, Request
 from vllm_lora.sampling_params import BeamSearchParams, SamplingParams
 from vllm_lora.step import StepResult
@@ -41,8 +43,9 @@ class LLMEngine:
     """Add requests, then call `step` until none is unfinished. Use it from one thread at a time."""
 
     def __init__(self, config: EngineConfig) -> None:
-        platform, config = select_platform(config)
-        model = describe_model(config.model)
+        with quick_imports():
+            platform, config = select_platform(config)
+            model = describe_model(config.model)
         self.default_sampling = default_sampling(config.sampling, model.generation_config)
         resolver = platform.build_resolver(config, model) if config.lora else None
         self._worker = platform.build_worker(config, model, resolver)
@@ -77,6 +80,7 @@ class LLMEngine:
         self._sequences: dict[int, Sequence] = {}  # The unfinished ones, by id.
         self._sequence_ids = itertools.count()
         self._outbox: list[RequestOutput] = []  # Outlives an interrupted `step`.
+        return_freed_memory()
         release_team()  # Steps may run on another thread.
 
     @classmethod

@@ -30,12 +30,12 @@ class ModelFiles:
         self._config = config
         folder = Path(config.model).expanduser()
         self._folder = folder.absolute() if folder.is_dir() else None
-        self._revision = config.revision
+        self.revision = config.revision
         if self._folder is None and (folder.is_absolute() or config.model.startswith((".", "~"))):
             raise self.error("there is no such folder")
         self.config_path = self.require("config.json")
         if self._folder is None:
-            self._revision = self.config_path.parent.name
+            self.revision = self.config_path.parent.name
 
     def find(self, file_name: str) -> Path | None:
         if self._folder is not None:
@@ -46,7 +46,7 @@ class ModelFiles:
                 hf_hub_download(
                     self.name,
                     file_name,
-                    revision=self._revision,
+                    revision=self.revision,
                     cache_dir=self._config.download_dir,
                     token=self._config.hf_token,
                 )

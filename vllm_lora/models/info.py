@@ -50,7 +50,7 @@ def describe_model(config: ModelConfig) -> ModelInfo:
         model_class=model_class,
         hf_config=hf_config,
         generation_config=read_json_object(generation_path) if generation_path else {},
-        tokenizer=_load_tokenizer(config, hf_config),
+        tokenizer=_load_tokenizer(config, files, hf_config),
         max_model_len=config.max_model_len or longest,
     )
 
@@ -114,14 +114,16 @@ def _with_older_rope_keys(settings: Mapping[str, Any]) -> dict[str, Any]:
     return settings
 
 
-def _load_tokenizer(config: ModelConfig, hf_config: Any) -> Any:
+def _load_tokenizer(config: ModelConfig, files: ModelFiles, hf_config: Any) -> Any:
     if config.tokenizer is None:
         return None
     folder = Path(config.tokenizer).expanduser()
+    is_beside_model = (config.tokenizer, config.tokenizer_revision) == (files.name, config.revision)
     try:
         tokenizer = AutoTokenizer.from_pretrained(
             str(folder) if folder.is_dir() else config.tokenizer,
-            revision=config.tokenizer_revision,
+            # The model's commit is known by now, so the Hub need not be asked for it again.
+            revision=files.revision if is_beside_model else config.tokenizer_revision,
             cache_dir=config.download_dir,
             token=config.hf_token,
             trust_remote_code=config.trust_remote_code,

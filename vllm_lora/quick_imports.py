@@ -1,0 +1,25 @@
+"""Keep the garbage collector out of the imports of torch and transformers."""
+
+import gc
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+@contextmanager
+def quick_imports() -> Iterator[None]:
+    """Those imports make about half a million objects that last as long as the process. Searching
+    them for garbage, again and again as they grow, is a tenth of the time to the first token."""
+    if not gc.isenabled():
+        yield
+        return
+    num_modules = len(sys.modules)
+    gc.disable()
+    try:
+        yield
+    finally:
+        # This moves them to the oldest generation unsearched, but would thaw a caller's own.
+        if len(sys.modules) > num_modules and not gc.get_freeze_count():
+            gc.freeze()
+            gc.unfreeze()
+        gc.enable()
