@@ -1,21 +1,35 @@
 """The server as a contender: its own process, and a light streaming client."""
 
 import asyncio
+import itertools
 import json
+import os
 import re
 import subprocess
 import sys
 import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, closing
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from benchmarks.workloads import Job
+
+Window = tuple[float, float]  # Its start and end, as in `Reply.times`.
+_IDLE_LOADS = 20
+_SETTLING_SECONDS = 0.1  # Some steps, so that no gap between tokens spans two windows.
+
+
+class Load(NamedTuple):
+    is_new_layout: bool  # The server checks faster what resembles an adapter that it has read.
+    busy: Window  # From the call to its answer.
+    quiet: Window  # As long again, with no load.
 
 
 @dataclass
 class Reply:
-    sent: float
+    sent: float = 0
     token_ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     times: list[float] = field(default_factory=list)  # Of each token.
@@ -30,12 +44,14 @@ class Served:
         flags += [f"adapter{index}={folder}" for index, folder in enumerate(folders)]
         with log.open("w") as file:
             command = [sys.executable, "-m", "vllm_lora", "serve", *flags]
-            self._process = subprocess.Popen(command, stdout=file, stderr=file)
+            environment = os.environ | {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"}
+            self._process = subprocess.Popen(command, stdout=file, stderr=file, env=environment)
         while not (found := re.search(r"Serving at \S+:(\d+)\n", log.read_text())):
             if self._process.poll() is not None:
                 raise RuntimeError(f"The server did not start:\n{log.read_text()}")
             time.sleep(0.1)
         self._port = int(found[1])
+        self._unused_alphas = itertools.count(1000)
 
     def close(self) -> None:
         self._process.terminate()
@@ -48,32 +64,87 @@ class Served:
         return [(reply.token_ids, reply.logprobs) for reply in self.replies(job, logprobs=0)]
 
     def replies(self, job: Job, **fields: Any) -> list[Reply]:
+        replies = [Reply() for _ in job.prompts]
+        asyncio.run(self._ask_all(job, replies, fields))
+        return replies
+
+    def load_while_idle(self, folders: list[str]) -> list[Load]:
+        async def load_all() -> list[Load]:
+            return [await self._load(folders, turn) for turn in range(_IDLE_LOADS)]
+
+        return asyncio.run(load_all())
+
+    def load_while_streaming(self, folders: list[str], job: Job) -> tuple[list[Reply], list[Load]]:
+        """One load after another, for as long as all of the job's requests are decoding."""
+        replies, loads = [Reply() for _ in job.prompts], list[Load]()
+
+        async def stream_and_load() -> None:
+            streams = asyncio.create_task(self._ask_all(job, replies, {}))
+            while not streams.done():
+                if all(reply.times for reply in replies):
+                    loads.append(await self._load(folders, len(loads)))
+                else:
+                    await asyncio.sleep(_SETTLING_SECONDS)
+            await streams
+
+        asyncio.run(stream_and_load())
+        first_end = min(reply.times[-1] for reply in replies)
+        return replies, [load for load in loads if load.quiet[1] < first_end]
+
+    async def _load(self, folders: list[str], turn: int) -> Load:
+        """Loads an adapter and unloads it, which frees its memory. In every other turn it has an
+        alpha that the server has not seen."""
+        folder, is_new_layout = folders[turn % len(folders)], bool(turn % 2)
+        config_file = Path(folder, "adapter_config.json")
+        original = config_file.read_text()
+        if is_new_layout:
+            changed = json.loads(original) | {"lora_alpha": next(self._unused_alphas)}
+            config_file.write_text(json.dumps(changed))
+        await asyncio.sleep(_SETTLING_SECONDS)
+        start = time.perf_counter()
+        await self._tell("/v1/load_lora_adapter", {"lora_name": "cold", "lora_path": folder})
+        end = time.perf_counter()
+        await asyncio.sleep(_SETTLING_SECONDS)
+        later = time.perf_counter()
+        await asyncio.sleep(end - start + _SETTLING_SECONDS)
+        await self._tell("/v1/unload_lora_adapter", {"lora_name": "cold"})
+        config_file.write_text(original)
+        return Load(is_new_layout, (start, end), (later, later + end - start))
+
+    async def _ask_all(self, job: Job, replies: list[Reply], fields: dict[str, Any]) -> None:
         fields |= {"temperature": 0, "max_tokens": job.output_tokens, "ignore_eos": True}
         fields |= {"stream": True, "return_token_ids": True}
         bodies = [
             {"model": f"adapter{adapter}", "prompt": prompt, **fields}
             for prompt, adapter in zip(job.prompts, job.adapters, strict=True)
         ]
+        await asyncio.gather(*map(self._ask, bodies, job.arrivals or [0] * len(bodies), replies))
 
-        async def ask_all() -> list[Reply]:
-            return await asyncio.gather(*map(self._ask, bodies, job.arrivals or [0] * len(bodies)))
-
-        return asyncio.run(ask_all())
-
-    async def _ask(self, body: dict[str, Any], delay: float) -> Reply:
+    async def _ask(self, body: dict[str, Any], delay: float, reply: Reply) -> None:
         await asyncio.sleep(delay)
-        reply, content = Reply(time.perf_counter()), json.dumps(body).encode()
+        reply.sent = time.perf_counter()
+        async with self._post("/v1/completions", body) as reader:
+            async for line in reader:  # No event is split between chunks.
+                if line.startswith(b"data: {"):
+                    [choice] = json.loads(line[6:])["choices"]
+                    reply.token_ids += choice["token_ids"]
+                    reply.logprobs += (choice["logprobs"] or {}).get("token_logprobs", [])
+                    reply.times += [time.perf_counter()] * len(choice["token_ids"])
+
+    async def _tell(self, path: str, body: dict[str, Any]) -> None:
+        async with self._post(path, body) as reader:
+            await reader.read()
+
+    @asynccontextmanager
+    async def _post(self, path: str, body: dict[str, Any]) -> AsyncIterator[asyncio.StreamReader]:
+        content = json.dumps(body).encode()
         reader, writer = await asyncio.open_connection("127.0.0.1", self._port)
-        writer.write(
-            b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n"
-            b"Content-Type: application/json\r\nContent-Length: %d\r\n\r\n%s"
-            % (len(content), content)
-        )
-        async for line in reader:  # No event is split between chunks.
-            if line.startswith(b"data: {"):
-                [choice] = json.loads(line[6:])["choices"]
-                reply.token_ids += choice["token_ids"]
-                reply.logprobs += (choice["logprobs"] or {}).get("token_logprobs", [])
-                reply.times += [time.perf_counter()] * len(choice["token_ids"])
-        writer.close()
-        return reply
+        with closing(writer):
+            writer.write(
+                b"POST %s HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n"
+                b"Content-Type: application/json\r\nContent-Length: %d\r\n\r\n%s"
+                % (path.encode(), len(content), content)
+            )
+            if b" 200 " not in await reader.readline():
+                raise RuntimeError(f"{path} failed:\n{(await reader.read()).decode()}")
+            yield reader

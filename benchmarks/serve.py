@@ -1,58 +1,115 @@
-"""The HTTP server beside the offline engine, and its latency under Poisson arrivals."""
+"""The HTTP server: its latency under Poisson arrivals and during a load, and its throughput."""
 
 import argparse
 import itertools
+import math
 import os
 import random
 import statistics
 import sys
 import tempfile
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, closing
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
+from typing import NamedTuple
 
 from benchmarks.contenders import Engine, Peft, Remote, load_pretrained
-from benchmarks.http_client import Reply, Served
+from benchmarks.http_client import Load, Reply, Served, Window
 from benchmarks.report import print_table, processor
 from benchmarks.rounds import TOLERANCE, largest_error, speeds_by_round
-from benchmarks.workloads import MODEL, OUTPUT_TOKENS, SETTINGS, Job, repeated_job, write_adapters
+from benchmarks.workloads import (
+    MODEL,
+    NUM_ADAPTERS,
+    OUTPUT_TOKENS,
+    RANK,
+    SETTINGS,
+    Job,
+    repeated_job,
+    tokens_per_second,
+    write_adapters,
+)
 
-# Arrival rates, as shares of the rate at which the offline engine finishes requests.
-OVERLOAD, LOADS = 4, (0.25, 0.75)
+# Arrival rates, as shares of the rate at which requests finish when 32 come at once. A lighter load
+# takes longer, so it repeats the distinct workload fewer times.
+OVERLOAD, REPEATS_BY_LOAD = 4, {0.25: 2, 0.75: 4}
+NUM_STREAMS, STREAM_TOKENS, NUM_COLD, NUM_CHECKED = 8, 1024, 4, 8
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.serve", description=__doc__)
-    parser.add_argument("--rounds", type=int, default=5)
-    rounds = parser.parse_args().rounds
+class Bench(NamedTuple):
+    server: Remote
+    warm: list[str]  # The folders of the adapters that it holds from the start.
+    cold: list[str]
+    make_job: Callable[..., Job]
+    rounds: int
 
+
+def arrivals(bench: Bench) -> None:
+    job = bench.make_job(1)
+    capacity = tokens_per_second(job, *bench.server.call("generate", job)) / OUTPUT_TOKENS
+    header = ["Requests/s", "Tokens/s", "First token, ms", "p99", "Between, ms", "p99"]
+    rates = {load * capacity: repeats for load, repeats in REPEATS_BY_LOAD.items()}
+    print_table(header, (_latencies(bench, rate, repeats) for rate, repeats in rates.items()))
+
+
+def cold_loads(bench: Bench) -> None:
+    """Gaps between the tokens of steady streams: those that overlap a load, and those that overlap
+    an equally long time after it. Neither has a prefill."""
+    idle: list[Load] = bench.server.call("load_while_idle", bench.cold)[0]
+    replies, loads = [], []
+    for _ in range(bench.rounds):
+        job = _first(NUM_STREAMS, bench.make_job(1))._replace(output_tokens=STREAM_TOKENS)
+        own_replies, own_loads = bench.server.call("load_while_streaming", bench.cold, job)[0]
+        replies += own_replies
+        loads += own_loads
+    rows = []
+    for name, is_new in ("seen before", False), ("new", True):
+        own = [load for load in loads if load.is_new_layout == is_new]
+        quiet = _percentiles(_gaps(replies, [load.quiet for load in own]))
+        during = _percentiles(_gaps(replies, [load.busy for load in own]))
+        times = [_median_seconds(each, is_new) for each in (idle, loads)]
+        figures = [f"{1000 * seconds:.1f}" for seconds in (*times, *quiet, *during)]
+        rows.append([name, str(len(own)), *figures, f"{during[1] / quiet[1] - 1:+.0%}"])
+    header = ["Layout", "Loads", "Load when idle, ms", "Under traffic", "Between tokens, ms", "p99"]
+    print_table([*header, "During a load", "p99", "Rise of p99"], rows)
+
+
+def beside_offline(bench: Bench) -> None:
+    header = ["Arrivals", "Offline", "Server", "Of offline", "Lowest and highest"]
+    with closing(Remote(Engine, bench.warm, SETTINGS)) as offline:
+        compare = partial(_compare, {"offline": offline, "server": bench.server})
+        at_once, speed = compare("32 at once", [bench.make_job(1) for _ in range(bench.rounds + 1)])
+        rate = OVERLOAD * speed / OUTPUT_TOKENS
+        jobs = [bench.make_job(2, rate) for _ in range(bench.rounds + 1)]
+        print_table(header, [at_once, compare(f"64 at {rate:.0f}/s", jobs)[0]])
+
+
+PARTS = {"arrivals": arrivals, "loads": cold_loads, "offline": beside_offline}
+USUAL_PARTS = "arrivals", "loads"
+
+
+def run(rounds: int, parts: Sequence[str] = USUAL_PARTS) -> bool:
+    """Prints Markdown. Returns whether the accuracy check passed."""
     from transformers import AutoConfig  # Each contender's process imports this module again.
 
     config = AutoConfig.from_pretrained(MODEL)
     make_job = partial(_job, config.vocab_size, random.Random(0))
-    with tempfile.TemporaryDirectory() as scratch:
-        folders = write_adapters(config, Path(scratch))
-        offline = Remote(Engine, folders, SETTINGS)
-        server = Remote(Served, folders, SETTINGS, Path(scratch) / "log")
-        try:
-            versions = ", ".join(f"{n} {version(n)}" for n in ("torch", "fastapi", "uvicorn"))
-            print(f"{processor()}, {os.cpu_count()} cores; {versions}\n")
-            header = ["Arrivals", "Offline", "Server", "Of offline", "Lowest and highest"]
-            compare = partial(_compare, {"offline": offline, "server": server})
-            at_once, speed = compare("32 at once", [make_job(1) for _ in range(rounds + 1)])
-            capacity = speed / OUTPUT_TOKENS
-            jobs = [make_job(2, OVERLOAD * capacity) for _ in range(rounds + 1)]
-            print_table(header, [at_once, compare(f"64 at {OVERLOAD * capacity:.0f}/s", jobs)[0]])
-
-            header = ["Requests/s", "Tokens/s", "First token, ms", "p99", "Between, ms", "p99"]
-            rates = [load * capacity for load in LOADS]
-            print_table(header, (_latencies(server, make_job(4, rate), rate) for rate in rates))
-            reference = Remote(Peft, folders, partial(load_pretrained, "float32"))
-            error = largest_error(server, reference, make_job(1))
-        finally:
-            server.call("close")
-    print(f"Largest error of the server's log-probabilities: {error:.4f}, of {TOLERANCE} allowed.")
-    return int(error > TOLERANCE)
+    versions = ", ".join(f"{n} {version(n)}" for n in ("torch", "fastapi", "uvicorn"))
+    print(f"{processor()}, {os.cpu_count()} cores; {versions}\n")
+    with tempfile.TemporaryDirectory() as scratch, ExitStack() as stack:
+        folders = write_adapters(config, Path(scratch), ranks=[RANK] * (NUM_ADAPTERS + NUM_COLD))
+        warm, cold = folders[:NUM_ADAPTERS], folders[NUM_ADAPTERS:]
+        server = stack.enter_context(closing(Remote(Served, warm, SETTINGS, Path(scratch) / "log")))
+        stack.callback(server.call, "close")
+        server.call("generate", _first(NUM_STREAMS, make_job(1))._replace(output_tokens=8))
+        for part in parts:
+            PARTS[part](Bench(server, warm, cold, make_job, rounds))
+        peft = Remote(Peft, warm[:NUM_CHECKED], partial(load_pretrained, "float32"))
+        stack.callback(peft.close)
+        error = largest_error(server, peft, _first(NUM_CHECKED, make_job(1)))
+    print(f"Largest error of the log-probabilities: {error:.4f}, of {TOLERANCE} allowed.\n")
+    return error <= TOLERANCE
 
 
 def _job(vocab_size: int, rng: random.Random, repeats: int, rate: float | None = None) -> Job:
@@ -64,6 +121,10 @@ def _job(vocab_size: int, rng: random.Random, repeats: int, rate: float | None =
     return job._replace(arrivals=tuple(itertools.accumulate(gaps, initial=0)))
 
 
+def _first(count: int, job: Job) -> Job:
+    return job._replace(prompts=job.prompts[:count], adapters=job.adapters[:count])
+
+
 def _compare(contenders: dict[str, Remote], name: str, jobs: list[Job]) -> tuple[list[str], float]:
     """A row, and the offline speed. The offline engine has all of a job's requests at once."""
     offline, served = speeds_by_round(name, contenders, jobs).values()
@@ -73,16 +134,37 @@ def _compare(contenders: dict[str, Remote], name: str, jobs: list[Job]) -> tuple
     return [name, *medians, f"{statistics.median(ratios):.0%}", spread], statistics.median(offline)
 
 
-def _latencies(server: Remote, job: Job, rate: float) -> list[str]:
+def _latencies(bench: Bench, rate: float, repeats: int) -> list[str]:
     replies: list[Reply]
-    replies, seconds = server.call("replies", job)
-    first = [reply.times[0] - reply.sent for reply in replies]
-    between = [b - a for reply in replies for a, b in itertools.pairwise(reply.times)]
-    cuts = [statistics.quantiles(times, n=100, method="inclusive") for times in (first, between)]
+    replies, seconds = bench.server.call("replies", bench.make_job(repeats, rate))
+    first = _percentiles(reply.times[0] - reply.sent for reply in replies)
+    between = _percentiles(_gaps(replies, [(-math.inf, math.inf)]))
     speed = sum(len(reply.times) for reply in replies) / seconds
-    return [f"{rate:.1f}", f"{speed:.0f}", *(f"{1000 * c[p]:.0f}" for c in cuts for p in (49, 98))]
+    return [f"{rate:.1f}", f"{speed:.0f}", *(f"{1000 * time:.0f}" for time in (*first, *between))]
+
+
+def _gaps(replies: list[Reply], windows: list[Window]) -> Iterator[float]:
+    """The times between two tokens that overlap one of the windows."""
+    for reply in replies:
+        for before, after in itertools.pairwise(reply.times):
+            if any(before < end and start < after for start, end in windows):
+                yield after - before
+
+
+def _percentiles(times: Iterable[float]) -> tuple[float, float]:
+    """The median and p99."""
+    cuts = statistics.quantiles(times, n=100, method="inclusive")
+    return cuts[49], cuts[98]
+
+
+def _median_seconds(loads: list[Load], is_new_layout: bool) -> float:
+    windows = (load.busy for load in loads if load.is_new_layout == is_new_layout)
+    return statistics.median(end - start for start, end in windows)
 
 
 if __name__ == "__main__":
     os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
-    sys.exit(main())
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.serve", description=__doc__)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=USUAL_PARTS)
+    sys.exit(not run(**vars(parser.parse_args())))
