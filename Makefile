@@ -6,7 +6,7 @@ TORCH := $(shell grep '^torch==' constraints.txt)
 TRITON := triton==3.9.0; sys_platform == "linux"
 DEMO_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 
-.PHONY: demo serve test test-others test-cuda test-neuron lint bench
+.PHONY: demo serve test test-others test-cuda test-neuron lint bench soak
 
 demo: .venv/.runtime
 	$(BIN)/vllm-lora generate $(DEMO_MODEL) --chat --max-tokens 48 \
@@ -46,6 +46,9 @@ lint: .venv/.dev
 
 bench: .venv/.dev
 	$(BIN)/python -m benchmarks $(ARGS)
+
+soak: .venv/.dev
+	$(BIN)/python -m tests.soak $(ARGS)
 
 # On Linux the default torch brings gigabytes of CUDA, so with no GPU ask for the CPU build:
 # first from pip's own sources, then from PyTorch's.

@@ -1,106 +1,16 @@
-"""Many clients at once, clients that leave or do not read, and a full queue."""
+"""Clients that leave or do not read, and a full queue."""
 
-import asyncio
 import http.client
-import itertools
 import json
-import random
 import socket
 
-import openai
 import pytest
 
-from tests.beams import plain_search
 from tests.brakes import Brake, held_steps, wait_until
-from tests.serving import as_a_process, check_error, lora_flags, on_a_thread, receive
-from tests.support import EOS
+from tests.serving import check_error, lora_flags, on_a_thread, receive
 from vllm_lora.entrypoints.server import gate
-from vllm_lora.sampling_params import BeamSearchParams
 
 LONG = {"model": "rank3", "prompt": "a", "max_tokens": 250, "ignore_eos": True}
-PROMPTS = ["the fox", "the quick brown fox jumps over the lazy dog " * 3, "naïve café"]
-
-
-def test_200_requests_on_48_connections_with_hang_ups_and_swaps(model, peft, adapters, tmp_path):
-    rng, versions = random.Random(0), adapters[:2]
-    by_name = {"base": [None], "swapped": versions} | {a.name: [a] for a in adapters}
-    num_hung_up = 0
-
-    def expected(adapter, prompt, form):
-        if form != "beams":
-            return peft(adapter, prompt, 16)
-        tokens = peft.encode(prompt)
-        beams = plain_search(peft.oracle.model(adapter), tokens, BeamSearchParams(2, 4), [EOS])
-        return peft.decode(beams[0][0][len(tokens) :])
-
-    async def ask(client, name, prompt, form):
-        options = {"model": name, "temperature": 0, "max_tokens": 16}
-        if form == "chat":
-            stream = await client.chat.completions.create(messages=prompt, stream=True, **options)
-            return "".join([chunk.choices[0].delta.content async for chunk in stream])
-        if form == "beams":
-            options |= {"n": 2, "max_tokens": 4, "extra_body": {"use_beam_search": True}}
-        if form == "stream":
-            stream = await client.completions.create(prompt=prompt, stream=True, **options)
-            return "".join([chunk.choices[0].text async for chunk in stream])
-        return (await client.completions.create(prompt=prompt, **options)).choices[0].text
-
-    async def hang_up(client, name, streams):
-        options = {"model": name, "prompt": "a", "max_tokens": 250, "stream": streams}
-        asking = client.completions.create(**options, extra_body={"ignore_eos": True})
-        if streams:
-            async with await asking as stream:
-                await anext(aiter(stream))
-        else:
-            task = asyncio.create_task(asking)
-            await asyncio.sleep(rng.uniform(0, 0.1))
-            task.cancel()
-            await asyncio.wait([task])
-
-    async def connection(server, jobs, answers):
-        nonlocal num_hung_up
-        transport = openai.DefaultAsyncHttpxClient(trust_env=False)
-        async with openai.AsyncOpenAI(**server.options, http_client=transport) as client:
-            for number in jobs:
-                name = rng.choice([*by_name, "swapped"])
-                form, prompt = rng.choice(["whole", "stream", "chat", "beams"]), rng.choice(PROMPTS)
-                if number % 3 == 0:
-                    await hang_up(client, name, number % 2 == 0)
-                    num_hung_up += 1
-                    continue
-                given = [{"role": "user", "content": prompt}] if form == "chat" else prompt
-                answers.append((name, given, form, await ask(client, name, given, form)))
-
-    async def run(server):
-        jobs, answers = iter(range(200)), []
-        clients = asyncio.gather(*(connection(server, jobs, answers) for _ in range(48)))
-        for num_swaps, version in enumerate(itertools.cycle(versions)):
-            if clients.done() and num_swaps > 1:
-                break
-            loaded = await asyncio.to_thread(
-                server.load, "swapped", version.path, load_inplace=True
-            )
-            assert loaded.status == 200
-            if num_swaps < 2:  # So that both versions answer under load, whatever the timing.
-                text = await asyncio.to_thread(server.text, "swapped", PROMPTS[0], 16)
-                assert text == peft(version, PROMPTS[0], 16)
-        await clients
-        return answers
-
-    command = "-m", "vllm_lora", "serve", model, "--served-model-name", "base"
-    # So few blocks and places for adapters that requests are preempted and wait for room.
-    flags = *lora_flags(adapters), f"swapped={versions[0].path}", "--max-loras=3"
-    flags += "--num-gpu-blocks-override=40", "--api-key", "k"
-    variables = {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "True", "OMP_WAIT_POLICY": "PASSIVE"}
-    with as_a_process(tmp_path / "log", *command, *flags, key="k", **variables) as server:
-        answers = asyncio.run(run(server))
-        server.wait_until_idle()
-        assert server.metric("request_success_total", finished_reason="abort") >= 20
-        assert server.metric("request_success_total", finished_reason="error") == 0
-    assert (len(answers), num_hung_up) == (133, 67)
-    for name, prompt, form, text in answers:
-        assert text in [expected(adapter, prompt, form) for adapter in by_name[name]]
-    assert "Traceback" not in (tmp_path / "log").read_text()
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,1 @@
+"""Rounds of mixed traffic against a server process, and what must hold after each."""

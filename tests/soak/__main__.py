@@ -1,0 +1,51 @@
+"""Send mixed traffic to a server for a long time. It stops at the first check that fails."""
+
+import argparse
+import shutil
+import tempfile
+import time
+from pathlib import Path
+
+import torch
+from transformers.utils.logging import disable_progress_bar
+
+from tests.soak import rounds
+from tests.support import save_model
+
+JOBS_IN_A_ROUND = 500
+WARM_UP_ROUNDS = 4
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="make soak", description=__doc__)
+    parser.add_argument("--minutes", type=float, default=20)
+    parser.add_argument("--seed", type=int, default=0)
+    arguments = parser.parse_args()
+    torch.set_num_threads(1)  # PEFT's products are tiny.
+    disable_progress_bar()
+    folder = Path(tempfile.mkdtemp(prefix="soak-"))
+    print(f"Seed {arguments.seed}. A failure leaves the log and adapters in {folder}.", flush=True)
+    with rounds.start(save_model(folder / "model"), folder, arguments.seed) as soak:
+        try:
+            _run(soak, arguments.minutes * 60)
+        finally:
+            print(soak.summary(), flush=True)
+    shutil.rmtree(folder)
+    print("The soak passed.")
+
+
+def _run(soak, seconds):
+    began, num_rounds, next_report = time.monotonic(), 0, 0
+    while time.monotonic() - began < seconds or num_rounds <= WARM_UP_ROUNDS:
+        soak.run_round(JOBS_IN_A_ROUND)
+        num_rounds += 1
+        if num_rounds == WARM_UP_ROUNDS:
+            soak.end_warm_up()
+        if (minutes := (time.monotonic() - began) / 60) >= next_report:
+            print(f"{minutes:4.1f} min, round {num_rounds}: {soak.last}", flush=True)
+            next_report = int(minutes) + 1
+    assert not soak.missing(), f"too few of {soak.missing()}"
+
+
+if __name__ == "__main__":
+    main()

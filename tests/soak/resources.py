@@ -1,0 +1,48 @@
+"""What an idle server holds, and how far that may grow once it is warm."""
+
+from typing import NamedTuple
+
+import psutil
+
+from tests.brakes import wait_until
+
+MIB = 2**20
+MOST_NEW_BYTES = 8 * MIB
+MOST_NEW_THREADS = 8  # Pools start their threads on demand, and a warm-up may not need them all.
+MOST_ADAPTER_LABELS = 513  # As documented: 512 names, and one for the others.
+
+
+class Reading(NamedTuple):
+    resident_bytes: int
+    threads: int
+    handles: int
+    series: int  # In /metrics, apart from those of single adapters.
+    adapter_labels: int
+
+    def __str__(self):
+        return (
+            f"{self.resident_bytes / MIB:.1f} MiB resident, {self.threads} threads, "
+            f"{self.handles} handles, {self.series} series, {self.adapter_labels} adapter labels"
+        )
+
+
+def read(server):
+    """Call it when every client has closed its connection."""
+    process = psutil.Process(server.process.pid)
+    labels = [sample.labels.get("lora_name") for sample in server.samples()]
+    wait_until(lambda: _has_no_clients(process))
+    held = process.memory_info().rss, process.num_threads(), process.num_fds()
+    return Reading(*held, labels.count(None), len(set(labels) - {None}))
+
+
+def check_flat(warm, now):
+    both = f"\nwarm: {warm}\nnow:  {now}"
+    assert now.resident_bytes <= warm.resident_bytes + MOST_NEW_BYTES, f"memory grew{both}"
+    assert now.threads <= warm.threads + MOST_NEW_THREADS, f"threads grew{both}"
+    assert now.handles <= warm.handles, f"handles grew{both}"
+    assert now.series <= warm.series, f"metrics grew{both}"
+    assert now.adapter_labels <= MOST_ADAPTER_LABELS, f"adapter labels grew{both}"
+
+
+def _has_no_clients(process):
+    return all(one.status == psutil.CONN_LISTEN for one in process.net_connections("tcp"))
