@@ -1,10 +1,11 @@
 """A short cut for plain LoRA whose config and safetensors header have been seen before.
 
 Those two decide every check on names and shapes, and where each value goes. What is left is to
-check, hash and copy the values. The short cut reports no fault: it leaves the file to the reader.
+check, hash and copy the values. A file that needs an error or a warning is left to the reader.
 """
 
 import json
+import os
 import threading
 from collections import OrderedDict
 from io import BufferedReader
@@ -24,15 +25,23 @@ from vllm_lora_kernels.ops import LoraWeights
 
 _NAMES = {torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"}
 _MOST_KEPT = 64
-_CHUNK_VALUES = 2**17  # Small enough to be checked while they are in the processor's cache.
+_CHUNK_VALUES = 2**17
+
+
+class PlainContents(NamedTuple):
+    """Stands for the `Contents` of the same file: the digest and the packed weights are equal."""
+
+    digest: str
+    vocab_size: int
+    weights: LoraWeights
 
 
 class _Module(NamedTuple):
     description: bytes
     rank: int
-    a: slice  # Of the file's values.
+    starts: tuple[int, ...]  # Of A and B, in bytes after the file's header.
+    a: slice  # Of the packed values.
     b: slice
-    offset: int  # In the packed buffer.
 
 
 class _Layout(NamedTuple):
@@ -42,25 +51,6 @@ class _Layout(NamedTuple):
     num_values: int
     num_packed_bytes: int
     tables: tuple[np.ndarray, np.ndarray, np.ndarray]  # The offsets, ranks and scales.
-
-
-class PlainContents:
-    """Stands for the `Contents` of the same file: the digest and the packed weights are equal."""
-
-    def __init__(self, layout: _Layout, values: np.ndarray, pace: Pace) -> None:
-        self._layout, self._values, self.vocab_size = layout, values, layout.vocab_size
-        parts = ((m.description, (values[m.a], values[m.b])) for m in pace(layout.modules))
-        self.digest = digest_of(self.vocab_size, parts)
-
-    def pack(self, pace: Pace) -> LoraWeights:
-        data = allocate(self._layout.num_packed_bytes).view(self._layout.dtype)
-        packed = bits(data)
-        for module in pace(self._layout.modules):
-            a, b = self._values[module.a], self._values[module.b].reshape(-1, module.rank)
-            middle = module.offset + a.size
-            packed[module.offset : middle] = a
-            packed[middle : middle + b.size].reshape(module.rank, -1)[...] = b.T
-        return LoraWeights(data, *self._layout.tables)
 
 
 class Layouts:
@@ -81,12 +71,7 @@ class Layouts:
                 if (layout := self._known.get(key)) is None:
                     return None
                 self._known.move_to_end(key)
-            values = _read_values(file, layout, pace)
-        if values is None:
-            return None
-        if all(is_zero(values[m.a]) or is_zero(values[m.b]) for m in layout.modules):
-            return None  # The reader warns of it.
-        return PlainContents(layout, values, pace)
+            return _read_values(file, layout, pace)
 
     def learn(self, contents: Contents, weights: LoraWeights, pace: Pace) -> None:
         """From an adapter that has passed every check, if its file holds just the packed values."""
@@ -101,12 +86,14 @@ class Layouts:
             saved_as = [span["dtype"] for span in spans if isinstance(span, dict)]
             if not is_plain or saved_as != [_NAMES[dtype]] * 2:
                 return
-            a, b = (slice(*(end // dtype.itemsize for end in s["data_offsets"])) for s in spans)
             offset = int(weights.offsets[self._kernel_modules[update.pieces[0]]])
-            modules.append(_Module(update.description(), update.rank, a, b, offset))
+            a = slice(offset, offset + update.rank * update.part.in_features)
+            b = slice(a.stop, a.stop + update.rank * update.part.out_features)
+            starts = tuple(span["data_offsets"][0] for span in spans)
+            modules.append(_Module(update.description(), update.rank, starts, a, b))
         if entries:
             return
-        count = max(max(module.a.stop, module.b.stop) for module in modules)
+        count = max(module.b.stop for module in modules)
         tables = weights.offsets, weights.ranks, weights.scales
         layout = _Layout(modules, contents.vocab_size, dtype, count, weights.data.nbytes, tables)
         with self._lock:
@@ -115,11 +102,29 @@ class Layouts:
                 self._known.popitem(last=False)
 
 
-def _read_values(file: BufferedReader, layout: _Layout, pace: Pace) -> np.ndarray | None:
-    """The rest of the file, if it has the right length and is finite."""
-    values = bits(allocate(layout.num_values * layout.dtype.itemsize).view(layout.dtype))
-    for start in pace(range(0, len(values), _CHUNK_VALUES)):
-        chunk = values[start : start + _CHUNK_VALUES]
-        if file.readinto(chunk.data) != chunk.nbytes or not fits(chunk, layout.dtype, layout.dtype):
-            return None
-    return None if file.read(1) else values
+def _read_values(file: BufferedReader, layout: _Layout, pace: Pace) -> PlainContents | None:
+    """From the end of the header straight into the packed buffer."""
+    first, dtype = file.tell(), layout.dtype
+    if file.seek(0, os.SEEK_END) != first + layout.num_values * dtype.itemsize:
+        return None
+    data = allocate(layout.num_packed_bytes).view(dtype)
+    packed = bits(data)[: layout.num_values]
+
+    def copy(module: _Module) -> tuple[bytes, tuple[np.ndarray, ...]]:
+        a, b = packed[module.a], np.empty_like(packed[module.b])
+        for start, values in zip(module.starts, (a, b), strict=True):
+            file.seek(first + start)
+            if file.readinto(values.data) != values.nbytes:
+                raise EOFError
+        packed[module.b].reshape(module.rank, -1)[...] = b.reshape(-1, module.rank).T
+        return module.description, (a, b)
+
+    try:
+        digest = digest_of(layout.vocab_size, map(copy, pace(layout.modules)))
+    except EOFError:  # It is being rewritten.
+        return None
+    chunks = (packed[i : i + _CHUNK_VALUES] for i in pace(range(0, len(packed), _CHUNK_VALUES)))
+    is_untrained = all(is_zero(packed[m.a]) or is_zero(packed[m.b]) for m in layout.modules)
+    if is_untrained or not all(fits(chunk, dtype, dtype) for chunk in chunks):
+        return None
+    return PlainContents(digest, layout.vocab_size, LoraWeights(data, *layout.tables))

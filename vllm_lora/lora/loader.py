@@ -66,7 +66,7 @@ class AdapterLoader:
 
     def pack(self, contents: Contents | PlainContents, pace: Pace) -> LoraWeights:
         if isinstance(contents, PlainContents):
-            weights = contents.pack(pace)
+            weights = contents.weights
         else:
             with torch.no_grad(), torch.autocast("cpu", enabled=False):
                 weights = self._packer.pack(contents, pace)
