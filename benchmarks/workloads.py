@@ -57,16 +57,17 @@ def long_job(
 
 
 def warm_up_job(job: Job) -> Job:
-    """The same batch and adapters, just long enough to run both prefill and decode."""
-    return job._replace(prompts=[prompt[:48] for prompt in job.prompts], output_tokens=4)
+    """The same batch and adapters, just long enough to run both prefill and decode. It takes
+    the prompts' ends, so that it leaves nothing in a prefix cache that `job` could use."""
+    return job._replace(prompts=[prompt[-48:] for prompt in job.prompts], output_tokens=4)
 
 
 def mixed_ranks() -> list[int]:
-    """Any ranks from 4 to 128, redrawn until they hold the bytes of a batch at `UNIFORM_RANK`.
-    That rank is round, so that padding does not slow the batch that they are compared with."""
+    """4, 128 and any ranks between, redrawn until they hold the bytes of a batch at
+    `UNIFORM_RANK`. That rank is round, so that padding does not slow the batch to compare with."""
     rng, ranks = random.Random(0), [0]
     while sum(ranks) != NUM_ADAPTERS * UNIFORM_RANK:
-        ranks = [rng.randint(4, 128) for _ in range(NUM_ADAPTERS)]
+        ranks = [4, 128, *(rng.randint(4, 128) for _ in range(NUM_ADAPTERS - 2))]
     return ranks
 
 

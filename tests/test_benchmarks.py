@@ -11,7 +11,7 @@ from benchmarks.peers import lineup
 from benchmarks.results import LLAMA_CPP, OURS, Result, print_results
 from benchmarks.rounds import speeds_by_workload
 from benchmarks.throughput import sitting_out
-from benchmarks.workloads import NUM_ADAPTERS, UNIFORM_RANK, Job, mixed_ranks
+from benchmarks.workloads import NUM_ADAPTERS, UNIFORM_RANK, Job, mixed_ranks, warm_up_job
 
 # Values: 120 in the layer, 40 in the head, 58 in each rank, and 4 in a token's keys and values.
 # Attending to a token takes 8 multiply-adds.
@@ -42,9 +42,14 @@ def test_a_shared_adapter_is_read_once():
 
 def test_mixed_ranks_hold_the_bytes_of_the_uniform_batch():
     ranks, adapters = mixed_ranks(), list(range(NUM_ADAPTERS))
-    assert 4 <= min(ranks) < 16 and 112 < max(ranks) <= 128
+    assert (min(ranks), max(ranks)) == (4, 128)
     uniform = decode_bytes(CONFIG, adapters, 0, [UNIFORM_RANK] * NUM_ADAPTERS)
     assert decode_bytes(CONFIG, adapters, 0, ranks) == uniform
+
+
+def test_a_warm_up_shares_no_prefix_with_the_job_that_is_timed():
+    job = Job([list(range(128))], [0], 64)
+    assert warm_up_job(job).prompts[0][0] != job.prompts[0][0]
 
 
 def steady(speed):

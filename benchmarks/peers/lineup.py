@@ -27,8 +27,8 @@ def _llama_cpp(arena: Arena, context: int) -> AbstractContextManager[Contender]:
     return closing(llama_cpp.LlamaCpp(arena.folders, context))
 
 
-def _vllm(dtype: str, arena: Arena, context: int) -> AbstractContextManager[Contender]:
-    return closing(vllm_cpu.Vllm(arena.folders, dtype, context))
+def _vllm(dtype: str, arena: Arena, _: int) -> AbstractContextManager[Contender]:
+    return closing(vllm_cpu.Vllm(arena.folders, dtype))
 
 
 def _peft(dtype: str, arena: Arena, _: int) -> AbstractContextManager[Contender]:

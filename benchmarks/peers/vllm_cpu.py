@@ -12,7 +12,7 @@ import torch
 
 from benchmarks.contenders import Engine, Remote
 from benchmarks.peers import FOLDER, ROOT
-from benchmarks.workloads import MODEL, NUM_ADAPTERS, RANK, Job
+from benchmarks.workloads import LONG_PROMPT_TOKENS, MODEL, NUM_ADAPTERS, RANK, Job
 
 PYTHON = FOLDER / "vllm/bin/python"
 _SERVE = """
@@ -47,21 +47,43 @@ def environment() -> dict[str, str]:
     }
 
 
-def settings(dtype: str, context: int) -> dict[str, Any]:
+def settings(dtype: str, lora: bool) -> dict[str, Any]:
     """The keywords of its `LLM`."""
     return {
         "model": MODEL,
         "dtype": dtype,
-        "max_model_len": context,
+        # Whole blocks for any workload, so that all share what it has compiled.
+        "max_model_len": LONG_PROMPT_TOKENS + 128,
         "kv_cache_memory_bytes": 2 * 2**30,
-        "enable_prefix_caching": False,
-        "enable_lora": True,
+        # Prompts never repeat, but its beam search depends on this.
+        "enable_prefix_caching": lora,
+        "enable_lora": lora,
         "max_loras": NUM_ADAPTERS,
         "max_lora_rank": RANK,
     }
 
 
-class Process(Remote):
+class Vllm:
+    """On a CPU it compiles the model only if LoRA is off, so a job with no adapters gets such an
+    engine. The first time, compiling takes minutes."""
+
+    def __init__(self, folders: list[str], dtype: str) -> None:
+        self._folders, self._dtype = folders, dtype
+        self._engines: dict[bool, Remote] = {}
+
+    def call(self, method: str, job: Job) -> tuple[Any, float]:
+        lora = set(job.adapters) != {None}
+        if lora not in self._engines:
+            arguments = self._folders, settings(self._dtype, lora), "vllm"
+            self._engines[lora] = _Process(Engine, *arguments, environment=environment())
+        return self._engines[lora].call(method, job)
+
+    def close(self) -> None:
+        for engine in self._engines.values():
+            engine.close()
+
+
+class _Process(Remote):
     def _start(self, child_end: Connection, environment: dict[str, str]) -> None:
         self._process = subprocess.Popen(
             [PYTHON, "-c", _SERVE, str(child_end.fileno())],
@@ -73,25 +95,6 @@ class Process(Remote):
     def close(self) -> None:
         self._pipe.close()
         self._process.wait()
-
-
-class Vllm:
-    """Enabling LoRA slows it even for requests that use none, so those get an engine without."""
-
-    def __init__(self, folders: list[str], dtype: str, context: int) -> None:
-        self._folders, self._settings = folders, settings(dtype, context)
-        self._engines: dict[bool, Remote] = {}
-
-    def call(self, method: str, job: Job) -> tuple[Any, float]:
-        lora = set(job.adapters) != {None}
-        if lora not in self._engines:
-            arguments = self._folders, self._settings | {"enable_lora": lora}, "vllm"
-            self._engines[lora] = Process(Engine, *arguments, environment=environment())
-        return self._engines[lora].call(method, job)
-
-    def close(self) -> None:
-        for engine in self._engines.values():
-            engine.close()
 
 
 def version() -> str:
