@@ -17,6 +17,7 @@ from vllm_lora.runtime.runner import ModelRunner
 from vllm_lora.runtime.weights import load_model, serving_type
 from vllm_lora.runtime.worker import TorchWorker
 from vllm_lora.step import Capacity
+from vllm_lora_cpu.replay import Replayer
 from vllm_lora_kernels.ops import Ops
 from vllm_lora_kernels.reference import ReferenceOps
 from vllm_lora_kernels.transfers import Transfers
@@ -52,7 +53,8 @@ class CpuWorker(TorchWorker):
         max_num_seqs = config.scheduler.max_num_seqs or _MAX_NUM_SEQS
         num_blocks = self._num_blocks(kv, max_num_seqs)
         cache = kv.allocate(ops, num_blocks)
-        self._runner = ModelRunner(model, ops, cache, Transfers(device), config.sampling)
+        replayer = None if isinstance(ops, ReferenceOps) or self._rank.count > 1 else Replayer()
+        self._runner = ModelRunner(model, ops, cache, Transfers(device), config.sampling, replayer)
         return Capacity(
             block_size=kv.block_size,
             num_blocks=num_blocks,

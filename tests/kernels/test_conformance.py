@@ -40,7 +40,7 @@ def backend(request, monkeypatch):
     elif kind == "cpu":
         from vllm_lora_kernels import cpu
 
-        monkeypatch.setattr(cpu, "_PARALLEL_VALUES", 0)
+        monkeypatch.setattr(cpu, "PARALLEL_VALUES", 0)
         yield Backend(cpu.CpuOps(int(detail[0])))
     else:
         yield Backend(ReferenceOps(detail or "cpu"), detail or "cpu")

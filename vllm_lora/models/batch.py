@@ -1,6 +1,6 @@
 """A step as the model sees it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,3 +20,9 @@ class Batch:
     attention_plan: Any
     lora_plan: Any
     changed: tuple[Segment, ...] = ()  # Those whose adapters do more than plain LoRA.
+    replayer: Callable[..., Tensor] | None = None
+
+    def replay(self, blocks: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
+        """`blocks(*inputs, batch)`, from and to tensors with a row for each token. If it does
+        nothing but call layers, a platform may record their kernels once and run those instead."""
+        return self.replayer(blocks, inputs, self) if self.replayer else blocks(*inputs, self)

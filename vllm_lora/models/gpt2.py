@@ -70,8 +70,11 @@ class GPT2Model(nn.Module):
         self.ln_f = LayerNorm(config.n_embd, config.layer_norm_epsilon)
 
     def forward(self, batch: Batch) -> Tensor:
-        residual, update = self.wte(batch.token_ids, batch), None
-        residual += self.wpe(batch.positions, batch)
+        residual = self.wte(batch.token_ids, batch).add_(self.wpe(batch.positions, batch))
+        return batch.replay(self._blocks, residual)
+
+    def _blocks(self, residual: Tensor, batch: Batch) -> Tensor:
+        update = None
         for block in self.h:
             update = block(residual, update, batch)
         return self.ln_f(residual, update, batch)

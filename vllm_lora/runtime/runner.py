@@ -32,7 +32,9 @@ class ModelRunner:
         cache: PagedCache,
         transfers: Transfers,
         sampling: SamplingConfig,
+        replayer: Callable[..., Tensor] | None = None,
     ) -> None:
+        self._replayer = replayer
         self._model, self._ops, self._cache, self._transfers = model, ops, cache, transfers
         self._sampler = Sampler(sampling.logprobs_mode, transfers)
 
@@ -108,6 +110,7 @@ class ModelRunner:
             attention_plan=self._ops.plan_attention(layout),
             lora_plan=self._ops.plan_lora(segments),
             changed=in_body(segments),
+            replayer=self._replayer,
         )
         return self._model(batch)
 

@@ -6,26 +6,30 @@ Importing this package raises `ImportError` where the kernels cannot run.
 
 import logging
 from collections.abc import Sequence
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from vllm_lora_kernels.cpu import attention, linear, lora, rowwise
 from vllm_lora_kernels.cpu.attention import AttentionPlan
-from vllm_lora_kernels.cpu.jit import as_array
+from vllm_lora_kernels.cpu.jit import Kernel, as_array
 from vllm_lora_kernels.cpu.linear import PackedWeight
 from vllm_lora_kernels.cpu.lora import LoraGroup
-from vllm_lora_kernels.cpu.target import PANEL_WIDTH
 from vllm_lora_kernels.cpu.threads import find_openmp
 from vllm_lora_kernels.ops import NO_WINDOW, KVCache, Nonlinearity, PagedLayout, Segment, Slices
 
 logger = logging.getLogger(__name__)
 
-# Below this many values, waking threads costs more than a row-wise kernel takes.
-_PARALLEL_VALUES = 16384
+# Below this many values, waking threads costs more than a kernel takes.
+PARALLEL_VALUES = 16384
+_ALWAYS = PARALLEL_VALUES  # Values for each row, for a kernel that is worth all threads.
 
 
 class CpuOps:
+    """Activations pass only through `_empty` and `_launch`, so that a subclass can record them."""
+
     activation_type = torch.float32
 
     def __init__(self, num_threads: int) -> None:
@@ -40,17 +44,11 @@ class CpuOps:
         return linear.gather_rows(weight, token_ids)
 
     def linear(self, x: Tensor, weight: PackedWeight, bias: Tensor | None) -> Tensor:
-        rows = x.numpy()
-        padded_width = len(weight.panels) * PANEL_WIDTH
-        y = _empty(len(rows), padded_width)
-        linear.linear(self._num_threads, y.numpy(), rows, weight.panels)
-        if padded_width != weight.out_features:
-            y = y[:, : weight.out_features].contiguous()
-        return y if bias is None else y.add_(bias)
+        return self.project(x, weight, bias, Slices(0, np.zeros(1, np.int64)), [])
 
     def multiply(self, x: Tensor, matrix: Tensor) -> Tensor:
-        y, threads = _empty(len(x), len(matrix)), self._threads_for(matrix)
-        linear.linear_unpacked(threads, y.numpy(), x.numpy(), as_array(matrix))
+        y = self._empty(x, len(matrix))
+        self._launch(linear.linear_unpacked, matrix.numel(), y, x, matrix)
         return y
 
     def plan_lora(self, segments: Sequence[Segment]) -> list[LoraGroup]:
@@ -64,34 +62,25 @@ class CpuOps:
         slices: Slices,
         plan: list[LoraGroup],
     ) -> Tensor:
-        y = self.linear(x, weight, bias)
-        first, bounds = slices
-        for *tables, adapted in plan:
-            if any(adapted[first : first + len(bounds) - 1]):
-                lora.add_lora(self._num_threads, y.numpy(), x.numpy(), first, bounds, *tables)
+        y = self._empty(x, weight.out_features)
+        addend = np.empty(0, np.float32) if bias is None else bias
+        upcoming = plan[0].extents if plan else np.empty((0, 0, 2), np.int64)
+        self._launch(linear.linear, _ALWAYS, y, x, weight.panels, addend, *slices, upcoming)
+        for group in plan:
+            self._launch(lora.add_lora, _ALWAYS, y, x, *slices, *group)
         return y
 
     def rms_norm(self, x: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> Tensor:
-        out, rows = torch.empty_like(x), x.numpy()
-        addend = rows if update is None else update.numpy()
-        rowwise.rms_norm(
-            self._threads_for(x), out.numpy(), rows, addend, update is not None, weight.numpy(), eps
-        )
-        return out
+        return self._normalise(rowwise.rms_norm, x, update, weight, float(eps))
 
     def layer_norm(
         self, x: Tensor, update: Tensor | None, weight: Tensor, bias: Tensor, eps: float
     ) -> Tensor:
-        if update is not None:
-            x += update
-        out, threads = torch.empty_like(x), self._threads_for(x)
-        rowwise.layer_norm(threads, out.numpy(), x.numpy(), weight.numpy(), bias.numpy(), eps)
-        return out
+        return self._normalise(rowwise.layer_norm, x, update, weight, bias, float(eps))
 
     def activate(self, x: Tensor, function: Nonlinearity, is_gated: bool) -> Tensor:
-        rows = x.numpy()
-        out = _empty(len(rows), rows.shape[1] // 2 if is_gated else rows.shape[1])
-        rowwise.activation(function, is_gated)(self._threads_for(x), out.numpy(), rows)
+        out = self._empty(x, x.shape[1] // 2 if is_gated else x.shape[1])
+        self._launch(rowwise.activation(function, is_gated), x.shape[1], out, x)
         return out
 
     def allocate_kv(
@@ -113,13 +102,12 @@ class CpuOps:
     def write_kv(
         self, qkv: Tensor, cos_sin: Tensor | None, cache: KVCache, plan: AttentionPlan
     ) -> None:
-        rows, keys, values = qkv.numpy(), as_array(cache.keys), as_array(cache.values)
-        threads, (_, num_kv_heads, _, head_size) = self._threads_for(qkv), values.shape
+        width, (_, num_kv_heads, _, head_size) = qkv.shape[1], cache.values.shape
         if cos_sin is not None:
-            num_turning = rows.shape[1] // head_size - num_kv_heads
-            rowwise.rotate(threads, rows, cos_sin.numpy(), num_turning, head_size)
+            num_turning = width // head_size - num_kv_heads
+            self._launch(rowwise.rotate, width, qkv, cos_sin, num_turning, head_size)
         limit = torch.finfo(cache.keys.dtype).max
-        attention.write_kv(threads, rows, keys, values, plan.slots, limit)
+        self._launch(attention.write_kv, width, qkv, *cache, plan.slots, limit)
 
     def attention(
         self,
@@ -130,25 +118,23 @@ class CpuOps:
         window: int | None = None,
         soft_cap: float | None = None,
     ) -> Tensor:
-        rows, keys, values = qkv.numpy(), as_array(cache.keys), as_array(cache.values)
-        out = _empty(len(rows), rows.shape[1] - 2 * values.shape[1] * values.shape[3])
-        attention.attend(
-            self._num_threads,
-            out.numpy(),
-            rows,
-            keys,
-            values,
-            plan.chunks,
-            plan.block_tables,
-            scale,
-            window or NO_WINDOW,
-            float(soft_cap or 0),
-        )
+        _, num_kv_heads, _, head_size = cache.values.shape
+        out = self._empty(qkv, qkv.shape[1] - 2 * num_kv_heads * head_size)
+        settings = float(scale), window or NO_WINDOW, float(soft_cap or 0)
+        tables = plan.chunks, plan.block_tables
+        self._launch(attention.attend, _ALWAYS, out, qkv, *cache, *tables, *settings)
         return out
 
-    def _threads_for(self, x: Tensor) -> int:
-        return self._num_threads if x.numel() >= _PARALLEL_VALUES else 1
+    def _normalise(self, kernel: Kernel, x: Tensor, update: Tensor | None, *rest: Any) -> Tensor:
+        out, addend = self._empty(x, x.shape[1]), (x, 0) if update is None else (update, 1)
+        self._launch(kernel, x.shape[1], out, x, *addend, *rest)
+        return out
 
+    def _empty(self, like: Tensor, width: int) -> Tensor:
+        return torch.empty(like.shape[0], width, dtype=torch.float32)
 
-def _empty(rows: int, columns: int) -> Tensor:
-    return torch.empty(rows, columns, dtype=torch.float32)
+    def _launch(self, kernel: Kernel, values_per_row: int, *arguments: Any) -> None:
+        """The first argument has the rows."""
+        is_large = arguments[0].shape[0] * values_per_row >= PARALLEL_VALUES
+        arrays = (as_array(a) if isinstance(a, Tensor) else a for a in arguments)
+        kernel(self._num_threads if is_large else 1, *arrays)

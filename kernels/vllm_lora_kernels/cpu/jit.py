@@ -11,7 +11,7 @@ import numba
 import numpy as np
 import torch
 
-from vllm_lora_kernels.cpu.threads import find_openmp, in_parallel
+from vllm_lora_kernels.cpu.threads import describe, entry_of, find_openmp, run_parts
 
 _SOURCE_DIGEST = hashlib.sha256(
     b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
@@ -22,26 +22,37 @@ _SOURCE_DIGEST = hashlib.sha256(
 _OPTIONS = {"fastmath": {"contract", "reassoc", "nsz"}, "error_model": "numpy", "nogil": True}
 
 # Numba has no 16-bit floats, so an integer type stands for each.
-_CARRIERS = {torch.bfloat16: torch.uint16, torch.float16: torch.int16, torch.float32: torch.float32}
+_CARRIERS = {torch.bfloat16: torch.uint16, torch.float16: torch.int16}
 
 
-def kernel(function: Callable[..., None]) -> Callable[..., None]:
+Kernel = Callable[..., int]
+
+
+def kernel(function: Callable[..., None]) -> Kernel:
     """Turn `function(part, *arguments)` into `launch(num_threads, *arguments)`, which runs one part
-    for each thread. It is compiled at first use and kept on disk."""
+    for each thread and returns the kernel's entry. Arguments are contiguous arrays, integers and
+    floats."""
     # The routine goes in as a global, because Numba cannot cache a closure over one.
-    scope = {"__name__": __name__, "_run": in_parallel(routine(function))}
-    launch = FunctionType(_launch.__code__, scope)
-    # Numba checks only this file for changes; the name covers the rest.
-    launch.__qualname__ = f"{function.__name__}_{_SOURCE_DIGEST}"
+    launch = FunctionType(_launch.__code__, globals() | {"_entry": entry_of(routine(function))})
+    launch.__qualname__ = function.__name__
+    return functools.partial(cached(launch), find_openmp())
+
+
+def _launch(openmp: int, num_threads: int, *arguments: Any) -> int:
+    entry = _entry(arguments)  # type: ignore[name-defined]  # noqa: F821
+    if num_threads:
+        run_parts(openmp, num_threads, entry, describe(arguments))
+    return entry
+
+
+def cached(function: Callable[..., Any]) -> Any:
+    """A function for Python to call. It is compiled at first use and kept on disk."""
+    # Numba checks only the function's own file for changes; the name covers the rest.
+    function.__qualname__ += f"_{_SOURCE_DIGEST}"
     try:
-        compiled = numba.njit(cache=True, **_OPTIONS)(launch)
+        return numba.njit(cache=True, **_OPTIONS)(function)
     except RuntimeError:  # No writable cache folder: compile in every process.
-        compiled = numba.njit(**_OPTIONS)(launch)
-    return functools.partial(compiled, find_openmp())
-
-
-def _launch(openmp: int, num_threads: int, *arguments: Any) -> None:
-    _run(openmp, num_threads, arguments)  # type: ignore[name-defined]  # noqa: F821
+        return numba.njit(**_OPTIONS)(function)
 
 
 def routine(function: Callable[..., Any]) -> Any:
@@ -51,4 +62,5 @@ def routine(function: Callable[..., Any]) -> Any:
 
 def as_array(tensor: torch.Tensor) -> np.ndarray:
     """The tensor's memory, with bf16 as uint16 and fp16 as int16."""
-    return tensor.view(_CARRIERS[tensor.dtype]).numpy()
+    carrier = _CARRIERS.get(tensor.dtype)
+    return (tensor.view(carrier) if carrier else tensor).numpy()

@@ -19,16 +19,15 @@ class LoraGroup(NamedTuple):
     """The segments whose adapters have one element type."""
 
     chunks: np.ndarray  # [chunk, 3]: segment, first row, number of rows
-    addresses: np.ndarray  # [module, segment]
+    extents: np.ndarray  # [module, segment, 2]: the address of A, and the bytes of a column of it
     ranks: np.ndarray  # [module, segment]
     scales: np.ndarray  # [module, segment]
     sample: np.ndarray  # Any of the buffers: its type selects the compiled kernel.
-    adapted: list[bool]  # [module]
 
 
 def plan(segments: Sequence[Segment]) -> list[LoraGroup]:
     """The result holds raw addresses: it is valid while the segments' weights are alive."""
-    dtypes = {segment.weights.data.dtype for segment in segments}
+    dtypes = sorted({segment.weights.data.dtype for segment in segments}, key=str)
     return [_group([s for s in segments if s.weights.data.dtype == dtype]) for dtype in dtypes]
 
 
@@ -43,13 +42,13 @@ def _group(segments: list[Segment]) -> LoraGroup:
     ranks = np.stack([adapter.ranks for adapter in adapters], axis=1)
     offsets = np.stack([adapter.offsets for adapter in adapters], axis=1)
     scales = np.stack([adapter.scales for adapter in adapters], axis=1)
+    addresses = offsets * sample.itemsize + [adapter.data.data_ptr() for adapter in adapters]
     return LoraGroup(
         chunks=np.array(chunks, dtype=np.int64).reshape(-1, 3),
-        addresses=offsets * sample.itemsize + [adapter.data.data_ptr() for adapter in adapters],
+        extents=np.stack([addresses, ranks * sample.itemsize], axis=2),
         ranks=ranks,
         scales=scales * np.array([segment.scale for segment in segments], dtype=np.float32),
         sample=sample,
-        adapted=(ranks.sum(axis=1) > 0).tolist(),
     )
 
 
@@ -61,7 +60,7 @@ def add_lora(
     first_module: int,
     bounds: np.ndarray,
     chunks: np.ndarray,
-    addresses: np.ndarray,
+    extents: np.ndarray,
     ranks: np.ndarray,
     scales: np.ndarray,
     sample: np.ndarray,
@@ -81,7 +80,7 @@ def add_lora(
         chunk, piece = divmod(task, num_slices)
         segment, row, num_rows = chunks[chunk, 0], chunks[chunk, 1], chunks[chunk, 2]
         module = first_module + piece
-        rank, a = ranks[module, segment], addresses[module, segment]
+        rank, a = ranks[module, segment], extents[module, segment, 0]
         if rank == 0:
             continue
         out_features = bounds[piece + 1] - bounds[piece]

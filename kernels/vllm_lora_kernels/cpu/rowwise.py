@@ -2,11 +2,10 @@
 
 import functools
 import math
-from collections.abc import Callable
 
 import numpy as np
 
-from vllm_lora_kernels.cpu.jit import kernel, routine
+from vllm_lora_kernels.cpu.jit import Kernel, kernel, routine
 from vllm_lora_kernels.cpu.primitives import exp, pointer, share
 from vllm_lora_kernels.cpu.threads import Part
 from vllm_lora_kernels.ops import Nonlinearity
@@ -18,13 +17,13 @@ def rms_norm(
     out: np.ndarray,
     x: np.ndarray,
     update: np.ndarray,
-    add: bool,
+    adds: int,
     weight: np.ndarray,
     eps: float,
 ) -> None:
     width = x.shape[1]
     for row in range(*share(len(x), part)):
-        if add:
+        if adds:
             for column in range(width):
                 x[row, column] += update[row, column]
         squares = np.float32(0)
@@ -38,10 +37,20 @@ def rms_norm(
 
 @kernel
 def layer_norm(
-    part: Part, out: np.ndarray, x: np.ndarray, weight: np.ndarray, bias: np.ndarray, eps: float
+    part: Part,
+    out: np.ndarray,
+    x: np.ndarray,
+    update: np.ndarray,
+    adds: int,
+    weight: np.ndarray,
+    bias: np.ndarray,
+    eps: float,
 ) -> None:
     width = x.shape[1]
     for row in range(*share(len(x), part)):
+        if adds:
+            for column in range(width):
+                x[row, column] += update[row, column]
         total, squares = np.float32(0), np.float32(0)
         for column in range(width):
             total += x[row, column]
@@ -71,7 +80,7 @@ def _gelu_tanh(x: np.float32) -> np.float32:
 
 
 @functools.cache
-def activation(name: Nonlinearity, is_gated: bool) -> Callable[..., None]:
+def activation(name: Nonlinearity, is_gated: bool) -> Kernel:
     """A kernel for each case, so that its loop has no branch."""
     function = {"silu": _silu, "gelu": _gelu, "gelu_tanh": _gelu_tanh}[name]
 

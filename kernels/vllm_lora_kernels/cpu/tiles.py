@@ -14,13 +14,12 @@ from numba.extending import intrinsic
 from vllm_lora_kernels.cpu.target import PANEL_WIDTH, TARGET, TILE_ROWS
 from vllm_lora_kernels.cpu.vectors import BFLOAT16, I64, Emitter, out_of_line
 
-_STREAM = types.UniTuple(types.int64, 2)
-
 
 def _outer_product(widths: list[int], heights: list[int], packed: bool) -> Any:
     """Build `c[rows, columns] (+)= a[rows, depth] @ b[depth, columns]` from these tile sizes.
 
-    `ahead` is (address, bytes): memory needed next, fetched while this product computes.
+    `ahead` is any number of addresses, each followed by a step in bytes: memory needed next, of
+    which one step is fetched with each row of `b`.
     """
 
     @intrinsic
@@ -32,7 +31,7 @@ def _outer_product(widths: list[int], heights: list[int], packed: bool) -> Any:
             (c, c_stride), (a, a_stride), (b, b_stride), (rows, columns, depth), stream = (
                 cgutils.unpack_tuple(builder, arguments[index]) for index in (0, 1, 2, 3, 5)
             )
-            cursor = emit.accumulator(stream[0])
+            cursors = [emit.accumulator(address) for address in stream[::2]]
             for column, width in emit.spans(columns, widths):
                 for row, height in emit.spans(rows, heights):
                     outputs = [
@@ -49,8 +48,9 @@ def _outer_product(widths: list[int], heights: list[int], packed: bool) -> Any:
                             weights = emit.load_pairs(source, width)
                         else:
                             weights = emit.load(source, width, element)
-                        emit.prefetch(emit.value(cursor))
-                        builder.store(builder.add(emit.value(cursor), stream[1]), cursor)
+                        for cursor, step in zip(cursors, stream[1::2], strict=True):
+                            emit.prefetch(emit.value(cursor))
+                            builder.store(builder.add(emit.value(cursor), step), cursor)
                         for start, total in zip(inputs, sums, strict=True):
                             emit.multiply_add(
                                 total, emit.broadcast(emit.at(start, k), width), weights
@@ -59,8 +59,9 @@ def _outer_product(widths: list[int], heights: list[int], packed: bool) -> Any:
                         emit.store(output, emit.value(total))
 
         sizes = types.UniTuple(types.int64, 3)
-        return types.void(c, a, b, sizes, types.boolean, _STREAM), out_of_line(
-            f"multiply_{packed}_{element}", generate
+        streams = types.UniTuple(types.int64, len(ahead))
+        return types.void(c, a, b, sizes, types.boolean, streams), out_of_line(
+            f"multiply_{packed}_{element}_{len(ahead)}", generate
         )
 
     return product

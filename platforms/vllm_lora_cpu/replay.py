@@ -1,0 +1,49 @@
+"""Run a model's blocks as one native call, as a CUDA graph does on a GPU."""
+
+import dataclasses
+import logging
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor
+
+from vllm_lora.models.batch import Batch
+
+if TYPE_CHECKING:
+    from vllm_lora_kernels.cpu.program import Program
+
+logger = logging.getLogger(__name__)
+
+
+class Replayer:
+    """Python's part of a step no longer grows with the layers, and other threads get its lock for
+    the whole pass. One recording serves any number of rows and any mix of adapters."""
+
+    def __init__(self) -> None:
+        self._programs: dict[Any, Program | None] = {}
+
+    def __call__(
+        self, blocks: Callable[..., Tensor], inputs: Sequence[Tensor], batch: Batch
+    ) -> Tensor:
+        if batch.changed:
+            return blocks(*inputs, batch)
+        tables = [table for plan in (batch.attention_plan, *batch.lora_plan) for table in plan]
+        key = blocks, *(table.dtype for table in tables)
+        if key not in self._programs:
+            self._programs[key] = _record(blocks, inputs, tables, batch)
+        program = self._programs[key]
+        return program.run(inputs, tables) if program else blocks(*inputs, batch)
+
+
+def _record(
+    blocks: Callable[..., Tensor], inputs: Sequence[Tensor], tables: list[Any], batch: Batch
+) -> "Program | None":
+    from vllm_lora_kernels.cpu.program import Recorder
+
+    recorder, unknown = Recorder(batch.ops, inputs, tables), Any
+    stand_in = dataclasses.replace(batch, ops=recorder, token_ids=unknown, positions=unknown)
+    try:
+        return recorder.finish(blocks(*recorder.inputs, stand_in))
+    except (AttributeError, TypeError) as error:  # Torch was given a stand-in for a tensor.
+        logger.debug("This model's blocks cannot be recorded: %s", error)
+        return None
