@@ -40,10 +40,11 @@ def _record(
 ) -> "Program | None":
     from vllm_lora_kernels.cpu.program import Recorder
 
-    recorder, unknown = Recorder(batch.ops, inputs, tables), Any
+    recorder = Recorder(batch.ops, inputs, tables)
+    unknown: Any = object()  # The blocks must not build on this step's values.
     stand_in = dataclasses.replace(batch, ops=recorder, token_ids=unknown, positions=unknown)
     try:
         return recorder.finish(blocks(*recorder.inputs, stand_in))
-    except (AttributeError, TypeError) as error:  # Torch was given a stand-in for a tensor.
+    except Exception as error:  # Torch refused a stand-in. A real fault shows again in the step.
         logger.debug("This model's blocks cannot be recorded: %s", error)
         return None

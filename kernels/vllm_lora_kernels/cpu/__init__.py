@@ -64,10 +64,13 @@ class CpuOps:
     ) -> Tensor:
         y = self._empty(x, weight.out_features)
         addend = np.empty(0, np.float32) if bias is None else bias
-        upcoming = plan[0].extents if plan else np.empty((0, 0, 2), np.int64)
-        self._launch(linear.linear, _ALWAYS, y, x, weight.panels, addend, *slices, upcoming)
+        deltas = self._empty(x, weight.out_features) if plan else y
+        first = plan[0] if plan else lora.no_segments(weight.panels.dtype)
+        early = deltas, lora.EARLY_ROWS, *slices, *first
+        self._launch(linear.linear, _ALWAYS, y, x, weight.panels, addend, *early)
         for group in plan:
-            self._launch(lora.add_lora, _ALWAYS, y, x, *slices, *group)
+            tasks = early if group is first else (deltas, 0, *slices, *group)
+            self._launch(lora.add_lora, _ALWAYS, y, x, *tasks)
         return y
 
     def rms_norm(self, x: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> Tensor:

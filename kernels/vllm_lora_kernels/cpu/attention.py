@@ -8,23 +8,25 @@ import numpy as np
 
 from vllm_lora_kernels.cpu.jit import kernel, routine
 from vllm_lora_kernels.cpu.primitives import (
+    CACHE_LINE_BYTES,
     address_of,
     exp,
     largest,
     narrow,
     pointer,
-    prefetch,
     share,
     take_next,
 )
+from vllm_lora_kernels.cpu.target import PANEL_WIDTH, TILE_ROWS
 from vllm_lora_kernels.cpu.threads import Part
-from vllm_lora_kernels.cpu.tiles import multiply
+from vllm_lora_kernels.cpu.tiles import STRIP, multiply_keys, multiply_values
 from vllm_lora_kernels.ops import PagedLayout
 
 # Consecutive tokens that attend together and so read the cache once.
 _CHUNK_TOKENS = 8
 # Rows of scores are padded to this many, so that their loops have no scalar remainder.
 _SCORE_ALIGN = 16
+_RUN_BLOCKS = 4  # Blocks that one product takes together, so that its tile is full.
 
 
 class AttentionPlan(NamedTuple):
@@ -87,6 +89,7 @@ def attend(
     group_width = out.shape[1] // num_kv_heads
     group = group_width // head_size
     page = block_size * head_size  # One head of one block.
+    run = _RUN_BLOCKS if block_size % STRIP == 0 else 1
     stride = block_tables.shape[1] * block_size + _SCORE_ALIGN
     queries = np.empty(_CHUNK_TOKENS * group_width, np.float32)
     mixed = np.empty(_CHUNK_TOKENS * group_width, np.float32)
@@ -109,31 +112,40 @@ def attend(
             target = pointer(queries, token * group_width)
             for index in range(group_width):
                 target[index] = source[index] * np.float32(scale)
-        for block in range(first_block, num_blocks):
-            start = (block_tables[sequence, block] * num_kv_heads + head) * page
-            following = block_tables[sequence, min(block + 1, num_blocks - 1)] * num_kv_heads + head
-            prefetch(address_of(pointer(keys, following * page)), page * keys.itemsize)
-            multiply(
+        table, origin = block_tables[sequence], head * page
+        # Runs start at fixed places, so that sums do not depend on how a prompt is chunked.
+        starts = range(first_block - first_block % run, num_blocks, run)
+        passes = -(-rows // TILE_ROWS)
+        for start in starts:
+            block, stop = max(start, first_block), min(start + run, num_blocks)
+            cache, following = (keys, stop) if stop < num_blocks else (values, first_block)
+            multiply_keys(
                 (pointer(scores, block * block_size), stride),
                 (pointer(queries, 0), head_size),
-                (pointer(keys, start), block_size),
-                (rows, block_size, head_size),
+                (pointer(keys, origin), block_size, pointer(table, block), num_kv_heads * page),
+                (rows, (stop - block) * block_size, head_size),
                 False,
-                (address_of(pointer(values, start)), block_size * values.itemsize),
+                _ahead(cache, head, table, following, passes * (stop - block)),
             )
         for row in range(rows):
             stop = position + row // group + 1
             visible, computed = (max(stop - window, 0), stop), (first_block * block_size, context)
             totals[row] = _exponentiate(scores, row * stride, visible, computed, soft_cap)
-        for block in range(first_block, num_blocks):
-            start = (block_tables[sequence, block] * num_kv_heads + head) * page
-            multiply(
+        for start in starts:
+            block, stop = max(start, first_block), min(start + run, num_blocks)
+            ahead = _ahead(values, head, table, stop, passes * (stop - block))
+            if stop == num_blocks:  # The keys of the task that this thread is likely to get next.
+                next_head, next_chunk = divmod(task + part[1], len(chunks))
+                next_table = block_tables[chunks[next_chunk, 0]]
+                ahead = _ahead(keys, next_head, next_table, 0, passes * (stop - block))
+            pages = pointer(table, block), num_kv_heads * page, block_size
+            multiply_values(
                 (pointer(mixed, 0), head_size),
                 (pointer(scores, block * block_size), stride),
-                (pointer(values, start), head_size),
-                (rows, head_size, min(block_size, context - block * block_size)),
+                (pointer(values, origin), head_size, *pages),
+                (rows, head_size, min(stop * block_size, context) - block * block_size),
                 block > first_block,
-                (address_of(pointer(values, start)), 0),
+                ahead,
             )
         for row in range(rows):
             token, member = divmod(row, group)
@@ -142,6 +154,21 @@ def attend(
             target, inverse = pointer(out, start), np.float32(1) / totals[row]
             for d in range(head_size):
                 target[d] = source[d] * inverse
+
+
+@routine
+def _ahead(
+    cache: np.ndarray, head: int, table: np.ndarray, first: int, blocks_passed: int
+) -> tuple[int, ...]:
+    """The streams that fetch one head of the run of blocks from `first` on, while tiles make so
+    many passes over a block."""
+    origin, last = address_of(pointer(cache, 0)) + head * cache.strides[1], len(table) - 1
+    pace = min(-(-cache.itemsize * PANEL_WIDTH // blocks_passed), CACHE_LINE_BYTES)
+    a = origin + table[min(first, last)] * cache.strides[0]
+    b = origin + table[min(first + 1, last)] * cache.strides[0]
+    c = origin + table[min(first + 2, last)] * cache.strides[0]
+    d = origin + table[min(first + 3, last)] * cache.strides[0]
+    return a, pace, b, pace, c, pace, d, pace
 
 
 @routine

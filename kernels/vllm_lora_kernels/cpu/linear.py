@@ -1,13 +1,14 @@
 """The base model's matrix products, on weights packed into panels."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from vllm_lora_kernels.cpu.jit import as_array, kernel
-from vllm_lora_kernels.cpu.primitives import CACHE_LINE_BYTES, address_of, pointer, share
+from vllm_lora_kernels.cpu.jit import as_array, kernel, routine
+from vllm_lora_kernels.cpu.lora import ADDRESS, BYTES, own_tasks, run_task
+from vllm_lora_kernels.cpu.primitives import CACHE_LINE_BYTES, address_of, pointer, prefetch, share
 from vllm_lora_kernels.cpu.target import PANEL_WIDTH, TILE_ROWS
 from vllm_lora_kernels.cpu.threads import Part
 from vllm_lora_kernels.cpu.tiles import multiply_panel, multiply_transposed
@@ -15,7 +16,7 @@ from vllm_lora_kernels.cpu.tiles import multiply_panel, multiply_transposed
 # A block of activations and two panels share a second-level cache. Tuned on AMD Zen 5 (1 MB).
 _ROW_BLOCK = 96
 _DEPTH_BLOCK = 768
-_LEAD_BYTES = 4096
+_LEAD_BYTES = 4096  # About what arrives from memory in the time that a request takes.
 _UNPACKED_BLOCK = 32  # Rows of an unpacked matrix that all activations pass while they are cached.
 
 
@@ -52,71 +53,86 @@ def linear(
     x: np.ndarray,
     panels: np.ndarray,
     bias: np.ndarray,
+    deltas: np.ndarray,
+    early_rows: int,
     first_module: int,
     bounds: np.ndarray,
-    extents: np.ndarray,
+    spans: np.ndarray,
+    factors: np.ndarray,
+    scales: np.ndarray,
+    sample: np.ndarray,
 ) -> None:
-    """y[T, out] = x[T, in] @ Wᵀ + bias, if that is not empty. Each thread takes an equal run of
-    rows, counted through the row blocks and, within a block, through the panels.
+    """y[T, out] = x[T, in] @ Wᵀ + bias, which may be empty. Each thread takes an equal run of rows,
+    counted through the row blocks and, within a block, through the panels.
 
-    While arithmetic is the limit, memory is idle. So the product fetches the LoRA factors that
-    will be added to it: the `extents` of its modules, as `LoraGroup` has them."""
+    A LoRA task of up to `early_rows` rows would only wait for memory, which is idle while this
+    product computes. So each tile fetches a part of a task's factors, and once they have arrived
+    the task runs, into `deltas`."""
     first, last = share(len(x) * len(panels), part)
-    num_rows, in_features = x.shape
-    num_panels, width = len(panels), y.shape[1]
-    row_bytes = PANEL_WIDTH * panels.itemsize
-    overhang = np.empty(_ROW_BLOCK * PANEL_WIDTH, np.float32)  # For a last panel that is padded.
-    factor, last_factor = share(extents.shape[1] * (len(bounds) - 1), part)
-    address = remaining = 0
+    (num_rows, in_features), width = x.shape, y.shape[1]
+    overhang = np.empty((_ROW_BLOCK, PANEL_WIDTH), np.float32)  # For a last panel that is padded.
+    tasks = own_tasks(part, in_features, first_module, bounds, spans, factors, early_rows)
+    task = fetched = 0
     for block in range(0, num_rows, _ROW_BLOCK):
         height = min(_ROW_BLOCK, num_rows - block)
         for k in range(0, in_features, _DEPTH_BLOCK):
             depth = min(_DEPTH_BLOCK, in_features - k)
-            for panel in range(num_panels):
-                offset, column = block * num_panels + panel * height, panel * PANEL_WIDTH
-                top, bottom = max(first - offset, 0), min(last - offset, height)
-                if top >= bottom:
+            for panel in range(len(panels)):
+                offset, column = block * len(panels) + panel * height, panel * PANEL_WIDTH
+                top = block + max(first - offset, 0)
+                count = block + min(last - offset, height) - top
+                if count <= 0:
                     continue
-                columns = min(PANEL_WIDTH, width - column)
+                is_padded = column + PANEL_WIDTH > width
+                sums, start = (overhang, 0) if is_padded else (y, top * width + column)
+                stride, num_tiles = sums.shape[1], -(-count // TILE_ROWS)
                 weights = pointer(panels, (panel * in_features + k) * PANEL_WIDTH)
-                passes = (bottom - top + TILE_ROWS - 1) // TILE_ROWS
-                for index in range(passes):
-                    row = top + (bottom - top) * index // passes
-                    rows = top + (bottom - top) * (index + 1) // passes - row
-                    if passes == 1:  # Bound by memory: stay a little ahead in this panel.
-                        near = address_of(weights) + _LEAD_BYTES
-                        ahead = near, row_bytes, near + CACHE_LINE_BYTES, row_bytes
-                    else:  # Fetch a part of the next panel, and of the factors.
-                        while remaining <= 0 and factor < last_factor:
-                            segment, piece = divmod(factor, len(bounds) - 1)
-                            address = extents[first_module + piece, segment, 0]
-                            length = in_features + bounds[piece + 1] - bounds[piece]
-                            remaining = extents[first_module + piece, segment, 1] * length
-                            factor += 1
-                        step = -(-row_bytes // passes)
-                        following = address_of(weights) + in_features * row_bytes
-                        stride = min(-(-max(remaining, 0) // depth), CACHE_LINE_BYTES)
-                        ahead = following + index * depth * step, step, address, stride
-                        address, remaining = address + stride * depth, remaining - stride * depth
-                        if not ahead[2]:
-                            ahead = ahead[0], step, following, 0
-                    target = pointer(y, (block + row) * width + column), width
-                    if columns < PANEL_WIDTH:
-                        target = pointer(overhang, row * PANEL_WIDTH), np.int64(PANEL_WIDTH)
+                ahead, step = _weights_ahead(address_of(weights), panels, num_tiles)
+                for tile in range(num_tiles):
+                    row, stop = count * tile // num_tiles, count * (tile + 1) // num_tiles
+                    for index in range(row, stop):
+                        prefetch(address_of(pointer(sums, start + index * stride)), 4 * PANEL_WIDTH)
+                    also, pace = ahead + CACHE_LINE_BYTES, step
+                    if num_tiles > 1 and task < len(tasks):
+                        also = tasks[task, ADDRESS] + fetched
+                        pace = min((tasks[task, BYTES] - fetched) // depth + 1, CACHE_LINE_BYTES)
+                        fetched += pace * depth
                     multiply_panel(
-                        target,
-                        (pointer(x, (block + row) * in_features + k), in_features),
+                        (pointer(sums, start + row * stride), stride),
+                        (pointer(x, (top + row) * in_features + k), in_features),
                         (weights, np.int64(PANEL_WIDTH)),
-                        (rows, PANEL_WIDTH, depth),
+                        (stop - row, PANEL_WIDTH, depth),
                         k > 0,
-                        ahead,
+                        (ahead, step, also, pace),
                     )
-                if k + depth == in_features and (len(bias) or columns < PANEL_WIDTH):
-                    for row in range(top, bottom):
-                        out = pointer(y, (block + row) * width + column)
-                        sums = pointer(overhang, row * PANEL_WIDTH) if columns < PANEL_WIDTH else out
-                        for index in range(columns):
-                            out[index] = sums[index] + (bias[column + index] if len(bias) else np.float32(0))
+                    ahead += step * depth
+                    if task < len(tasks) and fetched >= tasks[task, BYTES]:
+                        run_task(tasks[task], deltas, x, scales, sample, np.bool_(False))
+                        task, fetched = task + 1, 0
+                if k + depth == in_features and (is_padded or len(bias)):
+                    _finish(y, top, count, column, (pointer(sums, start), stride), bias)
+    for index in range(task, len(tasks)):
+        prefetch(tasks[index, ADDRESS], tasks[index, BYTES])
+        run_task(tasks[index], deltas, x, scales, sample, np.bool_(False))
+
+
+@routine
+def _weights_ahead(address: int, panels: np.ndarray, num_tiles: int) -> tuple[int, int]:
+    """Where a panel's tiles start to fetch, and how many bytes for each row that they pass."""
+    if num_tiles == 1:  # Bound by memory: stay a little ahead in this panel.
+        return address + _LEAD_BYTES, panels.strides[1]
+    return address + panels.strides[0], -(-panels.strides[1] // num_tiles)  # The next panel.
+
+
+@routine
+def _finish(
+    y: np.ndarray, top: int, count: int, column: int, sums: tuple[Any, int], bias: np.ndarray
+) -> None:
+    """Store one panel's sums in y, with any bias."""
+    for row in range(count):
+        for index in range(min(PANEL_WIDTH, y.shape[1] - column)):
+            value = sums[0][row * sums[1] + index]
+            y[top + row, column + index] = value + bias[column + index] if len(bias) else value
 
 
 @kernel

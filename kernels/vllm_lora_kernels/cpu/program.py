@@ -10,7 +10,6 @@ from torch import Tensor
 
 from vllm_lora_kernels.cpu import PARALLEL_VALUES, CpuOps
 from vllm_lora_kernels.cpu.jit import Kernel, as_array, cached
-from vllm_lora_kernels.cpu.memory import allocate
 from vllm_lora_kernels.cpu.threads import find_openmp, run_parts
 
 
@@ -40,7 +39,8 @@ class Recorder(CpuOps):
     def finish(self, output: Any) -> "Program":
         if not isinstance(output, Rows) or output in self.inputs:
             raise TypeError("the result is not that of a kernel")
-        return Program(self._calls, [*self.inputs, output, *self._tables], output, self._num_threads)
+        given = [*self.inputs, output, *self._tables]
+        return Program(self._calls, given, output, self._num_threads)
 
     def _empty(self, like: Any, width: int) -> Any:
         if not isinstance(like, Rows):
@@ -61,7 +61,8 @@ class Program:
         self._given = [np.zeros(1 + len(value.shape), np.int64) for value in given]
         words = {id(value): own for value, own in zip(given, self._given, strict=True)}
         self._scratch = _share_scratch(calls, words)
-        self._capacity, self._memory = 0, [torch.empty(0)]
+        self._capacity = 0
+        self._memory: list[Tensor] = []
         self._kept: list[Any] = []  # Whatever the table points to.
         rows = []
         for entry, values_per_row, arguments in calls:
@@ -73,13 +74,13 @@ class Program:
 
     def run(self, inputs: Sequence[Tensor], tables: list[np.ndarray]) -> Tensor:
         num_rows = len(inputs[0])
-        output = torch.empty(num_rows, self._output_width, dtype=torch.float32)
+        output = _activations(num_rows, self._output_width)
         arrays = [*map(as_array, inputs), output.numpy(), *tables]
         for words, array in zip(self._given, arrays, strict=True):
             assert array.flags.c_contiguous
             words[:] = array.ctypes.data, *array.shape
         if num_rows > self._capacity:
-            self._memory = [allocate((num_rows, words[2]), torch.float32) for words in self._scratch]
+            self._memory = [_activations(num_rows, int(words[2])) for words in self._scratch]
             self._capacity = num_rows
         for words, memory in zip(self._scratch, self._memory, strict=True):
             words[:2] = memory.data_ptr(), num_rows
@@ -91,6 +92,10 @@ class Program:
         words = np.array([value.ctypes.data, *value.shape] if is_array else [value])
         self._kept += value, words
         return words
+
+
+def _activations(num_rows: int, width: int) -> Tensor:
+    return torch.empty(num_rows, width, dtype=torch.float32, device="cpu")
 
 
 def _share_scratch(calls: list[_Call], words: dict[int, np.ndarray]) -> list[np.ndarray]:

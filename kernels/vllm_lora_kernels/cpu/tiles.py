@@ -5,6 +5,7 @@ as it is loaded. Each output is summed in an order that does not depend on the t
 so a row's result is the same, bit for bit, whatever shares its batch.
 """
 
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from numba import types
@@ -14,8 +15,13 @@ from numba.extending import intrinsic
 from vllm_lora_kernels.cpu.target import PANEL_WIDTH, TARGET, TILE_ROWS
 from vllm_lora_kernels.cpu.vectors import BFLOAT16, I64, Emitter, out_of_line
 
+STRIP = 16  # Columns of a paged matrix that are loaded together.
 
-def _outer_product(widths: list[int], heights: list[int], packed: bool) -> Any:
+# Emits the loop down `b`: yields k and that row's `width` values from `column` on.
+_Reader = Callable[[Emitter, list[Any], Any, Any, Any, int], Iterator[tuple[Any, Any]]]
+
+
+def _outer_product(read: _Reader, widths: list[int], heights: list[int]) -> Any:
     """Build `c[rows, columns] (+)= a[rows, depth] @ b[depth, columns]` from these tile sizes.
 
     `ahead` is any number of addresses, each followed by a step in bytes: memory needed next, of
@@ -28,26 +34,15 @@ def _outer_product(widths: list[int], heights: list[int], packed: bool) -> Any:
 
         def generate(builder: Any, arguments: Any) -> None:
             emit = Emitter(builder)
-            (c, c_stride), (a, a_stride), (b, b_stride), (rows, columns, depth), stream = (
+            (c, c_stride), (a, a_stride), b, (rows, columns, depth), stream = (
                 cgutils.unpack_tuple(builder, arguments[index]) for index in (0, 1, 2, 3, 5)
             )
             cursors = [emit.accumulator(address) for address in stream[::2]]
             for column, width in emit.spans(columns, widths):
                 for row, height in emit.spans(rows, heights):
-                    outputs = [
-                        emit.at(c, (row, c_stride), (i, c_stride), column) for i in range(height)
-                    ]
                     inputs = [emit.at(a, (row, a_stride), (i, a_stride)) for i in range(height)]
-                    sums = [emit.accumulator(emit.zeros(width)) for _ in outputs]
-                    with builder.if_then(arguments[4]):
-                        for output, total in zip(outputs, sums, strict=True):
-                            builder.store(emit.load(output, width), total)
-                    with emit.loop(0, depth) as k:
-                        source = emit.at(b, (k, b_stride), column)
-                        if packed and element == BFLOAT16:
-                            weights = emit.load_pairs(source, width)
-                        else:
-                            weights = emit.load(source, width, element)
+                    sums = [emit.accumulator(emit.zeros(width)) for _ in inputs]
+                    for k, weights in read(emit, b, element, depth, column, width):
                         for cursor, step in zip(cursors, stream[1::2], strict=True):
                             emit.prefetch(emit.value(cursor))
                             builder.store(builder.add(emit.value(cursor), step), cursor)
@@ -55,24 +50,71 @@ def _outer_product(widths: list[int], heights: list[int], packed: bool) -> Any:
                             emit.multiply_add(
                                 total, emit.broadcast(emit.at(start, k), width), weights
                             )
+                    outputs = [
+                        emit.at(c, (row, c_stride), (i, c_stride), column) for i in range(height)
+                    ]
+                    with builder.if_then(arguments[4]):
+                        for output, total in zip(outputs, sums, strict=True):
+                            before = emit.load(output, width)
+                            builder.store(builder.fadd(before, emit.value(total)), total)
                     for output, total in zip(outputs, sums, strict=True):
                         emit.store(output, emit.value(total))
 
-        sizes = types.UniTuple(types.int64, 3)
-        streams = types.UniTuple(types.int64, len(ahead))
+        sizes, streams = types.UniTuple(types.int64, 3), types.Tuple([types.int64] * len(ahead))
         return types.void(c, a, b, sizes, types.boolean, streams), out_of_line(
-            f"multiply_{packed}_{element}_{len(ahead)}", generate
+            f"multiply{read.__name__}_{element}_{len(ahead)}", generate
         )
 
     return product
 
 
+def _rows(emit: Emitter, b: list[Any], element: Any, depth: Any, column: Any, width: int) -> Any:
+    with emit.loop(0, depth) as k:
+        yield k, emit.load(emit.at(b[0], (k, b[1]), column), width, element)
+
+
+def _panel(emit: Emitter, b: list[Any], element: Any, depth: Any, column: Any, width: int) -> Any:
+    if element != BFLOAT16:
+        yield from _rows(emit, b, element, depth, column, width)
+        return
+    with emit.loop(0, depth) as k:
+        yield k, emit.load_pairs(emit.at(b[0], (k, b[1]), column), width)
+
+
+def _keys(emit: Emitter, b: list[Any], element: Any, depth: Any, column: Any, width: int) -> Any:
+    origin, stride, pages, page_step = b
+    strips = []
+    for offset in range(0, width, STRIP):
+        first = emit.builder.add(column, I64(offset))
+        page = emit.builder.load(emit.at(pages, emit.builder.udiv(first, stride)))
+        strips.append(emit.at(origin, (page, page_step), emit.builder.urem(first, stride)))
+    with emit.loop(0, depth) as k:
+        loaded = [emit.load(emit.at(s, (k, stride)), min(width, STRIP), element) for s in strips]
+        yield k, emit.join(loaded)
+
+
+def _values(emit: Emitter, b: list[Any], element: Any, depth: Any, column: Any, width: int) -> Any:
+    origin, stride, pages, page_step, page_rows = b
+    builder = emit.builder
+    with emit.loop(0, depth, page_rows) as first:
+        page = builder.load(emit.at(pages, builder.udiv(first, page_rows)))
+        start, left = emit.at(origin, (page, page_step), column), builder.sub(depth, first)
+        count = builder.select(builder.icmp_signed("<", left, page_rows), left, page_rows)
+        with emit.loop(0, count) as k:
+            yield builder.add(first, k), emit.load(emit.at(start, (k, stride)), width, element)
+
+
+_WIDTHS, _HEIGHTS = sorted({PANEL_WIDTH, STRIP, 4, 1}, reverse=True), [TILE_ROWS, 4, 3, 2, 1]
+
 # For one whole panel of a packed weight.
-multiply_panel = _outer_product([PANEL_WIDTH], list(range(TILE_ROWS, 0, -1)), packed=True)
+multiply_panel = _outer_product(_panel, [PANEL_WIDTH], list(range(TILE_ROWS, 0, -1)))
 # For any number of columns of a row-major `b`.
-multiply = _outer_product(
-    sorted({PANEL_WIDTH, 16, 4, 1}, reverse=True), [TILE_ROWS, 4, 3, 2, 1], packed=False
-)
+multiply = _outer_product(_rows, _WIDTHS, _HEIGHTS)
+# These two take a `b` in pages: (pointer, row stride, page numbers, values from page to page).
+# Here pages lie side by side. If there are several, they are whole strips wide.
+multiply_keys = _outer_product(_keys, _WIDTHS, _HEIGHTS)
+# Here they lie one below the other, and a fifth field is their number of rows.
+multiply_values = _outer_product(_values, _WIDTHS, _HEIGHTS)
 
 
 @intrinsic

@@ -46,6 +46,13 @@ class Emitter:
         high = self.builder.and_(words, _all(words, -0x10000))
         return self.builder.bitcast(self._shuffle(low, high, range(width)), _floats(width))
 
+    def join(self, vectors: list[Any]) -> Any:
+        """One, two or four vectors, end to end."""
+        while len(vectors) > 1:
+            lanes, pairs = range(2 * vectors[0].type.count), zip(*[iter(vectors)] * 2, strict=True)
+            vectors = [self._shuffle(left, right, lanes) for left, right in pairs]
+        return vectors[0]
+
     def store(self, pointer: Any, vector: Any) -> None:
         self.builder.store(vector, self.builder.bitcast(pointer, vector.type.as_pointer()), align=4)
 
@@ -84,7 +91,7 @@ class Emitter:
         self._call("llvm.prefetch.p0", signature, pointer, I32(0), I32(2), I32(1))
 
     @contextmanager
-    def loop(self, start: Any, stop: Any, step: int = 1) -> Iterator[Any]:
+    def loop(self, start: Any, stop: Any, step: Any = 1) -> Iterator[Any]:
         bounds = map(_index, (start, stop, step))
         with cgutils.for_range_slice(self.builder, *bounds) as (index, _):
             yield index

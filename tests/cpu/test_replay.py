@@ -1,0 +1,63 @@
+"""A recorded pass over the blocks gives what Python's gives, and only a safe one is recorded."""
+
+import pytest
+import torch
+
+from tests.families import save_family
+from tests.support import greedy, random_prompts
+from vllm_lora import LLM
+from vllm_lora.models.llama import LlamaBlock
+from vllm_lora_cpu import replay
+from vllm_lora_kernels.cpu.program import Program
+
+
+@pytest.fixture
+def replays(monkeypatch):
+    """The number of rows of each replay."""
+    seen, run = [], Program.run
+
+    def counted(program, inputs, tables):
+        seen.append(len(inputs[0]))
+        return run(program, inputs, tables)
+
+    monkeypatch.setattr(Program, "run", counted)
+    return seen
+
+
+def scores(llm, adapters):
+    """Steps shrink and grow again, and adapters of each type come and go."""
+    found = []
+    for lengths, chosen in ([3], [None]), ([40, 9, 2], adapters), ([70, 70], adapters[:0:-1]):
+        outputs = llm.generate(random_prompts(lengths), greedy(), lora_request=chosen)
+        found += [(out.outputs[0].token_ids, out.outputs[0].logprobs) for out in outputs]
+    return found
+
+
+def test_replay_changes_no_bit(make_llm, adapters, replays, steps, monkeypatch):
+    replayed = scores(make_llm(), adapters)
+    assert replays == [sum(count for _, count in step) for step in steps]
+    monkeypatch.setattr(replay, "_record", lambda *_: None)
+    replays.clear()
+    assert scores(make_llm(), adapters) == replayed
+    assert not replays
+
+
+@pytest.mark.parametrize("family", ["llama", "mistral", "qwen2", "gemma2", "phi3", "gpt2"])
+def test_these_families_are_replayed(family, tmp_path, replays):
+    LLM(save_family(family, tmp_path), device="cpu").generate(random_prompts([5]), greedy())
+    assert replays[:2] == [5, 1]
+
+
+@pytest.mark.parametrize("uses", ["activations", "positions"])
+def test_blocks_that_use_torch_run_in_python(make_llm, oracle, replays, monkeypatch, uses):
+    llm, forward = make_llm(), LlamaBlock.forward
+    table = llm.llm_engine._worker._runner._model.model.rotary.cos_sin(torch.arange(64))
+
+    def with_torch(block, residual, update, cos_sin, batch):
+        if uses == "positions":
+            return forward(block, residual, update, table[batch.positions], batch)
+        return forward(block, residual, update, cos_sin, batch) * 1
+
+    monkeypatch.setattr(LlamaBlock, "forward", with_torch)
+    oracle.check(llm.generate(random_prompts([9, 4]), greedy()), [None, None])
+    assert not replays
