@@ -39,7 +39,8 @@ def _outer_product(read: _Reader, widths: list[int], heights: list[int]) -> Any:
             )
             cursors = [emit.accumulator(address) for address in stream[::2]]
             for column, width in emit.spans(columns, widths):
-                for row, height in emit.spans(rows, heights):
+                # Narrow tiles only finish odd widths, and each one takes time to compile.
+                for row, height in emit.spans(rows, heights if width >= STRIP else [2, 1]):
                     inputs = [emit.at(a, (row, a_stride), (i, a_stride)) for i in range(height)]
                     sums = [emit.accumulator(emit.zeros(width)) for _ in inputs]
                     for k, weights in read(emit, b, element, depth, column, width):
