@@ -67,19 +67,21 @@ class Server:
 
 
 class LlamaCpp:
-    """It batches only requests that share an adapter, so each job goes to a server with as many
-    slots as it can use."""
+    """Each job goes to a server with only its adapters, and with as many slots as it can use:
+    llama.cpp batches only requests that share an adapter."""
 
     def __init__(self, folders: list[str], context: int) -> None:
         self._files, self._context = convert(folders), context
-        self._servers: dict[int, Server] = {}
+        self._servers: dict[tuple[int, ...], Server] = {}
 
     def call(self, method: str, job: Job) -> tuple[Any, float]:
-        server = self._server(slots=max(Counter(job.adapters).values()))
+        loaded = sorted({adapter for adapter in job.adapters if adapter is not None})
+        server = self._server(max(Counter(job.adapters).values()), loaded)
         scored = method == "generate_with_logprobs"
 
         def complete(prompt: list[int], adapter: int | None) -> Any:
-            reply = server.complete(prompt, adapter, job.output_tokens, n_probs=int(scored))
+            index = None if adapter is None else loaded.index(adapter)
+            reply = server.complete(prompt, index, job.output_tokens, n_probs=int(scored))
             if scored:
                 return reply["tokens"], [at["logprob"] for at in reply["completion_probabilities"]]
             return reply["tokens"]
@@ -93,10 +95,12 @@ class LlamaCpp:
         for server in self._servers.values():
             server.close()
 
-    def _server(self, slots: int) -> Server:
-        if slots not in self._servers:
-            self._servers[slots] = Server(command(*self._files, free_port(), slots, self._context))
-        return self._servers[slots]
+    def _server(self, slots: int, adapters: list[int]) -> Server:
+        key, (model, files) = (slots, *adapters), self._files
+        if key not in self._servers:
+            chosen = [files[index] for index in adapters]
+            self._servers[key] = Server(command(model, chosen, free_port(), slots, self._context))
+        return self._servers[key]
 
 
 def free_port() -> int:
