@@ -6,7 +6,7 @@ from benchmarks.results import OURS, Result, contender_names, figure
 
 # Mid-tones, with no background, so that they read on a light page and on a dark one.
 _INK, _OUR_COLOUR = "#768390", "#2f81f7"
-_PEER_COLOURS = "#d9822b", "#3fa372", "#a371d6", "#c9667f", "#8b949e", "#b39a2e"
+_PEER_COLOURS = "#d9822b", "#b39a2e", "#3fa372", "#a371d6", "#c9667f", "#8b949e"
 _WIDTH, _LEFT, _LONGEST_BAR, _ROW, _GAP, _TOP = 760, 250, 440, 18, 16, 44
 
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from benchmarks.report import print_table
 
-OURS, LLAMA_CPP = "vllm-lora", "llama.cpp"
+OURS, LLAMA_CPP = "vllm-lora", "llama.cpp f16"
 
 
 class Result(NamedTuple):

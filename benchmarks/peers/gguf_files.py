@@ -20,8 +20,8 @@ for output, *arguments in json.load(sys.stdin):
 """
 
 
-def convert(folders: list[str], dtype: str = "f16") -> tuple[str, list[str]]:
-    """The paths of the model and of each adapter."""
+def convert(folders: list[str], dtype: str) -> tuple[str, list[str]]:
+    """The paths of the model and of each adapter. `dtype` is f16 or bf16."""
     from transformers.utils import cached_file
 
     base = Path(cached_file(MODEL, "model.safetensors")).parent

@@ -11,7 +11,6 @@ from benchmarks.arena import Arena, start_peft
 from benchmarks.contenders import Contender
 from benchmarks.peers import llama_cpp, vllm_cpu
 from benchmarks.report import has_bfloat16
-from benchmarks.results import LLAMA_CPP
 
 
 class Peer(NamedTuple):
@@ -23,8 +22,8 @@ class Peer(NamedTuple):
     searches_beams: bool = True
 
 
-def _llama_cpp(arena: Arena, context: int) -> AbstractContextManager[Contender]:
-    return closing(llama_cpp.LlamaCpp(arena.folders, context))
+def _llama_cpp(dtype: str, arena: Arena, context: int) -> AbstractContextManager[Contender]:
+    return closing(llama_cpp.LlamaCpp(arena.folders, dtype, context))
 
 
 def _vllm(dtype: str, arena: Arena, _: int) -> AbstractContextManager[Contender]:
@@ -39,7 +38,12 @@ def _peft(dtype: str, arena: Arena, _: int) -> AbstractContextManager[Contender]
 
 _DTYPES = "float32", "bfloat16"
 PEERS = {
-    "llama.cpp": Peer(LLAMA_CPP, _llama_cpp, llama_cpp.version, llama_cpp.PROGRAM, False),
+    **{
+        f"llama.cpp-{d}": Peer(
+            f"llama.cpp {d}", partial(_llama_cpp, d), llama_cpp.version, llama_cpp.PROGRAM, False
+        )
+        for d in ("f16", "bf16")
+    },
     **{
         f"vllm-{d}": Peer(f"vLLM {d}", partial(_vllm, d), vllm_cpu.version, vllm_cpu.PYTHON)
         for d in _DTYPES
@@ -53,8 +57,8 @@ PEERS = {
 
 def default_peers() -> list[str]:
     if has_bfloat16():
-        return ["llama.cpp", "vllm-bfloat16", "peft-float32", "peft-bfloat16"]
-    return ["llama.cpp", "vllm-float32", "peft-float32"]
+        return ["llama.cpp-f16", "llama.cpp-bf16", "vllm-bfloat16", "peft-float32", "peft-bfloat16"]
+    return ["llama.cpp-f16", "vllm-float32", "peft-float32"]
 
 
 def installed(keys: list[str]) -> list[str]:

@@ -19,7 +19,8 @@ PROGRAM = SOURCE / "build/bin/llama-server"
 
 
 def command(model: str, adapters: list[str], port: int, slots: int, context: int) -> list[str]:
-    """`model` and `adapters` are from `convert`, and `context` is the tokens in each slot."""
+    """`model` and `adapters` are from `convert`, and `context` is the tokens in each slot. The
+    defaults for flash attention, batch sizes and the cache's layout are as fast as any."""
     return [
         *(str(PROGRAM), "--model", model, "--host", "127.0.0.1", "--port", str(port)),
         *(["--lora", ",".join(adapters), "--lora-init-without-apply"] if adapters else []),
@@ -70,8 +71,8 @@ class LlamaCpp:
     """Each job goes to a server with only its adapters, and with as many slots as it can use:
     llama.cpp batches only requests that share an adapter."""
 
-    def __init__(self, folders: list[str], context: int) -> None:
-        self._files, self._context = convert(folders), context
+    def __init__(self, folders: list[str], dtype: str, context: int) -> None:
+        self._files, self._context = convert(folders, dtype), context
         self._servers: dict[tuple[int, ...], Server] = {}
 
     def call(self, method: str, job: Job) -> tuple[Any, float]:
