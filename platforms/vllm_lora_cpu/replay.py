@@ -27,8 +27,8 @@ class Replayer:
     ) -> Tensor:
         if batch.changed:
             return blocks(*inputs, batch)
-        tables = [table for plan in (batch.attention_plan, *batch.lora_plan) for table in plan]
-        key = blocks, *(table.dtype for table in tables)
+        tables = [*batch.attention_plan, *batch.lora_plan]
+        key = blocks, len(batch.lora_plan.spans) > 0  # With no adapter, there are fewer calls.
         if key not in self._programs:
             self._programs[key] = _record(blocks, inputs, tables, batch)
         program = self._programs[key]

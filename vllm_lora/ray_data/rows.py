@@ -11,7 +11,7 @@ from vllm_lora.engine.prompts import PromptEncoder
 from vllm_lora.entrypoints import chat
 from vllm_lora.exceptions import VLLMValidationError
 from vllm_lora.logprobs import Logprob
-from vllm_lora.mirror import is_remote
+from vllm_lora.mirror import is_remote, redacted
 from vllm_lora.outputs import RequestOutput
 from vllm_lora.ray_data.plan import Plan
 from vllm_lora.sampling_params import SamplingParams
@@ -34,7 +34,7 @@ def adapter_of(row: Row, plan: Plan) -> tuple[str, str] | None:
         wanted = (
             "a folder, a Hub id or a name under dynamic_lora_loading_path (put the store there)"
         )
-        checks.reject("model", name, wanted)
+        checks.reject("model", redacted(name), wanted)
     if not (root := plan.adapter_root):
         return name, name
     if {"", ".", ".."} & set(name.removesuffix("/").replace("\\", "/").split("/")):

@@ -94,7 +94,7 @@ class Sampler:
         if drawing := [row for row, p in enumerate(params) if p.temperature]:
             rows = self._select(drawing, len(params))
             scaled = truncate(logits[rows], [params[row] for row in drawing], self._transfers)
-            tokens[rows] = self._draw(scaled.exp(), [sequences[row] for row in drawing])
+            tokens[rows] = self._draw(scaled.softmax(-1), [sequences[row] for row in drawing])
             if scored and self._reports_processed:
                 temperatures = [params[row].temperature for row in drawing]
                 shifts = highest[rows] / self._transfers.send(temperatures, np.float32)

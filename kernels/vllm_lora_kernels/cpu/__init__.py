@@ -16,7 +16,7 @@ from vllm_lora_kernels.cpu import attention, linear, lora, rowwise
 from vllm_lora_kernels.cpu.attention import AttentionPlan
 from vllm_lora_kernels.cpu.jit import Kernel, as_array
 from vllm_lora_kernels.cpu.linear import PackedWeight
-from vllm_lora_kernels.cpu.lora import LoraGroup
+from vllm_lora_kernels.cpu.lora import LoraPlan
 from vllm_lora_kernels.cpu.threads import find_openmp
 from vllm_lora_kernels.ops import NO_WINDOW, KVCache, Nonlinearity, PagedLayout, Segment, Slices
 
@@ -44,14 +44,14 @@ class CpuOps:
         return linear.gather_rows(weight, token_ids)
 
     def linear(self, x: Tensor, weight: PackedWeight, bias: Tensor | None) -> Tensor:
-        return self.project(x, weight, bias, Slices(0, np.zeros(1, np.int64)), [])
+        return self.project(x, weight, bias, Slices(0, np.zeros(1, np.int64)), lora.plan([]))
 
     def multiply(self, x: Tensor, matrix: Tensor) -> Tensor:
         y = self._empty(x, len(matrix))
         self._launch(linear.linear_unpacked, matrix.numel(), y, x, matrix)
         return y
 
-    def plan_lora(self, segments: Sequence[Segment]) -> list[LoraGroup]:
+    def plan_lora(self, segments: Sequence[Segment]) -> LoraPlan:
         return lora.plan(segments)
 
     def project(
@@ -60,17 +60,14 @@ class CpuOps:
         weight: PackedWeight,
         bias: Tensor | None,
         slices: Slices,
-        plan: list[LoraGroup],
+        plan: LoraPlan,
     ) -> Tensor:
         y = self._empty(x, weight.out_features)
         addend = np.empty(0, np.float32) if bias is None else bias
-        deltas = self._empty(x, weight.out_features) if plan else y
-        first = plan[0] if plan else lora.no_segments(weight.panels.dtype)
-        early = deltas, lora.EARLY_ROWS, *slices, *first
-        self._launch(linear.linear, _ALWAYS, y, x, weight.panels, addend, *early)
-        for group in plan:
-            tasks = early if group is first else (deltas, 0, *slices, *group)
-            self._launch(lora.add_lora, _ALWAYS, y, x, *tasks)
+        deltas = self._empty(x, weight.out_features) if len(plan.spans) else y
+        self._launch(linear.linear, _ALWAYS, y, x, weight.panels, addend, deltas, *slices, *plan)
+        if len(plan.spans):
+            self._launch(lora.add_lora, _ALWAYS, y, x, deltas, *slices, *plan)
         return y
 
     def rms_norm(self, x: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> Tensor:

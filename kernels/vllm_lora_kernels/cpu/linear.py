@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from vllm_lora_kernels.cpu.jit import as_array, kernel, routine
-from vllm_lora_kernels.cpu.lora import ADDRESS, BYTES, own_tasks, run_task
+from vllm_lora_kernels.cpu.lora import ADDRESS, BYTES, EARLY_ROWS, own_tasks, run_task
 from vllm_lora_kernels.cpu.primitives import CACHE_LINE_BYTES, address_of, pointer, prefetch, share
 from vllm_lora_kernels.cpu.target import PANEL_WIDTH, TILE_ROWS
 from vllm_lora_kernels.cpu.threads import Part
@@ -54,24 +54,22 @@ def linear(
     panels: np.ndarray,
     bias: np.ndarray,
     deltas: np.ndarray,
-    early_rows: int,
     first_module: int,
     bounds: np.ndarray,
     spans: np.ndarray,
     factors: np.ndarray,
     scales: np.ndarray,
-    sample: np.ndarray,
 ) -> None:
     """y[T, out] = x[T, in] @ Wᵀ + bias, which may be empty. Each thread takes an equal run of rows,
     counted through the row blocks and, within a block, through the panels.
 
-    A LoRA task of up to `early_rows` rows would only wait for memory, which is idle while this
+    A LoRA task of up to `EARLY_ROWS` rows would only wait for memory, which is idle while this
     product computes. So each tile fetches a part of a task's factors, and once they have arrived
     the task runs, into `deltas`."""
     first, last = share(len(x) * len(panels), part)
     (num_rows, in_features), width = x.shape, y.shape[1]
     overhang = np.empty((_ROW_BLOCK, PANEL_WIDTH), np.float32)  # For a last panel that is padded.
-    tasks = own_tasks(part, in_features, first_module, bounds, spans, factors, early_rows)
+    tasks = own_tasks(part, in_features, first_module, bounds, spans, factors, EARLY_ROWS)
     task = fetched = 0
     for block in range(0, num_rows, _ROW_BLOCK):
         height = min(_ROW_BLOCK, num_rows - block)
@@ -107,13 +105,13 @@ def linear(
                     )
                     ahead += step * depth
                     if task < len(tasks) and fetched >= tasks[task, BYTES]:
-                        run_task(tasks[task], deltas, x, scales, sample, np.bool_(False))
+                        run_task(tasks[task], deltas, x, scales, np.int64(0))
                         task, fetched = task + 1, 0
                 if k + depth == in_features and (is_padded or len(bias)):
                     _finish(y, top, count, column, (pointer(sums, start), stride), bias)
     for index in range(task, len(tasks)):
         prefetch(tasks[index, ADDRESS], tasks[index, BYTES])
-        run_task(tasks[index], deltas, x, scales, sample, np.bool_(False))
+        run_task(tasks[index], deltas, x, scales, np.int64(0))
 
 
 @routine

@@ -1,55 +1,52 @@
 """Segmented LoRA: every adapter of a step in one call, read in place at its own rank."""
 
+import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+import torch
 
 from vllm_lora_kernels.cpu.jit import as_array, kernel, routine
 from vllm_lora_kernels.cpu.primitives import pointer, pointer_to, prefetch
 from vllm_lora_kernels.cpu.target import TILE_ROWS
-from vllm_lora_kernels.cpu.threads import Part
+from vllm_lora_kernels.cpu.threads import Part, describe, run_parts
 from vllm_lora_kernels.cpu.tiles import multiply, multiply_transposed
 from vllm_lora_kernels.ops import Segment
 
 EARLY_ROWS = 8  # Up to this many, a task takes longer to read than to compute.
 _CHUNK_ROWS = 24  # Shrunk together.
 _READ_ROWS = 4  # Reading a module's factors costs as much as applying them to this many rows.
-# A task applies one module of one adapter to some rows. SCALE is an index into `scales`.
-ROW, ROWS, COLUMN, COLUMNS, ADDRESS, BYTES, RANK, SCALE = range(8)
+# A task applies one module of one adapter to some rows. Its first fields are the module's: where A
+# starts, the entry of `_apply` for its type, and the size of that type. SCALE indexes `scales`.
+ADDRESS, RANK, ENTRY, ITEMSIZE, BYTES, SCALE, ROW, ROWS, COLUMN, COLUMNS = range(10)
+_MODULE_FIELDS, _TASK_FIELDS = BYTES, COLUMNS + 1
 
 
-class LoraGroup(NamedTuple):
-    """The segments whose adapters have one element type."""
-
+class LoraPlan(NamedTuple):
     spans: np.ndarray  # [segment, 2]: first row, number of rows
-    factors: np.ndarray  # [module, segment, 3]: the address of A, the rank, an element's bytes
+    factors: np.ndarray  # [module, segment, field]
     scales: np.ndarray  # [module, segment]
-    sample: np.ndarray  # Any of the buffers: its type selects the compiled kernel.
 
 
-def plan(segments: Sequence[Segment]) -> list[LoraGroup]:
+def plan(segments: Sequence[Segment]) -> LoraPlan:
     """The result holds raw addresses: it is valid while the segments' weights are alive."""
-    dtypes = sorted({segment.weights.data.dtype for segment in segments}, key=str)
-    return [_group([s for s in segments if s.weights.data.dtype == dtype]) for dtype in dtypes]
+    shape = len(segments[0].weights.ranks) if segments else 0, len(segments)
+    spans, scales = np.empty((len(segments), 2), np.int64), np.empty(shape, np.float32)
+    factors = np.empty((*shape, _MODULE_FIELDS), np.int64)
+    for index, (start, stop, adapter, scale) in enumerate(segments):
+        own, dtype = factors[:, index], adapter.data.dtype
+        own[:, ADDRESS] = adapter.offsets * dtype.itemsize + adapter.data.data_ptr()
+        own[:, RANK], own[:, ENTRY], own[:, ITEMSIZE] = adapter.ranks, _entry(dtype), dtype.itemsize
+        spans[index], scales[:, index] = (start, stop - start), adapter.scales * np.float32(scale)
+    return LoraPlan(spans, factors, scales)
 
 
-def no_segments(carrier: np.dtype) -> LoraGroup:
-    spans, factors = np.empty((0, 2), np.int64), np.empty((0, 0, 3), np.int64)
-    return LoraGroup(spans, factors, np.empty((0, 0), np.float32), np.empty(0, carrier))
-
-
-def _group(segments: list[Segment]) -> LoraGroup:
-    adapters = [segment.weights for segment in segments]
-    sample = as_array(adapters[0].data)
-    factors = np.full((len(adapters[0].ranks), len(adapters), 3), sample.itemsize)
-    scales = np.empty(factors.shape[:2], np.float32)
-    for index, (_, _, adapter, scale) in enumerate(segments):
-        factors[:, index, 0] = adapter.offsets * sample.itemsize + adapter.data.data_ptr()
-        factors[:, index, 1] = adapter.ranks
-        scales[:, index] = adapter.scales * np.float32(scale)
-    spans = np.array([(segment.start, segment.stop - segment.start) for segment in segments])
-    return LoraGroup(spans, factors, scales, sample)
+@functools.cache
+def _entry(dtype: torch.dtype) -> int:
+    """Tasks are called through this, so that their callers compile once for all types."""
+    matrix, sample = np.empty((1, 1), np.float32), torch.empty(1, dtype=dtype, device="cpu")
+    return _apply(0, np.empty(1, np.int64), matrix, matrix, matrix, 0, as_array(sample))
 
 
 @routine
@@ -70,11 +67,11 @@ def own_tasks(
     for segment in range(len(spans)):
         for piece in range(num_slices):
             length = in_features + bounds[piece + 1] - bounds[piece]
-            rank = factors[first_module + piece, segment, 1]
+            rank = factors[first_module + piece, segment, RANK]
             total += rank * length * (spans[segment, 1] + _READ_ROWS)
         ends[segment] = total
     low, high = total * part[0] // part[1], total * (part[0] + 1) // part[1]
-    tasks, count, start = np.empty((len(spans) * num_slices, 8), np.int64), 0, 0
+    tasks, count, start = np.empty((len(spans) * num_slices, _TASK_FIELDS), np.int64), 0, 0
     for segment in range(len(spans)):
         cost, rows = ends[segment] - start, spans[segment, 1]
         for piece in range(num_slices if cost and low < ends[segment] and high > start else 0):
@@ -83,14 +80,14 @@ def own_tasks(
             top = (max(low - start, 0) * rows + rounding) // cost
             bottom = (min(high - start, cost) * rows + rounding) // cost
             module = first_module + piece
-            length = in_features + bounds[piece + 1] - bounds[piece]
-            num_bytes = factors[module, segment, 1] * length * factors[module, segment, 2]
-            if num_bytes and 0 < bottom - top <= most_rows:
+            if factors[module, segment, RANK] and 0 < bottom - top <= most_rows:
                 task = tasks[count]
+                for field in range(_MODULE_FIELDS):
+                    task[field] = factors[module, segment, field]
                 task[ROW], task[ROWS] = spans[segment, 0] + top, bottom - top
-                task[COLUMN], task[COLUMNS] = bounds[piece], length - in_features
-                task[ADDRESS], task[BYTES] = factors[module, segment, 0], num_bytes
-                task[RANK], task[SCALE] = factors[module, segment, 1], module * len(spans) + segment
+                task[COLUMN], task[COLUMNS] = bounds[piece], bounds[piece + 1] - bounds[piece]
+                task[BYTES] = task[RANK] * (in_features + task[COLUMNS]) * task[ITEMSIZE]
+                task[SCALE] = module * len(spans) + segment
                 count += 1
         start = ends[segment]
     return tasks[:count]
@@ -98,14 +95,22 @@ def own_tasks(
 
 @routine
 def run_task(
+    task: np.ndarray, out: np.ndarray, x: np.ndarray, scales: np.ndarray, adds: int
+) -> None:
+    """out (+)= scale * (x @ Aᵀ) @ Bᵀ, in the task's rows and columns."""
+    run_parts(0, 1, task[ENTRY], describe((task, out, x, scales, adds, task)))
+
+
+@kernel
+def _apply(
+    _: Part,
     task: np.ndarray,
     out: np.ndarray,
     x: np.ndarray,
     scales: np.ndarray,
-    sample: np.ndarray,
-    add: bool,
+    adds: int,
+    sample: np.ndarray,  # Never read: its type is that of the factors.
 ) -> None:
-    """out (+)= scale * (x @ Aᵀ) @ Bᵀ, in the task's rows and columns."""
     in_features, width = x.shape[1], out.shape[1]
     rank, a, columns, last_row = task[RANK], task[ADDRESS], task[COLUMNS], task[ROW] + task[ROWS]
     b, scale = a + rank * in_features * sample.itemsize, pointer(scales, task[SCALE])[0]
@@ -126,7 +131,7 @@ def run_task(
                 (pointer(shrunk, top * rank), rank),
                 (pointer_to(b, sample), columns),
                 (min(TILE_ROWS, num_rows - top), columns, rank),
-                add,
+                adds != 0,
                 (),
             )
 
@@ -137,22 +142,20 @@ def add_lora(
     y: np.ndarray,
     x: np.ndarray,
     deltas: np.ndarray,
-    early_rows: int,
     first_module: int,
     bounds: np.ndarray,
     spans: np.ndarray,
     factors: np.ndarray,
     scales: np.ndarray,
-    sample: np.ndarray,
 ) -> None:
-    """Add every task to y[T, out]. Those of up to `early_rows` rows are in `deltas` already, from
+    """Add every task to y[T, out]. Those of up to `EARLY_ROWS` rows are in `deltas` already, from
     a `linear` in as many parts. Either way gives the same bits."""
     tasks = own_tasks(part, x.shape[1], first_module, bounds, spans, factors, len(x))
     for index in range(len(tasks)):
         task = tasks[index]
-        if task[ROWS] > early_rows:
+        if task[ROWS] > EARLY_ROWS:
             prefetch(task[ADDRESS], task[BYTES])
-            run_task(task, y, x, scales, sample, np.bool_(True))
+            run_task(task, y, x, scales, np.int64(1))
             continue
         for row in range(task[ROW], task[ROW] + task[ROWS]):
             start = row * y.shape[1] + task[COLUMN]
