@@ -12,7 +12,7 @@ from typing import Protocol, TypeVar
 T = TypeVar("T")
 
 _WORK_SECONDS, _REST_SECONDS = 0.0007, 0.007
-_PATIENCE_SECONDS = 0.6  # A load that has taken this long goes on at full speed.
+_PATIENCE_SECONDS = 1.0  # A load that has taken this long goes on at full speed.
 
 
 class Pace(Protocol):
