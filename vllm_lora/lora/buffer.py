@@ -6,6 +6,7 @@ from torch import Tensor
 
 from vllm_lora.lora.pacing import Pace
 from vllm_lora.lora.tensor_file import bits
+from vllm_lora_kernels.memory import allocate
 from vllm_lora_kernels.ops import Stored
 
 _ALIGN_BYTES = 256  # As a GPU's allocator gives, which its libraries' fastest paths expect.
@@ -44,10 +45,6 @@ class Buffer:
         self._tensors.append((stored, tensor))
         self._size = stored.stop
         return stored
-
-
-def allocate(num_bytes: int) -> Tensor:
-    return torch.empty(num_bytes, dtype=torch.uint8, device="cpu")
 
 
 def _aligned(num_bytes: int) -> int:

@@ -14,13 +14,13 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from vllm_lora.lora.buffer import allocate
 from vllm_lora.lora.contents import Contents, digest_of
 from vllm_lora.lora.folder import AdapterFiles, SizeLimit
 from vllm_lora.lora.keys import canonical
 from vllm_lora.lora.pacing import Pace
 from vllm_lora.lora.peft_config import meaning_of, read_settings
 from vllm_lora.lora.tensor_file import bits, fits, is_zero, read_header
+from vllm_lora_kernels.memory import allocate
 from vllm_lora_kernels.ops import LoraWeights
 
 _NAMES = {torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"}

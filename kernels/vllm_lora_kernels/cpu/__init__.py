@@ -18,6 +18,7 @@ from vllm_lora_kernels.cpu.jit import Kernel, as_array
 from vllm_lora_kernels.cpu.linear import PackedWeight
 from vllm_lora_kernels.cpu.lora import LoraPlan
 from vllm_lora_kernels.cpu.threads import find_openmp
+from vllm_lora_kernels.memory import Arena
 from vllm_lora_kernels.ops import NO_WINDOW, KVCache, Nonlinearity, PagedLayout, Segment, Slices
 
 logger = logging.getLogger(__name__)
@@ -33,12 +34,12 @@ class CpuOps:
     activation_type = torch.float32
 
     def __init__(self, num_threads: int) -> None:
-        self._num_threads = num_threads
+        self._num_threads, self._weights = num_threads, Arena()
         if num_threads > 1 and not find_openmp():
             logger.warning("This torch has no usable OpenMP library: the kernels use one thread.")
 
     def pack(self, weight: Tensor) -> PackedWeight:
-        return linear.pack(weight)
+        return linear.pack(weight, self._weights)
 
     def embed(self, token_ids: Tensor, weight: PackedWeight) -> Tensor:
         return linear.gather_rows(weight, token_ids)

@@ -12,6 +12,7 @@ from vllm_lora_kernels.cpu.primitives import CACHE_LINE_BYTES, address_of, point
 from vllm_lora_kernels.cpu.target import PANEL_WIDTH, TILE_ROWS
 from vllm_lora_kernels.cpu.threads import Part
 from vllm_lora_kernels.cpu.tiles import multiply_panel, multiply_transposed
+from vllm_lora_kernels.memory import Arena
 
 # A block of activations and two panels share a second-level cache. Tuned on AMD Zen 5 (1 MB).
 _ROW_BLOCK = 96
@@ -28,11 +29,11 @@ class PackedWeight(NamedTuple):
     out_features: int
 
 
-def pack(weight: Tensor) -> PackedWeight:
+def pack(weight: Tensor, arena: Arena) -> PackedWeight:
     out_features, in_features = weight.shape
     if padding := -out_features % PANEL_WIDTH:
         weight = torch.nn.functional.pad(weight, (0, 0, 0, padding))
-    panels = weight.new_empty(len(weight) // PANEL_WIDTH, in_features, PANEL_WIDTH)
+    panels = arena.empty((len(weight) // PANEL_WIDTH, in_features, PANEL_WIDTH), weight.dtype)
     if weight.dtype == torch.bfloat16:  # Interleaved for `Emitter.load_pairs`.
         by_row = panels.unflatten(2, (-1, 2)).permute(0, 3, 2, 1)
     else:
@@ -90,7 +91,7 @@ def linear(
                     row, stop = count * tile // num_tiles, count * (tile + 1) // num_tiles
                     for index in range(row, stop):
                         prefetch(address_of(pointer(sums, start + index * stride)), 4 * PANEL_WIDTH)
-                    also, pace = ahead + CACHE_LINE_BYTES, step
+                    also, pace = ahead, step
                     if num_tiles > 1 and task < len(tasks):
                         also = tasks[task, ADDRESS] + fetched
                         pace = min((tasks[task, BYTES] - fetched) // depth + 1, CACHE_LINE_BYTES)

@@ -11,6 +11,7 @@ from torch import Tensor
 from vllm_lora_kernels.cpu import PARALLEL_VALUES, CpuOps
 from vllm_lora_kernels.cpu.jit import Kernel, as_array, cached
 from vllm_lora_kernels.cpu.threads import find_openmp, run_parts
+from vllm_lora_kernels.memory import Arena
 
 
 class Rows:
@@ -74,13 +75,14 @@ class Program:
 
     def run(self, inputs: Sequence[Tensor], tables: list[np.ndarray]) -> Tensor:
         num_rows = len(inputs[0])
-        output = _activations(num_rows, self._output_width)
+        output = torch.empty(num_rows, self._output_width, dtype=torch.float32, device="cpu")
         arrays = [*map(as_array, inputs), output.numpy(), *tables]
         for words, array in zip(self._given, arrays, strict=True):
             assert array.flags.c_contiguous
             words[:] = array.ctypes.data, *array.shape
         if num_rows > self._capacity:
-            self._memory = [_activations(num_rows, int(words[2])) for words in self._scratch]
+            arena, shapes = Arena(), [(num_rows, int(words[2])) for words in self._scratch]
+            self._memory = [arena.empty(shape, torch.float32) for shape in shapes]
             self._capacity = num_rows
         for words, memory in zip(self._scratch, self._memory, strict=True):
             words[:2] = memory.data_ptr(), num_rows
@@ -92,10 +94,6 @@ class Program:
         words = np.array([value.ctypes.data, *value.shape] if is_array else [value])
         self._kept += value, words
         return words
-
-
-def _activations(num_rows: int, width: int) -> Tensor:
-    return torch.empty(num_rows, width, dtype=torch.float32, device="cpu")
 
 
 def _share_scratch(calls: list[_Call], words: dict[int, np.ndarray]) -> list[np.ndarray]:
