@@ -16,7 +16,7 @@ from vllm_lora.exceptions import VLLMValidationError
 from vllm_lora.lora.folder import MORE_TEMPLATES
 
 _SCHEME = re.compile(r"([a-z][a-z0-9+._-]*)(::[a-z0-9+._:-]+)?://", re.ASCII | re.IGNORECASE)
-_PASSWORD = re.compile(r"(://[^/:]*:)[^/]*@")
+_PASSWORD = re.compile(r"(://[^/:]*:).*@")
 _PLAIN_NAME = re.compile(r"(?!\.+\Z)[\w.-]+")
 # Each store has its own names for the fields that change when a file is replaced.
 _VERSION_FIELD = re.compile("etag|md5|hash|sha|generation|time|modif|updated|created|version")

@@ -5,6 +5,7 @@ import logging
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import Tensor
 
 from vllm_lora.models.batch import Batch
@@ -13,6 +14,8 @@ if TYPE_CHECKING:
     from vllm_lora_kernels.cpu.program import Program
 
 logger = logging.getLogger(__name__)
+
+_MOST_PROGRAMS = 8  # A model that passes a new function in every step must not fill memory.
 
 
 class Replayer:
@@ -25,14 +28,18 @@ class Replayer:
     def __call__(
         self, blocks: Callable[..., Tensor], inputs: Sequence[Tensor], batch: Batch
     ) -> Tensor:
-        if batch.changed:
+        if batch.changed or not all(map(_is_activation, inputs)):
             return blocks(*inputs, batch)
         tables = [*batch.attention_plan, *batch.lora_plan]
         key = blocks, len(batch.lora_plan.spans) > 0  # With no adapter, there are fewer calls.
-        if key not in self._programs:
+        if key not in self._programs and len(self._programs) < _MOST_PROGRAMS:
             self._programs[key] = _record(blocks, inputs, tables, batch)
-        program = self._programs[key]
+        program = self._programs.get(key)
         return program.run(inputs, tables) if program else blocks(*inputs, batch)
+
+
+def _is_activation(tensor: Tensor) -> bool:
+    return tensor.ndim == 2 and tensor.dtype == torch.float32 and tensor.is_contiguous()
 
 
 def _record(

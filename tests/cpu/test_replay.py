@@ -6,7 +6,7 @@ import torch
 from tests.families import save_family
 from tests.support import greedy, random_prompts
 from vllm_lora import LLM
-from vllm_lora.models.llama import LlamaBlock
+from vllm_lora.models.llama import LlamaBlock, LlamaModel
 from vllm_lora_cpu import replay
 from vllm_lora_kernels.cpu.program import Program
 
@@ -61,3 +61,24 @@ def test_blocks_that_use_torch_run_in_python(make_llm, oracle, replays, monkeypa
     monkeypatch.setattr(LlamaBlock, "forward", with_torch)
     oracle.check(llm.generate(random_prompts([9, 4]), greedy()), [None, None])
     assert not replays
+
+
+@pytest.mark.parametrize("cos_sin", ["kept", "float64", "captured"])
+def test_inputs_that_a_recording_would_misread(llm, oracle, replays, monkeypatch, cos_sin):
+    def with_kept(model, residual, batch):
+        return model._blocks(residual, model.kept, batch)
+
+    def forward(model, batch):
+        residual = model.embed_tokens(batch.token_ids, batch)
+        angles = model.kept = model.rotary.cos_sin(batch.positions)
+        if cos_sin == "float64":
+            return batch.replay(model._blocks, residual, angles.double())
+        if cos_sin == "kept":
+            return batch.replay(model.with_kept, residual)
+        return batch.replay(lambda rows, batch: model._blocks(rows, angles, batch), residual)
+
+    monkeypatch.setattr(LlamaModel, "with_kept", with_kept, raising=False)
+    monkeypatch.setattr(LlamaModel, "forward", forward)
+    oracle.check(llm.generate(random_prompts([9, 4]), greedy()), [None, None])
+    assert not replays
+    assert len(llm.llm_engine._worker._runner._replayer._programs) <= 8

@@ -339,6 +339,10 @@ def test_a_refused_password_is_not_repeated(llm, start):
         assert f"{start}:***@a/b" in text and "sec" not in text
 
 
+def test_a_password_with_a_slash_is_hidden_too():
+    assert mirror.redacted("s3://key:ab/cd@bucket/x") == "s3://key:***@bucket/x"
+
+
 def test_other_stores(llm, memory, oracle, adapters, tmp_path):
     oracle.check(answer(llm, memory(adapters[0].path)), adapters[:1])
     links = tmp_path / "links"

@@ -1,4 +1,4 @@
-"""The step loop: requests in, outputs out."""
+"""Requests in, outputs out, one step at a time."""
 
 import itertools
 import logging

@@ -13,6 +13,7 @@ from vllm_lora.entrypoints.server import command
 from vllm_lora.entrypoints.server.spellings import spelled_out
 from vllm_lora.exceptions import GenerationError
 from vllm_lora.platforms.registry import survey
+from vllm_lora.quick_imports import quick_imports
 from vllm_lora.sampling_params import SamplingParams
 from vllm_lora.utils import FlexibleArgumentParser
 from vllm_lora.version import __version__
@@ -98,7 +99,8 @@ def _name_and_path(text: str) -> LoraModule:
 
 
 def _generate(args: argparse.Namespace) -> None:
-    from vllm_lora.entrypoints.llm import LLM
+    with quick_imports():
+        from vllm_lora.entrypoints.llm import LLM
 
     names = [name for name, _ in args.lora]
     if len({_BASE_LABEL, *names}) <= len(names):

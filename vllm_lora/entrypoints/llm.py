@@ -104,10 +104,13 @@ class LLM:
         }
         # The template writes any special tokens that belong there.
         tokenization = {"add_special_tokens": False, **(tokenization_kwargs or {})}
+        probes: chat.Probes = {}
 
         def render(conversation: Any, prompts: PromptEncoder) -> str:
             tokenizer = prompts.require_tokenizer("chat")
-            return chat.render(tokenizer, conversation, chat_template_content_format, options)
+            return chat.render(
+                tokenizer, conversation, chat_template_content_format, options, probes
+            )
 
         with self._lock, self._aborting_on_failure() as request_ids:
             self._submit(

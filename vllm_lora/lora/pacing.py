@@ -4,6 +4,7 @@ A step on a CPU uses every core, and waits for whichever thread a load has displ
 would not help: the step would then wait for the load to give up Python's lock.
 """
 
+import math
 import threading
 import time
 from collections.abc import Iterable, Iterator
@@ -13,6 +14,7 @@ T = TypeVar("T")
 
 _WORK_SECONDS, _REST_SECONDS = 0.0007, 0.007
 _PATIENCE_SECONDS = 1.0  # A load that has taken this long goes on at full speed.
+_QUEUED_SECONDS = 0.02  # One that begins so soon after another's work has been waiting for it.
 
 
 class Pace(Protocol):
@@ -28,18 +30,25 @@ class Pacer:
         self._is_quiet = threading.Event()
         self._is_quiet.set()
         self._turn = threading.Lock()  # Loads rest in turn, so together they take the share of one.
+        self._deadline = self._worked_at = -math.inf
 
     def set_streaming(self, is_streaming: bool) -> None:
-        self._is_quiet.clear() if is_streaming else self._is_quiet.set()
+        if is_streaming:
+            self._is_quiet.clear()
+        else:
+            self._is_quiet.set()
 
     def begin(self) -> Pace:
-        """For one load, on the calling thread."""
-        deadline, rested_at = time.monotonic() + _PATIENCE_SECONDS, time.thread_time()
+        """For one load, on the calling thread. A queue of loads has the patience of one."""
+        if (now := time.monotonic()) > self._worked_at + _QUEUED_SECONDS:
+            self._deadline = now + _PATIENCE_SECONDS
+        deadline, rested_at = self._deadline, time.thread_time()
 
         def pace(items: Iterable[T]) -> Iterator[T]:
             nonlocal rested_at
             for item in items:
-                is_due = not self._is_quiet.is_set() and time.monotonic() < deadline
+                self._worked_at = time.monotonic()
+                is_due = not self._is_quiet.is_set() and self._worked_at < deadline
                 if is_due and time.thread_time() - rested_at >= _WORK_SECONDS:
                     with self._turn:
                         self._is_quiet.wait(_REST_SECONDS)

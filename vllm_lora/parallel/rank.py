@@ -9,6 +9,7 @@ from typing import NoReturn
 
 import torch
 
+from vllm_lora.host_memory import return_freed_memory
 from vllm_lora.parallel.channel import Channel
 from vllm_lora.parallel.messages import Failure, Order, Start, StepDecoder
 from vllm_lora.parallel.shards import ShardInbox
@@ -25,7 +26,9 @@ def serve(orders: Channel, shards: Channel) -> None:
         threading.Thread(target=_receive, args=(inbox, shards), name="shards", daemon=True).start()
         source = inbox if start.config.lora else None
         worker = start.build(start.config, start.model, source, start.seat)
-        orders.send((worker.load(), inbox.setting))
+        capacity = worker.load()
+        return_freed_memory()
+        orders.send((capacity, inbox.setting))
         decoder = StepDecoder()
         while True:
             result = _carry_out(orders.receive(), decoder, worker, inbox)

@@ -26,7 +26,7 @@ from vllm_lora_kernels.ops import PagedLayout
 _CHUNK_TOKENS = 8
 # Rows of scores are padded to this many, so that their loops have no scalar remainder.
 _SCORE_ALIGN = 16
-_RUN_BLOCKS = 4  # Blocks that one product takes together, so that its tile is full.
+_RUN_BLOCKS = 4  # Blocks that one product takes together, to fill its tile. See `_ahead`.
 
 
 class AttentionPlan(NamedTuple):
@@ -160,7 +160,7 @@ def attend(
 def _ahead(
     cache: np.ndarray, head: int, table: np.ndarray, first: int, blocks_passed: int
 ) -> tuple[int, ...]:
-    """The streams that fetch one head of the run of blocks from `first` on, while tiles make so
+    """The streams that fetch one head of the four blocks from `first` on, while tiles make so
     many passes over a block."""
     origin, last = address_of(pointer(cache, 0)) + head * cache.strides[1], len(table) - 1
     pace = min(-(-cache.itemsize * PANEL_WIDTH // blocks_passed), CACHE_LINE_BYTES)

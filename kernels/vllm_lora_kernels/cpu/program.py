@@ -44,11 +44,11 @@ class Recorder(CpuOps):
         return Program(self._calls, given, output, self._num_threads)
 
     def _empty(self, like: Any, width: int) -> Any:
-        if not isinstance(like, Rows):
-            raise TypeError("an activation was computed outside the kernels")
         return Rows(width)
 
     def _launch(self, kernel: Kernel, values_per_row: int, *arguments: Any) -> None:
+        if any(isinstance(a, Tensor) and a.ndim == 2 for a in arguments):  # No constant has rows.
+            raise TypeError("an activation is neither an input nor the result of a kernel")
         listed = [as_array(a) if isinstance(a, Tensor) else a for a in arguments]
         typed = [np.empty((1, 1), np.float32) if isinstance(a, Rows) else a for a in listed]
         self._calls.append(_Call(kernel(0, *typed), values_per_row, listed))

@@ -7,6 +7,7 @@ from vllm_lora.engine.arg_utils import AsyncEngineArgs
 from vllm_lora.engine.flags import add_flags
 from vllm_lora.entrypoints.server.config_file import read_config
 from vllm_lora.entrypoints.server.settings import ServerArgs
+from vllm_lora.quick_imports import quick_imports
 from vllm_lora.utils import FlexibleArgumentParser
 
 
@@ -18,7 +19,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     engine_args, server_args = read_arguments(args)
-    from vllm_lora.entrypoints.server.process import serve
+    with quick_imports():
+        from vllm_lora.entrypoints.server.process import serve
 
     return serve(engine_args, server_args)
 
