@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 from vllm_lora import checks
 from vllm_lora.engine.async_llm_engine import AsyncLLMEngine
 from vllm_lora.engine.shared_work import SharedWork
+from vllm_lora.entrypoints.server.cards import card_of
 from vllm_lora.entrypoints.server.errors import HttpError
 from vllm_lora.entrypoints.server.keys import Caller
 from vllm_lora.entrypoints.server.lora_dir import LoraDir
@@ -159,11 +160,13 @@ class Models:
         elif only and is_wanted(only) and (found := await self._find(only)):
             in_folder = {only: found}
         base, length = self._base, self._engine.admission.max_model_len
-        cards = {name: _card(name, base.path, None, self._started, length) for name in base.names}
+        cards = {name: card_of(name, base.path, None, self._started, length) for name in base.names}
         for name, version in self._loaded.items():
-            cards[name] = _card(name, version.lora_request.path, version.parent, version.created)
+            cards[name] = card_of(name, version.lora_request.path, version.parent, version.created)
         for name in filter(is_wanted, in_folder):
-            cards.setdefault(name, _card(name, str(in_folder[name]), base.names[0], self._started))
+            cards.setdefault(
+                name, card_of(name, str(in_folder[name]), base.names[0], self._started)
+            )
         return [card for name, card in cards.items() if is_wanted(name)]
 
     def _model(self, lora_request: LoRARequest, adapter: Adapter, was_read: bool) -> Model:
@@ -210,22 +213,3 @@ class Models:
 def unknown_model(name: str) -> HttpError:
     shown = f"The model `{name}` does not exist." if name else "No model was named."
     return HttpError(404, f"{shown} GET /v1/models lists those that you can use.", "model")
-
-
-def _card(
-    name: str, root: str, parent: str | None, created: int, max_model_len: int | None = None
-) -> dict[str, Any]:
-    allowed = "allow_sampling", "allow_logprobs", "allow_view"
-    denied = "allow_create_engine", "allow_search_indices", "allow_fine_tuning", "is_blocking"
-    permission = {"id": f"modelperm-{name}", "object": "model_permission", "created": created}
-    permission |= dict.fromkeys(allowed, True) | dict.fromkeys(denied, False)
-    return {
-        "id": name,
-        "object": "model",
-        "created": created,
-        "owned_by": "vllm",
-        "root": root,
-        "parent": parent,
-        "max_model_len": max_model_len,
-        "permission": [permission | {"organization": "*", "group": None}],
-    }
