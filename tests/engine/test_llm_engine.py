@@ -9,6 +9,8 @@ from vllm_lora import EngineArgs, LLMEngine, SamplingParams
 from vllm_lora.engine.completion import Completion
 from vllm_lora.models.attention import Attention
 from vllm_lora.sampling_params import RequestOutputKind
+from vllm_lora_cpu import replay
+from vllm_lora_kernels.cpu.program import Program
 
 
 @pytest.fixture
@@ -95,9 +97,15 @@ def test_scheduling_policy(make_llm, policy, order):
 
 @pytest.mark.parametrize("call", [2, 4, 9])
 @pytest.mark.parametrize("presses", [1, 2])
-def test_stepping_goes_on_after_ctrl_c(engine, oracle, adapters, monkeypatch, call, presses):
-    """One press waits for the step's end; a second breaks it off between layers."""
-    calls, forward = [], Attention.forward
+@pytest.mark.parametrize(
+    "place", [(Attention, "forward"), (Program, "run")], ids=["python", "replay"]
+)
+def test_stepping_goes_on_after_ctrl_c(engine, oracle, adapters, monkeypatch, call, presses, place):
+    """One press waits for the step's end; a second breaks it off, between layers if they run in
+    Python."""
+    calls, forward = [], getattr(*place)
+    if place[0] is Attention:
+        monkeypatch.setattr(replay, "_record", lambda *_: None)
 
     def interrupted(*arguments):
         calls.append(None)
@@ -105,7 +113,7 @@ def test_stepping_goes_on_after_ctrl_c(engine, oracle, adapters, monkeypatch, ca
             signal.raise_signal(signal.SIGINT)
         return forward(*arguments)
 
-    monkeypatch.setattr(Attention, "forward", interrupted)
+    monkeypatch.setattr(*place, interrupted)
     for index, prompt in enumerate(random_prompts([20, 40, 5])):
         params = greedy(1 + 4 * index, prompt_logprobs=0)
         engine.add_request(str(index), prompt, params, lora_request=adapters[index])

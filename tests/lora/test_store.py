@@ -95,3 +95,15 @@ def test_host_memory_stays_within_its_bound(make_llm, oracle, adapters, reads):
         assert len(store._weights.keys() | engine._worker._adapters.resident.keys()) <= 2
     assert len(reads) > 3
     oracle.check(sorted(outputs, key=lambda output: output.request_id), adapters * 2)
+
+
+def test_deleted_folders_are_forgotten(llm, adapters, tmp_path, monkeypatch):
+    monkeypatch.setattr("vllm_lora.lora.store.is_settled", lambda _: True)
+    store = llm.llm_engine.cache
+    store.resolve(adapters[1])
+    for index in range(20):
+        folder = shutil.copytree(adapters[0].path, tmp_path / str(index))
+        store.resolve(LoRARequest("passing", 9, str(folder)))
+        shutil.rmtree(folder)
+    assert len(store._checked) <= 3
+    assert store.recall(adapters[1])

@@ -31,7 +31,10 @@ def read(server):
     process = psutil.Process(server.process.pid)
     labels = [sample.labels.get("lora_name") for sample in server.samples()]
     wait_until(lambda: _has_no_clients(process))
-    held = process.memory_info().rss, process.num_threads(), process.num_fds()
+    memory = process.memory_info()
+    # Without the libraries' pages, which the system may drop, and so hide a leak.
+    own_bytes = memory.rss - getattr(memory, "shared", 0)
+    held = own_bytes, process.num_threads(), process.num_fds()
     return Reading(*held, labels.count(None), len(set(labels) - {None}))
 
 

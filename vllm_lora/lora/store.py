@@ -2,9 +2,11 @@
 
 import dataclasses
 import math
+import os
 import threading
 from collections import OrderedDict
 from collections.abc import Callable
+from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
@@ -142,16 +144,29 @@ class AdapterStore:
             files.require_unchanged(fingerprint)
             weights = self._weights.get(contents.digest) or self._loader.pack(contents, pace)
         finally:
-            self._checked.pop(files, None)
+            with self._lock:
+                self._checked.pop(files, None)
         num_bytes = self.measure(weights)
         known = _Checked(fingerprint, contents.digest, num_bytes, contents.vocab_size, key)
         if can_be_recalled:
-            self._checked[files] = known
-        if len(self._checked) > _MOST_REMEMBERED:
-            self._checked.popitem(last=False)
+            self._remember(files, known)
         adapter = self._handle(known, files, tokenizer)
         self._keep(known.digest, weights)
         return adapter
+
+    def _remember(self, files: AdapterFiles, known: _Checked) -> None:
+        """Also looks at the next two older entries, so that deleted folders cannot pile up."""
+        with self._lock:
+            older = list(islice(self._checked, 2))
+            for entry in older:
+                self._checked.move_to_end(entry)
+            self._checked[files] = known
+            if len(self._checked) > _MOST_REMEMBERED:
+                self._checked.popitem(last=False)
+        for entry in older:
+            if not os.path.exists(entry.weights):
+                with self._lock:
+                    self._checked.pop(entry, None)
 
     def _handle(self, known: _Checked, files: AdapterFiles, tokenizer: Any) -> Adapter:
         adapter = Adapter(
