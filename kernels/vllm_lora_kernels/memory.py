@@ -1,7 +1,7 @@
 """Host memory that kernels stream through.
 
-It comes from NumPy, which asks Linux for huge pages from 4 MiB up; torch does not. In a virtual
-machine, reading from those can be two fifths faster.
+It comes from NumPy, which asks Linux for huge pages from 4 MiB up; torch does not. Those spare
+the processor most of its page walks, which are slow in a virtual machine.
 """
 
 import math
