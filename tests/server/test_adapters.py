@@ -254,6 +254,15 @@ def test_the_names_of_deleted_folders_are_forgotten(model, peft, adapters, tmp_p
         assert 1 in ids and len(ids) <= 4
 
 
+def test_a_link_that_goes_while_it_is_followed_names_no_model(adapters, tmp_path, monkeypatch):
+    copy_adapter(adapters[0], tmp_path / ".version")
+    (tmp_path / "link").symlink_to(".version")
+    folder, readlink = LoraDir(tmp_path), os.readlink
+    assert folder.find("link")
+    monkeypatch.setattr(os, "readlink", lambda _: readlink(tmp_path / "gone"))
+    assert folder.find("link") is None and folder.list() == {}
+
+
 def test_no_name_reaches_outside_lora_dir(model, adapters, tmp_path):
     root, outside = tmp_path / "root", tmp_path / "outside"
     for folder in outside, tmp_path, root, root / "inside", root / "leaky", root / "wordy":

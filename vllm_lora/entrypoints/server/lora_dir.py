@@ -47,8 +47,11 @@ class LoraDir:
         return {name for name in names if not os.path.isdir(self._root / name)}
 
     def _are_inside(self, name: str, *paths: Path) -> bool:
-        root = os.path.realpath(self._root)
-        if all(Path(os.path.realpath(path)).is_relative_to(root) for path in paths):
+        try:
+            root, *targets = (Path(os.path.realpath(path)) for path in (self._root, *paths))
+        except OSError:  # A link went while it was being followed.
+            return False
+        if all(target.is_relative_to(root) for target in targets):
             return True
         logger.warning("Adapter %r is not served: a link in it leads out of --lora-dir.", name)
         return False
