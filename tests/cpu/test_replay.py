@@ -8,7 +8,9 @@ from tests.support import greedy, random_prompts
 from vllm_lora import LLM
 from vllm_lora.models.llama import LlamaBlock, LlamaModel
 from vllm_lora_cpu import replay
+from vllm_lora_kernels.cpu import program
 from vllm_lora_kernels.cpu.program import Program
+from vllm_lora_kernels.memory import allocate
 
 
 @pytest.fixture
@@ -16,9 +18,9 @@ def replays(monkeypatch):
     """The number of rows of each replay."""
     seen, run = [], Program.run
 
-    def counted(program, inputs, tables):
+    def counted(self, inputs, tables):
         seen.append(len(inputs[0]))
-        return run(program, inputs, tables)
+        return run(self, inputs, tables)
 
     monkeypatch.setattr(Program, "run", counted)
     return seen
@@ -40,6 +42,18 @@ def test_replay_changes_no_bit(make_llm, adapters, replays, steps, monkeypatch):
     replays.clear()
     assert scores(make_llm(), adapters) == replayed
     assert not replays
+
+
+def test_scratch_memory_is_taken_once_for_each_512_rows(make_llm, oracle, replays, monkeypatch):
+    llm, sizes = make_llm(max_num_batched_tokens=1024), []
+    monkeypatch.setattr(program, "allocate", lambda size: sizes.append(size) or allocate(size))
+    for lengths in [3], [40], [100] * 5, [100] * 7, [9]:
+        llm.reset_prefix_cache()
+        outputs = llm.generate(random_prompts(lengths), greedy())
+        oracle.check(outputs, [None] * len(lengths))
+    assert max(replays) == 700
+    first, second = filter(None, sizes)
+    assert second == 2 * first
 
 
 @pytest.mark.parametrize("family", ["llama", "mistral", "qwen2", "gemma2", "phi3", "gpt2"])

@@ -13,8 +13,8 @@ from typing import Any, TypeVar
 from vllm_lora.engine.llm_engine import LLMEngine
 from vllm_lora.engine.output_stream import OutputStream
 from vllm_lora.exceptions import EngineDeadError
-from vllm_lora.lora.store import AdapterStore
 from vllm_lora.outputs import RequestOutput
+from vllm_lora.platforms.interface import LoadPacer
 
 logger = logging.getLogger(__name__)
 
@@ -31,6 +31,7 @@ class StepLoop:
     ) -> None:
         """`on_end` is given `dead_error`, perhaps more than once."""
         self._engine, self._on_end = engine, on_end
+        self._pacer = engine.cache if isinstance(engine.cache, LoadPacer) else None
         self._calls: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None]
         self._calls = queue.SimpleQueue()
         self._streams: dict[str, OutputStream] = {}  # By the id of an unfinished request.
@@ -112,8 +113,8 @@ class StepLoop:
         self._engine.close()
 
     def _set_streaming(self, is_streaming: bool) -> None:
-        if isinstance(self._engine.cache, AdapterStore):
-            self._engine.cache.set_streaming(is_streaming)
+        if self._pacer:
+            self._pacer.set_streaming(is_streaming)
 
     def _announce_end(self) -> None:
         self._refuse_calls()

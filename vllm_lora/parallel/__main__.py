@@ -7,6 +7,8 @@ import sys
 import threading
 import time
 
+from vllm_lora.quick_imports import quick_imports
+
 _WATCH_SECONDS = 0.5
 
 
@@ -21,8 +23,9 @@ def _end_with(parent: int, folder: str) -> None:
 def _main(parent: str, folder: str, *descriptors: str) -> None:
     watcher = threading.Thread(target=_end_with, args=(int(parent), folder), daemon=True)
     watcher.start()
-    from vllm_lora.parallel.channel import Channel
-    from vllm_lora.parallel.rank import serve
+    with quick_imports():
+        from vllm_lora.parallel.channel import Channel
+        from vllm_lora.parallel.rank import serve
 
     orders, shards = (Channel(socket.socket(fileno=int(number))) for number in descriptors)
     for channel in orders, shards:

@@ -40,6 +40,14 @@ class AdapterCache(Protocol):
         """Free an adapter that the worker no longer holds. An unknown one is ignored."""
 
 
+@runtime_checkable
+class LoadPacer(Protocol):
+    """What an `AdapterCache` also offers if its loads can hold up steps."""
+
+    def set_streaming(self, is_streaming: bool) -> None:
+        """Whether somebody now reads tokens as they come, and so would notice."""
+
+
 class Worker(AdapterHost, Protocol):
     """Runs steps on a device. The engine calls it from one thread at a time."""
 

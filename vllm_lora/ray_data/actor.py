@@ -13,6 +13,7 @@ from contextlib import AbstractAsyncContextManager, nullcontext
 from typing import Any
 
 from vllm_lora import mirror
+from vllm_lora.entrypoints.chat import Probes
 from vllm_lora.exceptions import EngineDeadError
 from vllm_lora.lora.request import LoRARequest
 from vllm_lora.ray_data import rows
@@ -48,6 +49,7 @@ class LoraEngineActor:
         self._turn = asyncio.Semaphore(limit) if limit > 0 else nullcontext()
         self._request_ids = itertools.count()
         self._adapter_ids: dict[str, int] = {}
+        self._probes: Probes = {}
 
     async def __call__(self, batch: Mapping[str, Any]) -> AsyncIterator[dict[str, list[bytes]]]:
         import cloudpickle
@@ -109,7 +111,8 @@ class LoraEngineActor:
         adapter: Adapter | None,
     ) -> Request:
         admission = self._engine.admission
-        prompt, options = rows.prompt_of(row, self._plan, admission.prompts_for(adapter))
+        prompts = admission.prompts_for(adapter)
+        prompt, options = rows.prompt_of(row, self._plan, prompts, self._probes)
         params = dataclasses.replace(params, output_kind=RequestOutputKind.FINAL_ONLY)
         has_logprobs = (params.logprobs, params.prompt_logprobs) != (None, None)
         if self._plan.detokenizes and not (params.stop or has_logprobs):

@@ -51,7 +51,9 @@ def params_of(row: Row) -> SamplingParams:
     return SamplingParams(**_without_gaps(fields, keep="max_tokens"))
 
 
-def prompt_of(row: Row, plan: Plan, prompts: PromptEncoder) -> tuple[Any, dict[str, Any]]:
+def prompt_of(
+    row: Row, plan: Plan, prompts: PromptEncoder, probes: chat.Probes
+) -> tuple[Any, dict[str, Any]]:
     """And its `tokenization_kwargs`."""
     for column in _MULTIMODAL:
         if _cell(row, column):
@@ -59,7 +61,7 @@ def prompt_of(row: Row, plan: Plan, prompts: PromptEncoder) -> tuple[Any, dict[s
     options = _without_gaps(_cell(row, "tokenization_kwargs") or {})
     text = _cell(row, "prompt")
     if plan.chat_options is not None:
-        text = _render(row, plan.chat_options, prompts)
+        text = _render(row, plan.chat_options, prompts, probes)
         options.setdefault("add_special_tokens", False)  # The template writes those that belong.
     if not plan.tokenizes and (token_ids := _cell(row, "tokenized_prompt")) is not None:
         return {"prompt": text, "prompt_token_ids": token_ids}, options
@@ -106,7 +108,7 @@ def has_failed(row: Row) -> bool:
     return bool(_cell(row, ERROR_COLUMN))
 
 
-def _render(row: Row, options: dict[str, Any], prompts: PromptEncoder) -> str:
+def _render(row: Row, options: dict[str, Any], prompts: PromptEncoder, probes: chat.Probes) -> str:
     given = _required(
         row, "messages", "a conversation, or a 'prompt' with chat_template_stage=False"
     )
@@ -117,7 +119,7 @@ def _render(row: Row, options: dict[str, Any], prompts: PromptEncoder) -> str:
     last = messages[-1] if messages else None
     is_question = isinstance(last, Mapping) and last.get("role") == "user"
     turn = {"add_generation_prompt": is_question, "continue_final_message": not is_question}
-    return chat.render(prompts.require_tokenizer("chat"), messages, "auto", turn | options)
+    return chat.render(prompts.require_tokenizer("chat"), messages, "auto", turn | options, probes)
 
 
 def _required(row: Row, column: str, content: str) -> Any:

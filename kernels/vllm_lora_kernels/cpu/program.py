@@ -11,7 +11,11 @@ from torch import Tensor
 from vllm_lora_kernels.cpu import PARALLEL_VALUES, CpuOps
 from vllm_lora_kernels.cpu.jit import Kernel, as_array, cached
 from vllm_lora_kernels.cpu.threads import find_openmp, run_parts
-from vllm_lora_kernels.memory import Arena
+from vllm_lora_kernels.memory import allocate
+
+# Scratch memory grows by this many rows, so with the default token budget it is taken only once.
+_SCRATCH_ROWS = 512
+_ALIGN_VALUES = 64
 
 
 class Rows:
@@ -62,8 +66,7 @@ class Program:
         self._given = [np.zeros(1 + len(value.shape), np.int64) for value in given]
         words = {id(value): own for value, own in zip(given, self._given, strict=True)}
         self._scratch = _share_scratch(calls, words)
-        self._capacity = 0
-        self._memory: list[Tensor] = []
+        self._memory = allocate(0)
         self._kept: list[Any] = []  # Whatever the table points to.
         rows = []
         for entry, values_per_row, arguments in calls:
@@ -80,20 +83,28 @@ class Program:
         for words, array in zip(self._given, arrays, strict=True):
             assert array.flags.c_contiguous
             words[:] = array.ctypes.data, *array.shape
-        if num_rows > self._capacity:
-            arena, shapes = Arena(), [(num_rows, int(words[2])) for words in self._scratch]
-            self._memory = [arena.empty(shape, torch.float32) for shape in shapes]
-            self._capacity = num_rows
-        for words, memory in zip(self._scratch, self._memory, strict=True):
-            words[:2] = memory.data_ptr(), num_rows
+        self._place_scratch(num_rows)
         _replay(*self._launcher, self._calls, num_rows)
         return output
+
+    def _place_scratch(self, num_rows: int) -> None:
+        row_bytes = [4 * _round_up(int(words[2]), _ALIGN_VALUES) for words in self._scratch]
+        if num_rows * sum(row_bytes) > len(self._memory):
+            self._memory = allocate(_round_up(num_rows, _SCRATCH_ROWS) * sum(row_bytes))
+        address = self._memory.data_ptr()
+        for words, size in zip(self._scratch, row_bytes, strict=True):
+            words[:2] = address, num_rows
+            address += num_rows * size
 
     def _constant(self, value: Any) -> np.ndarray:
         is_array = isinstance(value, np.ndarray)
         words = np.array([value.ctypes.data, *value.shape] if is_array else [value])
         self._kept += value, words
         return words
+
+
+def _round_up(count: int, multiple: int) -> int:
+    return count + -count % multiple
 
 
 def _share_scratch(calls: list[_Call], words: dict[int, np.ndarray]) -> list[np.ndarray]:
