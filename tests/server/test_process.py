@@ -7,7 +7,9 @@ import signal
 import socket
 import ssl
 import subprocess
+import sys
 
+import psutil
 import pytest
 
 from tests.brakes import SECONDS, held_steps, wait_until
@@ -21,6 +23,7 @@ from tests.serving import (
     read_arguments,
     receive,
 )
+from tests.support import copy_adapter, edit_json, save_adapter
 from vllm_lora import __version__
 from vllm_lora.entrypoints.cli import main
 from vllm_lora.entrypoints.server import listener, process
@@ -94,6 +97,30 @@ def test_when_the_engine_dies(model, adapters, tmp_path):
         assert "AssertionError" in event["error"]["message"] and "private" not in str(event)
         assert server.process.wait(SECONDS) == 1
     assert "AssertionError: private" in (tmp_path / "log").read_text()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="It is about glibc's heaps.")
+def test_unloaded_adapters_memory_goes_back_to_the_system(model, tmp_path):
+    large = save_adapter(model, tmp_path / "large", r=256)
+    num_bytes = (tmp_path / "large/adapter_model.safetensors").stat().st_size
+    words = "-m", "vllm_lora", "serve", model, "--enable-lora"
+    # As glibc leaves them once a real model's large temporaries have been freed.
+    variables = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**26)}
+    variables |= {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"}
+    with as_a_process(tmp_path / "log", *words, **variables) as server:
+
+        def own_bytes():
+            memory = psutil.Process(server.process.pid).memory_info()
+            return memory.rss - memory.shared
+
+        for number in range(24):
+            folder = copy_adapter(large, tmp_path / str(number)).path
+            edit_json(f"{folder}/adapter_config.json", lora_alpha=number + 1)
+            assert server.load(str(number), folder).status == 200
+        loaded = own_bytes()
+        for number in range(20):
+            assert server.unload(str(number)).status == 200
+        assert wait_until(lambda: own_bytes() < loaded - 15 * num_bytes)
 
 
 def test_health_fails_once_the_engine_has_died(model, monkeypatch):

@@ -1,5 +1,6 @@
 """What an idle server holds, and how far that may grow once it is warm."""
 
+import time
 from typing import NamedTuple
 
 import psutil
@@ -8,6 +9,7 @@ from tests.brakes import wait_until
 
 MIB = 2**20
 MOST_NEW_BYTES = 8 * MIB
+TRIM_SECONDS = 6  # As documented, the server returns freed memory every five.
 MOST_NEW_THREADS = 8  # Pools start their threads on demand, and a warm-up may not need them all.
 MOST_ADAPTER_LABELS = 513  # As documented: 512 names, and one for the others.
 
@@ -38,9 +40,18 @@ def read(server):
     return Reading(*held, labels.count(None), len(set(labels) - {None}))
 
 
+def read_after_a_trim(server):
+    time.sleep(TRIM_SECONDS)
+    return read(server)
+
+
+def has_grown(warm, now):
+    return now.resident_bytes > warm.resident_bytes + MOST_NEW_BYTES
+
+
 def check_flat(warm, now):
     both = f"\nwarm: {warm}\nnow:  {now}"
-    assert now.resident_bytes <= warm.resident_bytes + MOST_NEW_BYTES, f"memory grew{both}"
+    assert not has_grown(warm, now), f"memory grew{both}"
     assert now.threads <= warm.threads + MOST_NEW_THREADS, f"threads grew{both}"
     assert now.handles <= warm.handles, f"handles grew{both}"
     assert now.series <= warm.series, f"metrics grew{both}"

@@ -65,10 +65,12 @@ class Soak:
         }
         self.last = resources.read(server)
         if self._warm:
+            if resources.has_grown(self._warm, self.last):
+                self.last = resources.read_after_a_trim(server)
             resources.check_flat(self._warm, self.last)
 
     def end_warm_up(self):
-        self._warm = self.last
+        self._warm = self.last = resources.read_after_a_trim(self._server)
 
     def missing(self):
         """What the traffic is meant to cause, and has not caused often enough yet."""

@@ -20,6 +20,7 @@ from vllm_lora.entrypoints.server import listener
 from vllm_lora.entrypoints.server.assembly import Service, assemble
 from vllm_lora.entrypoints.server.keys import Keys
 from vllm_lora.entrypoints.server.settings import ServerArgs
+from vllm_lora.host_memory import return_freed_memory
 
 logger = logging.getLogger(__name__)
 
@@ -29,6 +30,9 @@ _GRACE_SECONDS = 2
 _EXIT_SECONDS = 5
 # Longer than clients and load balancers keep an idle connection, so that they close it first.
 _KEEP_ALIVE_SECONDS = 75
+# Each thread has a heap of its own, in which an unloaded adapter would stay resident. Having
+# glibc return large blocks at once instead costs every step its logits' page faults.
+_TRIM_TICKS = 50  # uvicorn ticks ten times a second.
 
 
 def serve(engine_args: AsyncEngineArgs, settings: ServerArgs) -> int:
@@ -82,6 +86,8 @@ class Server(uvicorn.Server):
             logger.info("Serving at %s", listener.describe(bound, self._settings))
 
     async def on_tick(self, counter: int) -> bool:
+        if counter % _TRIM_TICKS == 0:
+            await asyncio.to_thread(return_freed_memory)
         return await super().on_tick(counter) or self._is_grace_over()
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
