@@ -14,10 +14,9 @@ from benchmarks.chart import draw
 from benchmarks.results import OURS, Result, print_results
 from benchmarks.rounds import TOLERANCE
 
-WITH_PEERS = "base", "identical", "distinct", "single", "long", "beams"
-# Modules with a `run`, which takes the shared arena or, for the second kind, only the rounds.
-IN_ARENA = "mixed-rank", "lengths", "scaling"
-SELF_CONTAINED = "many", "serve", "start", "scheduler"
+ONE_TABLE = "base", "identical", "distinct", "single", "long", "beams"
+# Modules with a `run`, which takes the arena and prints its own tables.
+OWN_TABLES = "mixed-rank", "lengths", "scaling", "many", "serve", "start", "scheduler"
 
 
 def main() -> int:
@@ -26,7 +25,7 @@ def main() -> int:
     from benchmarks.peers.lineup import PEERS, default_peers, installed
     from benchmarks.throughput import GROUPS, compare
 
-    everything = [*WITH_PEERS, *IN_ARENA, *SELF_CONTAINED]
+    everything = [*ONE_TABLE, *OWN_TABLES]
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     option = parser.add_argument
     option("--workloads", nargs="*", choices=everything, default=everything)
@@ -39,7 +38,7 @@ def main() -> int:
         parser.error("--rounds must be at least 1")
 
     saved = json.loads(args.results.read_text()) if args.results and args.results.exists() else {}
-    peers, failed = installed(args.peers), []
+    peers, failed = [PEERS[key] for key in installed(args.peers)], []
 
     def record(workload: str, found: dict[str, Any], accurate: bool) -> None:
         saved[workload] = found | {"accurate": accurate}
@@ -47,22 +46,22 @@ def main() -> int:
         if args.results:
             args.results.write_text(json.dumps(saved, indent=1) + "\n")
 
-    with Arena(args.rounds) as arena:
+    with Arena(args.rounds, peers) as arena:
         for group in GROUPS:
             if chosen := [workload for workload in group if workload in args.workloads]:
-                for workload, result in compare(arena, chosen, peers).items():
+                for workload, result in compare(arena, chosen).items():
                     record(workload, {"result": result._asdict()}, result.errors[OURS] <= TOLERANCE)
-        results = {w: Result(**saved[w]["result"]) for w in WITH_PEERS if w in saved}
+        results = {w: Result(**saved[w]["result"]) for w in ONE_TABLE if w in saved}
         if results:
             print_results(results)
             if args.chart:
                 args.chart.write_text(draw(results))
-        for workload in (*IN_ARENA, *SELF_CONTAINED):
+        for workload in OWN_TABLES:
             if workload in args.workloads:
                 print(f"## {workload}\n")
                 run = import_module(f"benchmarks.{workload.replace('-', '_')}").run
                 with redirect_stdout(_Echo()) as report:
-                    accurate = run(arena if workload in IN_ARENA else args.rounds)
+                    accurate = run(arena)
                 record(workload, {"report": report.getvalue()}, accurate)
     if failed:
         print(f"FAILED the accuracy check: {', '.join(failed)}")

@@ -2,11 +2,12 @@
 
 import random
 import tempfile
+from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from functools import cached_property, partial
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from transformers import AutoConfig
@@ -16,11 +17,14 @@ from benchmarks.limit import Machine, measure_machine
 from benchmarks.report import processor
 from benchmarks.workloads import MODEL, SETTINGS, Job, fresh_job, write_adapters
 
+if TYPE_CHECKING:
+    from benchmarks.peers.lineup import Peer
+
 
 class Arena(ExitStack):
-    def __init__(self, rounds: int) -> None:
+    def __init__(self, rounds: int, peers: Sequence["Peer"] = ()) -> None:
         super().__init__()
-        self.rounds, self.rng = rounds, random.Random(0)
+        self.rounds, self.peers, self.rng = rounds, peers, random.Random(0)
         self.config = AutoConfig.from_pretrained(MODEL)
 
     @cached_property

@@ -35,8 +35,73 @@ class Reply:
     times: list[float] = field(default_factory=list)  # Of each token.
 
 
-class Served:
+class Client:
     """Has the methods of `Engine`. Every request streams, on a connection of its own."""
+
+    route = "/v1/completions"
+
+    def __init__(self, port: int) -> None:
+        self._port = port
+
+    def generate(self, job: Job) -> list[list[int]]:
+        return [reply.token_ids for reply in self.replies(job)]
+
+    def generate_with_logprobs(self, job: Job) -> list[tuple[list[int], list[float]]]:
+        return [(reply.token_ids, reply.logprobs) for reply in self.replies(job, logprobs=0)]
+
+    def replies(self, job: Job, **fields: Any) -> list[Reply]:
+        replies = [Reply() for _ in job.prompts]
+        asyncio.run(self._ask_all(job, replies, fields))
+        return replies
+
+    def body(self, prompt: list[int], adapter: int | None, tokens: int) -> dict[str, Any]:
+        fields = {"temperature": 0, "max_tokens": tokens, "ignore_eos": True}
+        return {"model": f"adapter{adapter}", "prompt": prompt, "return_token_ids": True, **fields}
+
+    def read(self, event: dict[str, Any]) -> tuple[list[int], list[float]]:
+        """Its tokens and any log-probabilities."""
+        [choice] = event["choices"]
+        return choice["token_ids"], (choice["logprobs"] or {}).get("token_logprobs", [])
+
+    async def _ask_all(self, job: Job, replies: list[Reply], fields: dict[str, Any]) -> None:
+        bodies = [
+            self.body(prompt, adapter, job.output_tokens) | fields | {"stream": True}
+            for prompt, adapter in zip(job.prompts, job.adapters, strict=True)
+        ]
+        await asyncio.gather(*map(self._ask, bodies, job.arrivals or [0] * len(bodies), replies))
+
+    async def _ask(self, body: dict[str, Any], delay: float, reply: Reply) -> None:
+        await asyncio.sleep(delay)
+        reply.sent = time.perf_counter()
+        async with self._post(self.route, body) as reader:
+            async for line in reader:  # No event is split between chunks.
+                if line.startswith(b"data: {"):
+                    token_ids, logprobs = self.read(json.loads(line[6:]))
+                    reply.token_ids += token_ids
+                    reply.logprobs += logprobs
+                    reply.times += [time.perf_counter()] * len(token_ids)
+
+    async def _tell(self, path: str, body: dict[str, Any]) -> None:
+        async with self._post(path, body) as reader:
+            await reader.read()
+
+    @asynccontextmanager
+    async def _post(self, path: str, body: dict[str, Any]) -> AsyncIterator[asyncio.StreamReader]:
+        content = json.dumps(body).encode()
+        reader, writer = await asyncio.open_connection("127.0.0.1", self._port)
+        with closing(writer):
+            writer.write(
+                b"POST %s HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n"
+                b"Content-Type: application/json\r\nContent-Length: %d\r\n\r\n%s"
+                % (path.encode(), len(content), content)
+            )
+            if b" 200 " not in await reader.readline():
+                raise RuntimeError(f"{path} failed:\n{(await reader.read()).decode()}")
+            yield reader
+
+
+class Served(Client):
+    """vllm-lora's server."""
 
     def __init__(self, folders: list[str], settings: dict[str, Any], log: Path) -> None:
         flags = [f"--{name}={value}" for name, value in settings.items()]
@@ -50,23 +115,12 @@ class Served:
             if self._process.poll() is not None:
                 raise RuntimeError(f"The server did not start:\n{log.read_text()}")
             time.sleep(0.1)
-        self._port = int(found[1])
+        super().__init__(int(found[1]))
         self._unused_alphas = itertools.count(1000)
 
     def close(self) -> None:
         self._process.terminate()
         self._process.wait()
-
-    def generate(self, job: Job) -> list[list[int]]:
-        return [reply.token_ids for reply in self.replies(job)]
-
-    def generate_with_logprobs(self, job: Job) -> list[tuple[list[int], list[float]]]:
-        return [(reply.token_ids, reply.logprobs) for reply in self.replies(job, logprobs=0)]
-
-    def replies(self, job: Job, **fields: Any) -> list[Reply]:
-        replies = [Reply() for _ in job.prompts]
-        asyncio.run(self._ask_all(job, replies, fields))
-        return replies
 
     def load_while_idle(self, folders: list[str]) -> list[Load]:
         async def load_all() -> list[Load]:
@@ -110,41 +164,3 @@ class Served:
         await self._tell("/v1/unload_lora_adapter", {"lora_name": "cold"})
         config_file.write_text(original)
         return Load(is_new_layout, (start, end), (later, later + end - start))
-
-    async def _ask_all(self, job: Job, replies: list[Reply], fields: dict[str, Any]) -> None:
-        fields |= {"temperature": 0, "max_tokens": job.output_tokens, "ignore_eos": True}
-        fields |= {"stream": True, "return_token_ids": True}
-        bodies = [
-            {"model": f"adapter{adapter}", "prompt": prompt, **fields}
-            for prompt, adapter in zip(job.prompts, job.adapters, strict=True)
-        ]
-        await asyncio.gather(*map(self._ask, bodies, job.arrivals or [0] * len(bodies), replies))
-
-    async def _ask(self, body: dict[str, Any], delay: float, reply: Reply) -> None:
-        await asyncio.sleep(delay)
-        reply.sent = time.perf_counter()
-        async with self._post("/v1/completions", body) as reader:
-            async for line in reader:  # No event is split between chunks.
-                if line.startswith(b"data: {"):
-                    [choice] = json.loads(line[6:])["choices"]
-                    reply.token_ids += choice["token_ids"]
-                    reply.logprobs += (choice["logprobs"] or {}).get("token_logprobs", [])
-                    reply.times += [time.perf_counter()] * len(choice["token_ids"])
-
-    async def _tell(self, path: str, body: dict[str, Any]) -> None:
-        async with self._post(path, body) as reader:
-            await reader.read()
-
-    @asynccontextmanager
-    async def _post(self, path: str, body: dict[str, Any]) -> AsyncIterator[asyncio.StreamReader]:
-        content = json.dumps(body).encode()
-        reader, writer = await asyncio.open_connection("127.0.0.1", self._port)
-        with closing(writer):
-            writer.write(
-                b"POST %s HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n"
-                b"Content-Type: application/json\r\nContent-Length: %d\r\n\r\n%s"
-                % (path.encode(), len(content), content)
-            )
-            if b" 200 " not in await reader.readline():
-                raise RuntimeError(f"{path} failed:\n{(await reader.read()).decode()}")
-            yield reader

@@ -1,6 +1,5 @@
 """Throughput and memory when requests draw on far more adapters than the pool holds."""
 
-import argparse
 import os
 import random
 import statistics
@@ -9,14 +8,15 @@ import tempfile
 from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import psutil
 
-from benchmarks.contenders import Engine, Peft, Remote, load_pretrained
+from benchmarks.contenders import Contender, Engine, Peft, Remote, load_pretrained
 from benchmarks.report import print_table, processor
-from benchmarks.rounds import TOLERANCE, largest_error
+from benchmarks.results import OURS
+from benchmarks.rounds import TOLERANCE, largest_error, speeds_by_round
 from benchmarks.workloads import (
-    MODEL,
     OUTPUT_TOKENS,
     PROMPT_TOKENS,
     SETTINGS,
@@ -25,8 +25,13 @@ from benchmarks.workloads import (
     write_adapters,
 )
 
+if TYPE_CHECKING:  # Each contender's process imports this module again.
+    from benchmarks.arena import Arena
+    from benchmarks.peers.lineup import Peer
+
 POOL, ON_DISK, RANK, MODULES = 64, 2000, 8, ("self_attn.q_proj", "self_attn.v_proj")
 NUM_REQUESTS, AT_A_TIME, NUM_CHECKED = 256, 32, 8
+LIMITS = {"max_cpu_loras": POOL, "max_num_seqs": AT_A_TIME}
 
 
 class TakingTurns(Engine):
@@ -47,11 +52,9 @@ class TakingTurns(Engine):
         return psutil.Process().memory_info().rss
 
 
-def run(rounds: int) -> bool:
+def run(arena: "Arena") -> bool:
     """Prints Markdown. Returns whether the accuracy check passed."""
-    from transformers import AutoConfig  # Each contender's process imports this module again.
-
-    config, rng = AutoConfig.from_pretrained(MODEL), random.Random(0)
+    config, rng = arena.config, random.Random(0)
 
     def make_job(adapters: list[int], output_tokens: int = OUTPUT_TOKENS) -> Job:
         prompts = [rng.choices(range(100, config.vocab_size), k=PROMPT_TOKENS) for _ in adapters]
@@ -59,7 +62,7 @@ def run(rounds: int) -> bool:
 
     with tempfile.TemporaryDirectory() as scratch, ExitStack() as stack:
         folders = write_adapters(config, Path(scratch), ranks=[RANK] * ON_DISK, modules=MODULES)
-        settings = SETTINGS | {"max_cpu_loras": POOL, "max_num_seqs": AT_A_TIME}
+        settings = SETTINGS | LIMITS
         engines = {
             count: stack.enter_context(closing(Remote(TakingTurns, folders[:count], settings)))
             for count in (POOL, ON_DISK)
@@ -68,8 +71,12 @@ def run(rounds: int) -> bool:
             engine.call("generate", make_job(list(range(POOL)), 2))
         figures = [
             _round({e: make_job(rng.choices(range(n), k=NUM_REQUESTS)) for n, e in engines.items()})
-            for _ in range(rounds)
+            for _ in range(arena.rounds)
         ]
+        if peers := [peer for peer in arena.peers if peer.engine == "vLLM"]:
+            drawn = rng.choices(range(ON_DISK), k=NUM_REQUESTS)
+            jobs = [make_job(list(range(POOL)), 2), make_job(drawn)]
+            _beside_vllm(engines[ON_DISK], peers, folders, jobs)
         peft = Remote(Peft, folders[:NUM_CHECKED], partial(load_pretrained, "float32"))
         stack.callback(peft.close)
         error = largest_error(engines[ON_DISK], peft, make_job(list(range(NUM_CHECKED))))
@@ -100,8 +107,16 @@ def _round(jobs: dict[Remote, Job]) -> list[float]:
     return [few, many, many / few, *(engine.call("resident_bytes")[0] / 1e6 for engine in jobs)]
 
 
-if __name__ == "__main__":
-    os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.many", description=__doc__)
-    parser.add_argument("--rounds", type=int, default=3)
-    sys.exit(not run(parser.parse_args().rounds))
+def _beside_vllm(ours: Remote, peers: list["Peer"], folders: list[str], jobs: list[Job]) -> None:
+    """The other peers hold all their adapters in memory. The first job is a warm-up."""
+    from benchmarks.peers.vllm_cpu import Vllm
+
+    with ExitStack() as stack:
+        contenders: dict[str, Contender] = {OURS: ours}
+        for peer in peers:
+            contenders[peer.name] = stack.enter_context(
+                closing(Vllm(folders, peer.dtype, **LIMITS))
+            )
+        speeds = speeds_by_round("many", contenders, jobs)
+    row = [f"{ON_DISK:,}", *(f"{speed:.0f}" for [speed] in speeds.values())]
+    print_table(["Adapters, in one more round", *speeds], [row])

@@ -4,6 +4,7 @@ import sys
 from collections.abc import Callable, Collection, Mapping
 
 from benchmarks.contenders import Contender, Remote
+from benchmarks.results import OURS
 from benchmarks.workloads import Job, tokens_per_second, warm_up_job
 
 TOLERANCE = 0.05
@@ -25,17 +26,22 @@ def speeds_by_workload(
     jobs: Mapping[str, list[Job]],
     contenders: Mapping[str, Contender],
     sitting_out: Callable[[str, dict[str, float]], Collection[str]],
+    only_ours: Collection[str] = (),
 ) -> dict[str, Speeds]:
     """In a round, each contender runs all the workloads in a row, so that these too can be
     compared. `sitting_out` sees a workload's first speeds, and names who runs it no more."""
-    for contender in contenders.values():
-        for first, *_ in jobs.values():
-            contender.call("generate", warm_up_job(first))
-    speeds: dict[str, Speeds] = {workload: {name: [] for name in contenders} for workload in jobs}
+    speeds: dict[str, Speeds] = {
+        workload: {name: [] for name in contenders if name == OURS or workload not in only_ours}
+        for workload in jobs
+    }
+    for workload, (first, *_) in jobs.items():
+        for name in speeds[workload]:
+            contenders[name].call("generate", warm_up_job(first))
     for index, in_round in enumerate(zip(*jobs.values(), strict=True)):
         for name, contender in contenders.items():
             for (workload, found), job in zip(speeds.items(), in_round, strict=True):
-                if not index or name not in sitting_out(workload, {n: found[n][0] for n in found}):
+                out = sitting_out(workload, {n: found[n][0] for n in found}) if index else ()
+                if name in found and name not in out:
                     found[name].append(_speed(workload, name, contender, job))
     return speeds
 

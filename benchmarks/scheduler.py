@@ -8,6 +8,7 @@ import time
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from benchmarks.arena import Arena
 from benchmarks.report import print_table
 from vllm_lora.core.residency import Residency
 from vllm_lora.core.scheduler import Scheduler
@@ -34,14 +35,14 @@ _TRAFFIC = {
 }
 
 
-def run(rounds: int) -> bool:
+def run(arena: Arena) -> bool:
     """Returns whether every step held all the running requests, and no others."""
     are_full: list[bool] = []
 
     def rows() -> Iterator[list[str]]:
         for name, traffic in _TRAFFIC.items():
             loads = [_Load(traffic, length) for length in _QUEUE_LENGTHS]
-            for load in loads * (rounds + 1):
+            for load in loads * (arena.rounds + 1):
                 load.run_round()
             are_full.extend(load.batch_sizes == {_RUNNING} for load in loads)
             cuts = [statistics.quantiles(load.seconds[_STEPS_IN_A_ROUND:], n=100) for load in loads]

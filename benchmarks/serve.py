@@ -13,14 +13,14 @@ from contextlib import ExitStack, closing
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from benchmarks.contenders import Engine, Peft, Remote, load_pretrained
 from benchmarks.http_client import Load, Reply, Served, Window
 from benchmarks.report import print_table, processor
+from benchmarks.results import OURS
 from benchmarks.rounds import TOLERANCE, largest_error, speeds_by_round
 from benchmarks.workloads import (
-    MODEL,
     NUM_ADAPTERS,
     OUTPUT_TOKENS,
     RANK,
@@ -28,8 +28,13 @@ from benchmarks.workloads import (
     Job,
     repeated_job,
     tokens_per_second,
+    warm_up_job,
     write_adapters,
 )
+
+if TYPE_CHECKING:  # Each contender's process imports this module again.
+    from benchmarks.arena import Arena
+    from benchmarks.peers.lineup import Peer
 
 # Arrival rates, as shares of the rate at which requests finish when 32 come at once. A lighter load
 # takes longer, so it repeats the distinct workload fewer times.
@@ -43,14 +48,24 @@ class Bench(NamedTuple):
     cold: list[str]
     make_job: Callable[..., Job]
     rounds: int
+    peers: Sequence["Peer"]
 
 
 def arrivals(bench: Bench) -> None:
+    """Peers get the same arrivals as we do, at the lighter load only."""
+    from benchmarks.peers.servers import SERVERS
+
     job = bench.make_job(1)
     capacity = tokens_per_second(job, *bench.server.call("generate", job)) / OUTPUT_TOKENS
-    header = ["Requests/s", "Tokens/s", "First token, ms", "p99", "Between, ms", "p99"]
     rates = {load * capacity: repeats for load, repeats in REPEATS_BY_LOAD.items()}
-    print_table(header, (_latencies(bench, rate, repeats) for rate, repeats in rates.items()))
+    jobs = {rate: bench.make_job(repeats, rate) for rate, repeats in rates.items()}
+    rows = [_row(OURS, rate, bench.server.call("replies", jobs[rate])[0]) for rate in rates]
+    for peer in (peer for peer in bench.peers if peer.engine in SERVERS):
+        with SERVERS[peer.engine](bench.warm, peer.dtype) as client:
+            client.replies(warm_up_job(job))
+            rows.append(_row(peer.name, min(rates), client.replies(jobs[min(rates)])))
+    header = ["Server", "Requests/s", "Tokens/s", "First token, ms", "p99", "Between, ms", "p99"]
+    print_table(header, rows)
 
 
 def cold_loads(bench: Bench) -> None:
@@ -89,11 +104,9 @@ PARTS = {"arrivals": arrivals, "loads": cold_loads, "offline": beside_offline}
 USUAL_PARTS = "arrivals", "loads"
 
 
-def run(rounds: int, parts: Sequence[str] = USUAL_PARTS) -> bool:
+def run(arena: "Arena", parts: Sequence[str] = USUAL_PARTS) -> bool:
     """Prints Markdown. Returns whether the accuracy check passed."""
-    from transformers import AutoConfig  # Each contender's process imports this module again.
-
-    config = AutoConfig.from_pretrained(MODEL)
+    config = arena.config
     make_job = partial(_job, config.vocab_size, random.Random(0))
     versions = ", ".join(f"{n} {version(n)}" for n in ("torch", "fastapi", "uvicorn"))
     print(f"{processor()}, {os.cpu_count()} cores; {versions}\n")
@@ -104,7 +117,7 @@ def run(rounds: int, parts: Sequence[str] = USUAL_PARTS) -> bool:
         stack.callback(server.call, "close")
         server.call("generate", _first(NUM_STREAMS, make_job(1))._replace(output_tokens=8))
         for part in parts:
-            PARTS[part](Bench(server, warm, cold, make_job, rounds))
+            PARTS[part](Bench(server, warm, cold, make_job, arena.rounds, arena.peers))
         peft = Remote(Peft, warm[:NUM_CHECKED], partial(load_pretrained, "float32"))
         stack.callback(peft.close)
         error = largest_error(server, peft, _first(NUM_CHECKED, make_job(1)))
@@ -134,13 +147,13 @@ def _compare(contenders: dict[str, Remote], name: str, jobs: list[Job]) -> tuple
     return [name, *medians, f"{statistics.median(ratios):.0%}", spread], statistics.median(offline)
 
 
-def _latencies(bench: Bench, rate: float, repeats: int) -> list[str]:
-    replies: list[Reply]
-    replies, seconds = bench.server.call("replies", bench.make_job(repeats, rate))
+def _row(server: str, rate: float, replies: list[Reply]) -> list[str]:
     first = _percentiles(reply.times[0] - reply.sent for reply in replies)
     between = _percentiles(_gaps(replies, [(-math.inf, math.inf)]))
+    seconds = max(reply.times[-1] for reply in replies) - replies[0].sent
     speed = sum(len(reply.times) for reply in replies) / seconds
-    return [f"{rate:.1f}", f"{speed:.0f}", *(f"{1000 * time:.0f}" for time in (*first, *between))]
+    times = [f"{1000 * time:.0f}" for time in (*first, *between)]
+    return [server, f"{rate:.1f}", f"{speed:.0f}", *times]
 
 
 def _gaps(replies: list[Reply], windows: list[Window]) -> Iterator[float]:
@@ -163,8 +176,11 @@ def _median_seconds(loads: list[Load], is_new_layout: bool) -> float:
 
 
 if __name__ == "__main__":
+    from benchmarks.arena import Arena
+
     os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
     parser = argparse.ArgumentParser(prog="python -m benchmarks.serve", description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=USUAL_PARTS)
-    sys.exit(not run(**vars(parser.parse_args())))
+    args = parser.parse_args()
+    sys.exit(not run(Arena(args.rounds), args.parts))

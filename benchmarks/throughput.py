@@ -7,7 +7,6 @@ from statistics import median
 from benchmarks.arena import Arena
 from benchmarks.contenders import Contender
 from benchmarks.limit import limit_tokens_per_second
-from benchmarks.peers.lineup import PEERS
 from benchmarks.results import LLAMA_CPP, OURS, Result
 from benchmarks.rounds import clearly_beaten, largest_error, speeds_by_workload
 from benchmarks.workloads import LONG_REQUESTS, NUM_ADAPTERS, Job, long_job
@@ -18,18 +17,20 @@ _ALWAYS_BESIDE_LLAMA_CPP = "base", "identical", "single"
 _LONG_CACHE_BYTES = 2**30
 
 
-def compare(arena: Arena, workloads: list[str], peers: list[str]) -> dict[str, Result]:
-    """`workloads` are from one of `GROUPS`, and `peers` are keys of `PEERS`."""
+def compare(arena: Arena, workloads: list[str]) -> dict[str, Result]:
+    """`workloads` are from one of `GROUPS`."""
     jobs = {w: [_job(arena, w) for _ in range(arena.rounds)] for w in workloads}
     sample = jobs[workloads[0]][0]
     context = len(sample.prompts[0]) + sample.output_tokens
-    chosen = [PEERS[key] for key in peers if sample.beam_width == 1 or PEERS[key].searches_beams]
+    chosen = [peer for peer in arena.peers if sample.beam_width == 1 or peer.searches_beams]
     setting = "; ".join([arena.describe(), *dict.fromkeys(peer.version() for peer in chosen)])
     settings = {"kv_cache_memory_bytes": _LONG_CACHE_BYTES} if "long" in workloads else {}
 
     with ExitStack() as stack:
         ours = stack.enter_context(arena.start_engine(**settings))
-        others = {peer.name: stack.enter_context(peer.start(arena, context)) for peer in chosen}
+        others = {
+            p.name: stack.enter_context(p.start(arena, arena.folders, context)) for p in chosen
+        }
         speeds = speeds_by_workload(jobs, {OURS: ours} | others, sitting_out)
         results = {}
         for workload in workloads:

@@ -68,6 +68,15 @@ def test_only_a_peer_that_another_peer_clearly_beats_sits_out(our_speed):
     assert rounds == {"base": [3, 3, 3, 3, 1], "distinct": [3, 1, 3, 3, 1]}
 
 
+def test_peers_skip_a_workload_that_is_only_ours():
+    jobs = dict.fromkeys(["uniform", "mixed"], [Job([[0]], [None], 8)] * 2)
+    contenders = {OURS: steady(4), "peer": steady(2)}
+    assert speeds_by_workload(jobs, contenders, sitting_out, only_ours=["uniform"]) == {
+        "uniform": {OURS: [4, 4]},
+        "mixed": {OURS: [4, 4], "peer": [2, 2]},
+    }
+
+
 def test_the_table_and_chart_show_medians_and_mark_who_sat_out(capsys):
     speeds = {OURS: [90, 400, 100], LLAMA_CPP: [25], "other": [50, 40, 60]}
     results = {"distinct": Result(speeds, {OURS: 0.001}, 200, 0.8, "A machine")}

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, closing, nullcontext
-from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import NamedTuple
@@ -14,44 +13,40 @@ from benchmarks.report import has_bfloat16
 
 
 class Peer(NamedTuple):
-    name: str
-    # Its second argument is the most tokens in a prompt and its output.
-    start: Callable[[Arena, int], AbstractContextManager[Contender]]
+    engine: str  # "llama.cpp", "vLLM" or "PEFT"
+    dtype: str
     version: Callable[[], str]
     program: Path | None = None  # Present once `scripts/install-peers` has run.
-    searches_beams: bool = True
 
+    @property
+    def name(self) -> str:
+        return f"{self.engine} {self.dtype}"
 
-def _llama_cpp(dtype: str, arena: Arena, context: int) -> AbstractContextManager[Contender]:
-    return closing(llama_cpp.LlamaCpp(arena.folders, dtype, context))
+    @property
+    def searches_beams(self) -> bool:
+        return self.engine != "llama.cpp"
 
-
-def _vllm(dtype: str, arena: Arena, _: int) -> AbstractContextManager[Contender]:
-    return closing(vllm_cpu.Vllm(arena.folders, dtype))
-
-
-def _peft(dtype: str, arena: Arena, _: int) -> AbstractContextManager[Contender]:
-    if dtype == "float32":
-        return nullcontext(arena.reference)
-    return closing(start_peft(arena.folders, dtype))
+    def start(
+        self, arena: Arena, folders: list[str], context: int
+    ) -> AbstractContextManager[Contender]:
+        """`context` is the most tokens in a prompt and its output."""
+        if self.engine == "llama.cpp":
+            return closing(llama_cpp.LlamaCpp(folders, self.dtype, context))
+        if self.engine == "vLLM":
+            return closing(vllm_cpu.Vllm(folders, self.dtype))
+        if self.dtype == "float32" and folders == arena.folders:
+            return nullcontext(arena.reference)
+        return closing(start_peft(folders, self.dtype))
 
 
 _DTYPES = "float32", "bfloat16"
 PEERS = {
-    **{
-        f"llama.cpp-{d}": Peer(
-            f"llama.cpp {d}", partial(_llama_cpp, d), llama_cpp.version, llama_cpp.PROGRAM, False
-        )
-        for d in ("f16", "bf16")
-    },
-    **{
-        f"vllm-{d}": Peer(f"vLLM {d}", partial(_vllm, d), vllm_cpu.version, vllm_cpu.PYTHON)
-        for d in _DTYPES
-    },
-    **{
-        f"peft-{d}": Peer(f"PEFT {d}", partial(_peft, d), lambda: f"peft {version('peft')}")
-        for d in _DTYPES
-    },
+    peer.name.lower().replace(" ", "-"): peer
+    for peer in (
+        *(Peer("llama.cpp", d, llama_cpp.version, llama_cpp.PROGRAM) for d in ("f16", "bf16")),
+        *(Peer("vLLM", d, vllm_cpu.version, vllm_cpu.PYTHON) for d in _DTYPES),
+        *(Peer("PEFT", d, lambda: f"peft {version('peft')}") for d in _DTYPES),
+    )
 }
 
 

@@ -31,6 +31,13 @@ def command(model: str, adapters: list[str], port: int, slots: int, context: int
     ]
 
 
+def greedy_body(prompt: list[int], adapter: int | None, tokens: int) -> dict[str, Any]:
+    # An empty list would mean the server's default adapters.
+    lora = {"id": adapter or 0, "scale": float(adapter is not None)}
+    greedy = {"temperature": 0, "samplers": ["top_k"], "top_k": 1, "ignore_eos": True}
+    return {"prompt": prompt, "n_predict": tokens, "lora": [lora], "return_tokens": True, **greedy}
+
+
 class Server:
     def __init__(self, arguments: list[str]) -> None:
         self._port = int(arguments[arguments.index("--port") + 1])
@@ -47,12 +54,9 @@ class Server:
             raise RuntimeError(f"llama-server did not start:\n{log.read()[-2000:]}")
 
     def complete(self, prompt: list[int], adapter: int | None, tokens: int, **fields: Any) -> Any:
-        # An empty list would mean the server's default adapters.
-        lora = {"id": adapter or 0, "scale": float(adapter is not None)}
-        greedy = {"temperature": 0, "samplers": ["top_k"], "top_k": 1, "ignore_eos": True}
-        body = {"prompt": prompt, "n_predict": tokens, "lora": [lora], "return_tokens": True}
+        body = greedy_body(prompt, adapter, tokens)
         wanted = {"response_fields": ["tokens", "completion_probabilities"]}
-        return self._request("POST", "/completion", json.dumps(body | greedy | wanted | fields))
+        return self._request("POST", "/completion", json.dumps(body | wanted | fields))
 
     def close(self) -> None:
         self.process.kill()

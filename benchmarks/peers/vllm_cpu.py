@@ -1,11 +1,13 @@
 """vLLM's CPU build, in a process of its own virtual environment."""
 
+import json
 import os
 import subprocess
 import sys
 from ctypes.util import find_library
 from importlib.metadata import distributions
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -47,8 +49,10 @@ def environment() -> dict[str, str]:
     }
 
 
-def settings(dtype: str, lora: bool) -> dict[str, Any]:
-    """The keywords of its `LLM`."""
+def settings(dtype: str, folders: list[str]) -> dict[str, Any]:
+    """The keywords of its `LLM`, for these adapters."""
+    ranks = [json.loads(Path(path, "adapter_config.json").read_text())["r"] for path in folders]
+    lora = bool(folders)
     return {
         "model": MODEL,
         "dtype": dtype,
@@ -59,7 +63,7 @@ def settings(dtype: str, lora: bool) -> dict[str, Any]:
         "enable_prefix_caching": lora,
         "enable_lora": lora,
         "max_loras": NUM_ADAPTERS,
-        "max_lora_rank": RANK,
+        "max_lora_rank": max(ranks, default=RANK),
     }
 
 
@@ -67,14 +71,15 @@ class Vllm:
     """On a CPU it compiles the model only if LoRA is off, so a job with no adapters gets such an
     engine. The first time, compiling takes minutes."""
 
-    def __init__(self, folders: list[str], dtype: str) -> None:
-        self._folders, self._dtype = folders, dtype
+    def __init__(self, folders: list[str], dtype: str, **limits: int) -> None:
+        self._folders, self._dtype, self._limits = folders, dtype, limits
         self._engines: dict[bool, Remote] = {}
 
     def call(self, method: str, job: Job) -> tuple[Any, float]:
         lora = set(job.adapters) != {None}
         if lora not in self._engines:
-            arguments = self._folders, settings(self._dtype, lora), "vllm"
+            keywords = settings(self._dtype, self._folders if lora else []) | self._limits
+            arguments = self._folders, keywords, "vllm"
             self._engines[lora] = _Process(Engine, *arguments, environment=environment())
         return self._engines[lora].call(method, job)
 
