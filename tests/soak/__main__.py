@@ -10,10 +10,10 @@ import torch
 from transformers.utils.logging import disable_progress_bar
 
 from tests.soak import rounds
+from tests.soak.resources import MOST_ADAPTER_LABELS
 from tests.support import save_model
 
 JOBS_IN_A_ROUND = 500
-WARM_UP_ROUNDS = 4
 
 
 def main():
@@ -35,12 +35,15 @@ def main():
 
 
 def _run(soak, seconds):
+    """The warm-up lasts until the metrics have all the adapter labels that they may keep."""
     began, num_rounds, next_report = time.monotonic(), 0, 0
-    while time.monotonic() - began < seconds or num_rounds <= WARM_UP_ROUNDS:
+    is_warm = has_checked = False
+    while time.monotonic() - began < seconds or not has_checked:
         soak.run_round(JOBS_IN_A_ROUND)
-        num_rounds += 1
-        if num_rounds == WARM_UP_ROUNDS:
+        num_rounds, has_checked = num_rounds + 1, is_warm
+        if not is_warm and soak.last.adapter_labels >= MOST_ADAPTER_LABELS:
             soak.end_warm_up()
+            is_warm = True
         if (minutes := (time.monotonic() - began) / 60) >= next_report:
             print(f"{minutes:4.1f} min, round {num_rounds}: {soak.last}", flush=True)
             next_report = int(minutes) + 1

@@ -1,5 +1,6 @@
 """What an idle server holds, and how far that may grow once it is warm."""
 
+import signal
 import time
 from typing import NamedTuple
 
@@ -8,7 +9,9 @@ import psutil
 from tests.brakes import wait_until
 
 MIB = 2**20
+# Python's table of interned strings doubles once, by 3.7 MiB, after some 60,000 new path names.
 MOST_NEW_BYTES = 8 * MIB
+MOST_NEW_OBJECTS = 10_000  # Far sharper than bytes: a full run has several times as many jobs.
 TRIM_SECONDS = 6  # As documented, the server returns freed memory every five.
 MOST_NEW_THREADS = 8  # Pools start their threads on demand, and a warm-up may not need them all.
 MOST_ADAPTER_LABELS = 513  # As documented: 512 names, and one for the others.
@@ -16,6 +19,7 @@ MOST_ADAPTER_LABELS = 513  # As documented: 512 names, and one for the others.
 
 class Reading(NamedTuple):
     resident_bytes: int
+    objects: int
     threads: int
     handles: int
     series: int  # In /metrics, apart from those of single adapters.
@@ -23,12 +27,13 @@ class Reading(NamedTuple):
 
     def __str__(self):
         return (
-            f"{self.resident_bytes / MIB:.1f} MiB resident, {self.threads} threads, "
-            f"{self.handles} handles, {self.series} series, {self.adapter_labels} adapter labels"
+            f"{self.resident_bytes / MIB:.1f} MiB resident, {self.objects} objects, "
+            f"{self.threads} threads, {self.handles} handles, {self.series} series, "
+            f"{self.adapter_labels} adapter labels"
         )
 
 
-def read(server):
+def read(server, count_file):
     """Call it when every client has closed its connection."""
     process = psutil.Process(server.process.pid)
     labels = [sample.labels.get("lora_name") for sample in server.samples()]
@@ -36,13 +41,17 @@ def read(server):
     memory = process.memory_info()
     # Without the libraries' pages, which the system may drop, and so hide a leak.
     own_bytes = memory.rss - getattr(memory, "shared", 0)
-    held = own_bytes, process.num_threads(), process.num_fds()
+    count_file.write_text("")
+    process.send_signal(signal.SIGUSR2)
+    objects = int(wait_until(count_file.read_text))
+    wait_until(lambda: str(count_file) not in [file.path for file in process.open_files()])
+    held = own_bytes, objects, process.num_threads(), process.num_fds()
     return Reading(*held, labels.count(None), len(set(labels) - {None}))
 
 
-def read_after_a_trim(server):
+def read_after_a_trim(server, count_file):
     time.sleep(TRIM_SECONDS)
-    return read(server)
+    return read(server, count_file)
 
 
 def has_grown(warm, now):
@@ -52,6 +61,7 @@ def has_grown(warm, now):
 def check_flat(warm, now):
     both = f"\nwarm: {warm}\nnow:  {now}"
     assert not has_grown(warm, now), f"memory grew{both}"
+    assert now.objects <= warm.objects + MOST_NEW_OBJECTS, f"objects grew{both}"
     assert now.threads <= warm.threads + MOST_NEW_THREADS, f"threads grew{both}"
     assert now.handles <= warm.handles, f"handles grew{both}"
     assert now.series <= warm.series, f"metrics grew{both}"

@@ -29,19 +29,21 @@ def start(model, folder, seed):
     lora_dir, log, rng = folder / "adapters", folder / "server.log", random.Random(f"{seed}/fixed")
     versions = Versions(model, lora_dir / ".versions")  # A link may not lead out of --lora-dir.
     fixed = [Name(f"fixed-{number}", versions.write(rng)) for number in range(3)]
-    words = "-m", "vllm_lora", "serve", model, "--served-model-name=base", "--api-key", KEY
+    words = "-m", "tests.soak.counted", "serve", model, "--served-model-name=base", "--api-key", KEY
     words += "--enable-lora", f"--lora-dir={lora_dir}", f"--max-body-bytes={MAX_BODY_BYTES}"
     words += "--lora-modules", *(f"{name.text}={name.meaning.folder}" for name in fixed)
-    with as_a_process(log, *words, *_LIMITS, key=KEY, **_VARIABLES) as server:
+    count_file = folder.resolve() / "objects"
+    variables = _VARIABLES | {"SOAK_COUNT_FILE": str(count_file)}
+    with as_a_process(log, *words, *_LIMITS, key=KEY, **variables) as server:
         traffic = Traffic(server, versions, [Name("base", None), *fixed], lora_dir, seed)
         with log.open() as lines:
-            yield Soak(server, traffic, versions, Judge(model, versions), lines)
+            yield Soak(server, traffic, versions, Judge(model, versions), lines, count_file)
 
 
 class Soak:
-    def __init__(self, server, traffic, versions, judge, log):
+    def __init__(self, server, traffic, versions, judge, log, count_file):
         self._server, self._traffic, self._versions = server, traffic, versions
-        self._judge, self._log = judge, log
+        self._judge, self._log, self._count_file = judge, log, count_file
         self._failures, self._server_counts = [], {}
         self._warm = self.last = None
 
@@ -63,14 +65,15 @@ class Soak:
             "adapter reads": int(server.metric("lora_load_time_seconds_count", stage="read")),
             "activations": int(server.metric("lora_load_time_seconds_count", stage="activate")),
         }
-        self.last = resources.read(server)
+        self.last = resources.read(server, self._count_file)
         if self._warm:
             if resources.has_grown(self._warm, self.last):
-                self.last = resources.read_after_a_trim(server)
+                trimmed = resources.read_after_a_trim(server, self._count_file)
+                self.last = self.last._replace(resident_bytes=trimmed.resident_bytes)
             resources.check_flat(self._warm, self.last)
 
     def end_warm_up(self):
-        self._warm = self.last = resources.read_after_a_trim(self._server)
+        self._warm = self.last = resources.read_after_a_trim(self._server, self._count_file)
 
     def missing(self):
         """What the traffic is meant to cause, and has not caused often enough yet."""

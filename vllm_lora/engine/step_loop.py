@@ -113,7 +113,7 @@ class StepLoop:
         self._engine.close()
 
     def _set_streaming(self, is_streaming: bool) -> None:
-        if self._pacer:
+        if self._pacer is not None:
             self._pacer.set_streaming(is_streaming)
 
     def _announce_end(self) -> None:

@@ -86,7 +86,7 @@ class Server(uvicorn.Server):
             logger.info("Serving at %s", listener.describe(bound, self._settings))
 
     async def on_tick(self, counter: int) -> bool:
-        if counter % _TRIM_TICKS == 0:
+        if counter and counter % _TRIM_TICKS == 0:
             await asyncio.to_thread(return_freed_memory)
         return await super().on_tick(counter) or self._is_grace_over()
 
