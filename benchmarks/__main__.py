@@ -46,6 +46,8 @@ def main() -> int:
         if args.results:
             args.results.write_text(json.dumps(saved, indent=1) + "\n")
 
+    if peers:
+        print(f"Peers: {'; '.join(dict.fromkeys(peer.version() for peer in peers))}\n")
     with Arena(args.rounds, peers) as arena:
         for group in GROUPS:
             if chosen := [workload for workload in group if workload in args.workloads]:

@@ -1,10 +1,10 @@
 """Throughput and memory when requests draw on far more adapters than the pool holds."""
 
 import os
-import random
 import statistics
 import sys
 import tempfile
+from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
@@ -27,7 +27,6 @@ from benchmarks.workloads import (
 
 if TYPE_CHECKING:  # Each contender's process imports this module again.
     from benchmarks.arena import Arena
-    from benchmarks.peers.lineup import Peer
 
 POOL, ON_DISK, RANK, MODULES = 64, 2000, 8, ("self_attn.q_proj", "self_attn.v_proj")
 NUM_REQUESTS, AT_A_TIME, NUM_CHECKED = 256, 32, 8
@@ -54,12 +53,7 @@ class TakingTurns(Engine):
 
 def run(arena: "Arena") -> bool:
     """Prints Markdown. Returns whether the accuracy check passed."""
-    config, rng = arena.config, random.Random(0)
-
-    def make_job(adapters: list[int], output_tokens: int = OUTPUT_TOKENS) -> Job:
-        prompts = [rng.choices(range(100, config.vocab_size), k=PROMPT_TOKENS) for _ in adapters]
-        return Job(prompts, list(adapters), output_tokens)
-
+    config, rng, make_job = arena.config, arena.rng, partial(_job, arena)
     with tempfile.TemporaryDirectory() as scratch, ExitStack() as stack:
         folders = write_adapters(config, Path(scratch), ranks=[RANK] * ON_DISK, modules=MODULES)
         settings = SETTINGS | LIMITS
@@ -73,13 +67,10 @@ def run(arena: "Arena") -> bool:
             _round({e: make_job(rng.choices(range(n), k=NUM_REQUESTS)) for n, e in engines.items()})
             for _ in range(arena.rounds)
         ]
-        if peers := [peer for peer in arena.peers if peer.engine == "vLLM"]:
-            drawn = rng.choices(range(ON_DISK), k=NUM_REQUESTS)
-            jobs = [make_job(list(range(POOL)), 2), make_job(drawn)]
-            _beside_vllm(engines[ON_DISK], peers, folders, jobs)
         peft = Remote(Peft, folders[:NUM_CHECKED], partial(load_pretrained, "float32"))
         stack.callback(peft.close)
         error = largest_error(engines[ON_DISK], peft, make_job(list(range(NUM_CHECKED))))
+        _beside_vllm(arena, folders, peft)
 
     print(f"{processor()}, {os.cpu_count()} cores\n")
     header = ["Round", f"Tokens/s, {POOL} adapters", f"{ON_DISK:,} adapters", "Ratio"]
@@ -107,16 +98,32 @@ def _round(jobs: dict[Remote, Job]) -> list[float]:
     return [few, many, many / few, *(engine.call("resident_bytes")[0] / 1e6 for engine in jobs)]
 
 
-def _beside_vllm(ours: Remote, peers: list["Peer"], folders: list[str], jobs: list[Job]) -> None:
-    """The other peers hold all their adapters in memory. The first job is a warm-up."""
+def _beside_vllm(arena: "Arena", folders: list[str], reference: Remote) -> None:
+    """New engines, on all the adapters. The other peers hold every adapter in memory."""
     from benchmarks.peers.vllm_cpu import Vllm
 
+    if not (peers := [peer for peer in arena.peers if peer.engine == "vLLM"]):
+        return
+    make_job = partial(_job, arena)
+    jobs = [
+        make_job(arena.rng.choices(range(ON_DISK), k=NUM_REQUESTS)) for _ in range(arena.rounds)
+    ]
     with ExitStack() as stack:
-        contenders: dict[str, Contender] = {OURS: ours}
+        contenders: dict[str, Contender] = {
+            OURS: stack.enter_context(arena.start_engine(folders, **LIMITS))
+        }
         for peer in peers:
-            contenders[peer.name] = stack.enter_context(
-                closing(Vllm(folders, peer.dtype, **LIMITS))
-            )
-        speeds = speeds_by_round("many", contenders, jobs)
-    row = [f"{ON_DISK:,}", *(f"{speed:.0f}" for [speed] in speeds.values())]
-    print_table(["Adapters, in one more round", *speeds], [row])
+            started = Vllm(folders, peer.dtype, **LIMITS)
+            contenders[peer.name] = stack.enter_context(closing(started))
+        speeds = speeds_by_round("many", contenders, [make_job(range(POOL), 2), *jobs])
+        checked, rows = make_job(range(NUM_CHECKED), 16), []
+        for name, contender in contenders.items():
+            error = largest_error(contender, reference, checked, greedy=False)
+            rows.append([name, f"{statistics.median(speeds[name]):.0f}", f"{error:.4f}"])
+    print_table([f"{ON_DISK:,} adapters", "Tokens/s", "Largest error"], rows)
+
+
+def _job(arena: "Arena", adapters: Sequence[int], output_tokens: int = OUTPUT_TOKENS) -> Job:
+    tokens = range(100, arena.config.vocab_size)
+    prompts = [arena.rng.choices(tokens, k=PROMPT_TOKENS) for _ in adapters]
+    return Job(prompts, list(adapters), output_tokens)

@@ -42,7 +42,7 @@ def run(arena: Arena) -> bool:
         ours = stack.enter_context(arena.start_engine(folders, max_cpu_lora_bytes=4 * 2**30))
         contenders: dict[str, Contender] = {OURS: ours}
         for peer in arena.peers:
-            started = peer.start(arena, folders[:NUM_ADAPTERS], PROMPT_TOKENS + OUTPUT_TOKENS)
+            started = peer.start(arena, PROMPT_TOKENS + OUTPUT_TOKENS, folders[:NUM_ADAPTERS])
             contenders[peer.name] = stack.enter_context(started)
         speeds = speeds_by_workload(jobs, contenders, sitting_out, only_ours=[uniform])
         with closing(start_peft(folders[:_CHECKED], "float32")) as reference:

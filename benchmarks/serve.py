@@ -151,7 +151,7 @@ def _row(server: str, rate: float, replies: list[Reply]) -> list[str]:
     first = _percentiles(reply.times[0] - reply.sent for reply in replies)
     between = _percentiles(_gaps(replies, [(-math.inf, math.inf)]))
     seconds = max(reply.times[-1] for reply in replies) - replies[0].sent
-    speed = sum(len(reply.times) for reply in replies) / seconds
+    speed = len(replies) * OUTPUT_TOKENS / seconds  # llama.cpp streams no half of a character.
     times = [f"{1000 * time:.0f}" for time in (*first, *between)]
     return [server, f"{rate:.1f}", f"{speed:.0f}", *times]
 

@@ -114,7 +114,8 @@ def _peer_seconds(peer: Peer, prompt: list[int], folder: str) -> float:
     if peer.engine == "PEFT":
         job = json.dumps([[MODEL, peer.dtype], prompt, folder])
         return _timed_lines(_PEFT_FIRST_TOKEN, job, {})[0][0]
-    job = json.dumps([vllm_cpu.settings(peer.dtype, [folder]), prompt, folder])
+    cache = {"kv_cache_memory_bytes": SETTINGS["kv_cache_memory_bytes"]}
+    job = json.dumps([vllm_cpu.settings(peer.dtype, [folder]) | cache, prompt, folder])
     program, variables = _FIRST_TOKEN.replace("vllm_lora", "vllm"), vllm_cpu.environment()
     variables["VLLM_LOGGING_STREAM"] = "ext://sys.stderr"
     return _timed_lines(program, job, variables, str(vllm_cpu.PYTHON))[0][0]

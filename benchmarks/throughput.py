@@ -28,9 +28,7 @@ def compare(arena: Arena, workloads: list[str]) -> dict[str, Result]:
 
     with ExitStack() as stack:
         ours = stack.enter_context(arena.start_engine(**settings))
-        others = {
-            p.name: stack.enter_context(p.start(arena, arena.folders, context)) for p in chosen
-        }
+        others = {peer.name: stack.enter_context(peer.start(arena, context)) for peer in chosen}
         speeds = speeds_by_workload(jobs, {OURS: ours} | others, sitting_out)
         results = {}
         for workload in workloads:

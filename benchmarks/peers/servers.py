@@ -14,6 +14,8 @@ from benchmarks.peers import llama_cpp, vllm_cpu
 from benchmarks.peers.gguf_files import convert
 from benchmarks.workloads import OUTPUT_TOKENS, PROMPT_TOKENS
 
+_START_SECONDS = 600
+
 
 class _LlamaClient(Client):
     route = "/completion"
@@ -41,17 +43,18 @@ def vllm_server(folders: list[str], dtype: str) -> Iterator[Client]:
     command = [str(vllm_cpu.PYTHON), "-m", "vllm.entrypoints.openai.api_server"]
     command += ["--host=127.0.0.1", f"--port={port}", "--disable-uvicorn-access-log"]
     for name, value in settings.items():
-        command.append(f"--{name.replace('_', '-')}" + ("" if value is True else f"={value}"))
+        words = [] if value is True else value if isinstance(value, list) else [str(value)]
+        command += [f"--{name.replace('_', '-')}", *words]
     command += ["--lora-modules", *(f"adapter{i}={path}" for i, path in enumerate(folders))]
-    # By default it keeps a core back for its scheduler, which here is half of them.
-    environment = os.environ | vllm_cpu.environment() | {"VLLM_CPU_NUM_OF_RESERVED_CPU": "0"}
+    deadline = time.monotonic() + _START_SECONDS
+    environment = os.environ | vllm_cpu.environment()
     with (
         tempfile.TemporaryFile("w+") as log,
         subprocess.Popen(command, env=environment, stdout=log, stderr=log) as process,
     ):
         try:
             while not _is_healthy(port):
-                if process.poll() is not None:
+                if process.poll() is not None or time.monotonic() > deadline:
                     log.seek(0)
                     raise RuntimeError(f"vLLM's server did not start:\n{log.read()[-2000:]}")
                 time.sleep(0.5)
@@ -64,7 +67,7 @@ SERVERS = {"llama.cpp": llama_cpp_server, "vLLM": vllm_server}
 
 
 def _is_healthy(port: int) -> bool:
-    with suppress(ConnectionError), closing(HTTPConnection("127.0.0.1", port)) as connection:
+    with suppress(ConnectionError), closing(HTTPConnection("127.0.0.1", port, 60)) as connection:
         connection.request("GET", "/health")
         return connection.getresponse().status == 200
     return False

@@ -51,7 +51,8 @@ def environment() -> dict[str, str]:
 
 def settings(dtype: str, folders: list[str]) -> dict[str, Any]:
     """The keywords of its `LLM`, for these adapters."""
-    ranks = [json.loads(Path(path, "adapter_config.json").read_text())["r"] for path in folders]
+    configs = [json.loads(Path(path, "adapter_config.json").read_text()) for path in folders]
+    modules = {name.split(".")[-1] for config in configs for name in config["target_modules"]}
     lora = bool(folders)
     return {
         "model": MODEL,
@@ -62,8 +63,9 @@ def settings(dtype: str, folders: list[str]) -> dict[str, Any]:
         # Prompts never repeat, but its beam search depends on this.
         "enable_prefix_caching": lora,
         "enable_lora": lora,
-        "max_loras": NUM_ADAPTERS,
-        "max_lora_rank": max(ranks, default=RANK),
+        "max_loras": min(len(folders), NUM_ADAPTERS) or 1,
+        "max_lora_rank": max((config["r"] for config in configs), default=RANK),
+        "lora_target_modules": sorted(modules) or None,  # It would multiply by zeros in the rest.
     }
 
 
