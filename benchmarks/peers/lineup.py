@@ -29,7 +29,7 @@ class Peer(NamedTuple):
     def start(
         self, arena: Arena, context: int, folders: list[str] | None = None
     ) -> AbstractContextManager[Contender]:
-        """`context` is the most tokens in a prompt and its output. By default, the arena's adapters."""
+        """`context` is the most tokens in a prompt and its output."""
         if (self.engine, self.dtype, folders) == ("PEFT", "float32", None):
             return nullcontext(arena.reference)
         folders = folders or arena.folders
