@@ -2,11 +2,13 @@
 
 import random
 
-from tests.support import greedy, random_prompts
+import torch
+
+from tests.support import greedy, random_prompts, tokens_of
 from vllm_lora import LLM
 from vllm_lora.lora.request import LoRARequest
 
-BOTH = {"output_logits": True}
+DEVICE = {"output_logits": False}
 HOST = {"on_device_sampling_config": None}
 
 
@@ -39,6 +41,14 @@ def check_tokens(oracle, outputs, adapters):
 
 def _likeliest(oracle, output, adapter):
     return oracle.output_logprobs(output, output.outputs[0], adapter).argmax(-1).tolist()
+
+
+def check_shares(outputs, probabilities):
+    """Several hundred one-token samples have these probabilities, and no other token."""
+    drawn = torch.tensor(tokens_of(outputs))[:, 0]
+    shares = drawn.bincount(minlength=len(probabilities)) / len(drawn)
+    assert shares.nonzero().tolist() == probabilities.nonzero().tolist()
+    torch.testing.assert_close(shares, probabilities, rtol=0, atol=0.06)
 
 
 def check_traffic(llm, oracle, adapters, seed=0, scored=False):

@@ -4,14 +4,14 @@ import pytest
 
 from tests.beams import END_TOKENS, check_beams, copy_with_end_tokens
 from tests.support import random_prompts
-from tests_neuron.support import BOTH, HOST, by_name, check_tokens, start, unscored
+from tests_neuron.support import DEVICE, HOST, by_name, check_tokens, start, unscored
 from vllm_lora.exceptions import VLLMValidationError
 from vllm_lora.sampling_params import BeamSearchParams
 
 PROMPTS = random_prompts([7, 1, 12])
 
 
-@pytest.mark.parametrize(("overrides", "slots"), [(BOTH, 3), (BOTH, 4), (HOST, 7)])
+@pytest.mark.parametrize(("overrides", "slots"), [(None, 3), (None, 4), (HOST, 7)])
 def test_beams_are_recomputed(nxdi, model, oracle, adapters, tmp_path, overrides, slots):
     folder = copy_with_end_tokens(model, tmp_path / "model")
     llm, params = start(folder, adapters, overrides, max_num_seqs=slots), BeamSearchParams(3, 8)
@@ -31,13 +31,9 @@ def test_transformers_neuronx(tnx, model, oracle):
 @pytest.mark.parametrize(
     ("cause", "overrides", "params"),
     [
-        ("beam search is beyond.*output_logits", None, BeamSearchParams(2, 4)),
-        (r"beam_width must be at most max_num_seqs \(3\)", BOTH, BeamSearchParams(4, 4)),
-        (
-            "beam search.*max_context_length",
-            BOTH | {"max_context_length": 16},
-            BeamSearchParams(2, 11),
-        ),
+        ("cannot follow this request's beam search.*output_logits", DEVICE, BeamSearchParams(2, 4)),
+        (r"beam_width must be at most max_num_seqs \(3\)", None, BeamSearchParams(4, 4)),
+        ("beam search.*max_context_length", {"max_context_length": 16}, BeamSearchParams(2, 11)),
     ],
 )
 def test_refusals(nxdi, model, cause, overrides, params):

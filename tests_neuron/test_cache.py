@@ -9,8 +9,9 @@ import pytest
 
 from tests.families import rewrite_weights
 from tests.support import Oracle, copy_adapter, save_adapter, save_model
-from tests_neuron.support import BOTH, check_traffic, start
+from tests_neuron.support import DEVICE, check_traffic, start
 from vllm_lora.lora.request import LoRARequest
+from vllm_lora_neuron import nxdi_config
 from vllm_lora_neuron.cache import Cache
 
 SHARDED = {"save_sharded_checkpoint": True}  # The artifact then holds the weights.
@@ -36,7 +37,7 @@ def test_each_change_gets_its_own_artifact(built, nxdi, monkeypatch, model, adap
 
     assert compiles() and not compiles()
     assert compiles([]) and compiles(adapters[:2]) and compiles(adapters[::-1])
-    assert compiles(overrides=BOTH) and compiles(overrides={"context_encoding_buckets": [32, 64]})
+    assert compiles(overrides=DEVICE) and compiles(overrides={"context_encoding_buckets": [32, 64]})
     assert compiles(max_num_seqs=2) and compiles(max_model_len=32) and compiles(dtype="bfloat16")
     assert compiles(tensor_parallel_size=2) and compiles(hf_overrides={"rms_norm_eps": 0.1})
     nxdi.__version__ = "0.9.1"
@@ -51,6 +52,21 @@ def test_each_change_gets_its_own_artifact(built, nxdi, monkeypatch, model, adap
         assert compiles() == matters
     monkeypatch.setattr("importlib.metadata.version", lambda _: "99")
     assert compiles() and not compiles()
+
+
+def test_a_graph_without_logits_is_not_taken_for_the_default_one(built, monkeypatch, model, oracle):
+    """A cache may hold an entry whose key does not mention `output_logits` at all."""
+    whole = nxdi_config.neuron_keywords
+
+    def leave_it_to_the_sdk(*arguments):
+        return {key: value for key, value in whole(*arguments).items() if key != "output_logits"}
+
+    with monkeypatch.context() as patch:
+        patch.setattr(nxdi_config, "neuron_keywords", leave_it_to_the_sdk)
+        start(model)
+    check_traffic(start(model), oracle, [], scored=True)
+    start(model, overrides={"output_logits": True})
+    assert [len(one.compiled_to) for one in built] == [1, 1, 0]
 
 
 @pytest.mark.parametrize("targets", [["q_proj"], ["q_proj", "lm_head"]])

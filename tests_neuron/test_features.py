@@ -21,7 +21,7 @@ from tests.support import (
     save_adapter,
     save_model,
 )
-from tests_neuron.support import BOTH, by_name, check_traffic, start
+from tests_neuron.support import by_name, check_traffic, start
 from vllm_lora import SamplingParams
 from vllm_lora.exceptions import LoRAAdapterNotFoundError
 from vllm_lora.lora.request import LoRARequest
@@ -52,7 +52,7 @@ def why_refused(settings):
 def serve_together(model, adapters, settings):
     rows = [*zip(adapters, settings, strict=True), (None, {})]
     prompts = [prompt_for(own, 7, seed) for seed, (_, own) in enumerate(rows)]
-    chosen, llm = [*adapters, None], start(model, adapters, BOTH, tensor_parallel_size=2)
+    chosen, llm = [*adapters, None], start(model, adapters, tensor_parallel_size=2)
     Oracle(model).check(llm.generate(prompts, greedy(5), lora_request=by_name(chosen)), chosen)
     return llm
 
@@ -162,7 +162,7 @@ def test_tables_alone_need_no_lora_in_the_graph(built, model, oracle, tmp_path):
 def test_an_alpha_of_zero_is_not_read_as_a_scale_of_one(nxdi, model, adapters, oracle, tmp_path):
     silent = copy_adapter(adapters[0], tmp_path / "silent")
     edit_json(tmp_path / "silent/adapter_config.json", lora_alpha=0)
-    llm = start(model, [silent], BOTH)
+    llm = start(model, [silent])
     oracle.check(llm.generate("the fox", greedy(), lora_request=by_name([silent])), [None])
 
 
@@ -180,7 +180,7 @@ def test_a_trainers_folder_which_may_then_go(nxdi, model, adapters, oracle, tmp_
 
 def test_a_name_is_never_a_path(nxdi, model, adapters, oracle):
     odd = LoRARequest("../a:b/ü\n", 1, adapters[0].path)
-    outputs = start(model, [odd], BOTH).generate(random_prompts([5]), greedy(), lora_request=odd)
+    outputs = start(model, [odd]).generate(random_prompts([5]), greedy(), lora_request=odd)
     oracle.check(outputs, [odd])
 
 

@@ -6,7 +6,7 @@ import pytest
 
 from tests.features import EMBED, HEAD, on
 from tests.support import Oracle, save_adapter, save_model
-from tests_neuron.support import BOTH, check_traffic, start
+from tests_neuron.support import DEVICE, check_traffic, start
 from vllm_lora_neuron.platform import has_device
 
 pytestmark = [
@@ -28,9 +28,9 @@ SIZES = {  # Round ones, as the compiler meets in real models.
 @pytest.mark.parametrize(
     ("settings", "overrides"),
     [
-        pytest.param([{}], None, id="one adapter"),
-        pytest.param([{}, on("v_proj")], BOTH, id="several adapters"),
-        pytest.param([{}, on(EMBED, HEAD, vocab_size=1025)], BOTH, id="with tables"),
+        pytest.param([{}], DEVICE, id="one adapter"),
+        pytest.param([{}, on("v_proj")], None, id="several adapters"),
+        pytest.param([{}, on(EMBED, HEAD, vocab_size=1025)], None, id="with tables"),
     ],
 )
 def test_adapters_on_a_device(tmp_path, settings, overrides):
@@ -40,4 +40,4 @@ def test_adapters_on_a_device(tmp_path, settings, overrides):
         for seed, own in enumerate(settings)
     ]
     llm = start(model, adapters, overrides, tensor_parallel_size=2, max_model_len=128)
-    check_traffic(llm, Oracle(model), adapters, scored=overrides is not None)
+    check_traffic(llm, Oracle(model), adapters, scored=overrides != DEVICE)

@@ -8,7 +8,7 @@ import torch
 
 from tests.families import WINDOW, rewrite_weights, save_family
 from tests.support import Oracle, edit_json, random_prompts, save_adapter, save_model
-from tests_neuron.support import BOTH, check_tokens, check_traffic, start, unscored
+from tests_neuron.support import check_tokens, check_traffic, start, unscored
 
 NO_WINDOW = {"use_sliding_window": False}
 LLAMA3 = {
@@ -53,7 +53,7 @@ def test_each_family_on_nxdi(nxdi, tmp_path, family, settings):
     oracle = Oracle(model)
     if family == "llama" and "sliding_window" in settings:
         oracle = Oracle(save_model(tmp_path / "same weights"))
-    check_traffic(start(model, adapters, BOTH), oracle, adapters, scored=True)
+    check_traffic(start(model, adapters), oracle, adapters, scored=True)
 
 
 @pytest.mark.parametrize(

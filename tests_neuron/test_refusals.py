@@ -168,6 +168,7 @@ def test_overrides_that_bypass_lora(key):
         ("token_generation_buckets", [0]),
         ("on_device_sampling_config", "greedy"),
         ("on_device_sampling_config", []),
+        ("output_logits", "false"),
         ("quantized_checkpoints_path", 5),
     ],
 )

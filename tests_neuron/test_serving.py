@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from tests.support import Oracle, drain, greedy, random_prompts, save_adapter, save_model, scaled
-from tests_neuron.support import BOTH, HOST, by_name, check_tokens, check_traffic, start, unscored
+from tests_neuron.support import DEVICE, HOST, by_name, check_tokens, check_traffic, start, unscored
 from vllm_lora import LLM, SamplingParams
 from vllm_lora.entrypoints.cli import main
 from vllm_lora.exceptions import LoRAAdapterNotFoundError
@@ -53,11 +53,11 @@ def test_vllms_neuron_program_runs_as_written(nxdi, tmp_path, device, vocabulary
 
 
 @pytest.mark.parametrize("version", ["0.7.14366", "0.8.0", "0.9.0"])
-@pytest.mark.parametrize("overrides", [None, BOTH, HOST], ids=["device", "both", "host"])
+@pytest.mark.parametrize("overrides", [None, DEVICE, HOST], ids=["default", "device", "host"])
 def test_mixed_traffic_equals_peft(nxdi, model, adapters, oracle, version, overrides):
     nxdi.__version__ = version
     llm = start(model, adapters, overrides, tensor_parallel_size=2)
-    check_traffic(llm, oracle, adapters, seed=len(version), scored=overrides is not None)
+    check_traffic(llm, oracle, adapters, seed=len(version), scored=overrides != DEVICE)
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -178,7 +178,7 @@ def test_the_engine_goes_on_after_a_call_fails(built, monkeypatch, model, adapte
 def test_sixteen_bit_weights(built, tmp_path):
     model = save_model(tmp_path / "model", torch.bfloat16)
     adapter = save_adapter(model, tmp_path / "adapter")
-    llm = start(model, [adapter], BOTH)
+    llm = start(model, [adapter])
     outputs = llm.generate(random_prompts([9, 9]), greedy(), lora_request=by_name([adapter, None]))
     Oracle(model).check(outputs, [adapter, None], tolerance=0.05)
     assert built[0].neuron_config.torch_dtype == torch.bfloat16

@@ -68,10 +68,14 @@ def test_a_later_engine_need_not_speculate(nxdi, model, adapters, oracle):
     check_traffic(start(model, adapters), oracle, adapters)
 
 
-def test_only_greedy_requests_are_served(nxdi, model, draft, oracle):
-    llm = speculating(model, draft)
-    for params in SamplingParams(), unscored(repetition_penalty=2):
-        with pytest.raises(ValueError, match="Speculative decoding is greedy"):
+@pytest.mark.parametrize("overrides", [None, {"output_logits": True}])
+def test_only_greedy_requests_are_served(nxdi, model, draft, oracle, overrides):
+    llm = speculating(model, draft, overrides=overrides)
+    for name, params in {
+        "temperature": SamplingParams(),
+        "repetition_penalty": unscored(repetition_penalty=2),
+    }.items():
+        with pytest.raises(ValueError, match=f"request's {name}.*Speculative decoding is greedy"):
             llm.generate("a", params)
     check_tokens(oracle, llm.generate("the fox", SamplingParams(top_k=1)), [None])
 

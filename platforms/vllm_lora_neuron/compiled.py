@@ -18,6 +18,8 @@ class Rows(NamedTuple):
 
 
 class Output(NamedTuple):
+    """A call's output: the tokens if the device sampled, and else logits for the host."""
+
     token_ids: list[list[int]] | None  # Several for a row, if a draft's were accepted.
     logits: Tensor | None  # [rows, all the SDK's tokens]
 

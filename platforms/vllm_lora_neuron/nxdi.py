@@ -82,10 +82,9 @@ class NxdiModel:
         )
         if self.sampling.has_draft:
             return Output(_accepted_tokens(output.fused_outputs, rows.positions), None)
-        return Output(
-            output.tokens.reshape(-1, 1).tolist() if self.sampling.device_top_k else None,
-            output.logits[:, -1] if self.sampling.has_logits else None,
-        )
+        if self.sampling.has_logits:
+            return Output(None, output.logits[:, -1])
+        return Output(output.tokens.reshape(-1, 1).tolist(), None)
 
     def _compile(self, folder: Path) -> None:
         logger.warning("Compiling the model for Neuron. It takes minutes, and is kept for reuse.")
@@ -153,8 +152,9 @@ def _router(neuron_config: Any, vocab_size: int, has_draft: bool) -> SamplingRou
     sampler = neuron_config.on_device_sampling_config
     if sampler is None:
         return SamplingRouter(vocab_size, 0, has_logits=True)
-    # Unless it is dynamic, the graph may not read a request's settings.
-    top_k = sampler.global_topk if sampler.dynamic else 1
+    # Unless it is dynamic, the graph may not read a request's settings. If it is deterministic,
+    # it takes the median token where it should draw.
+    top_k = sampler.global_topk if sampler.dynamic and not sampler.deterministic else 1
     return SamplingRouter(vocab_size, top_k, bool(neuron_config.output_logits), has_draft)
 
 

@@ -41,6 +41,8 @@ def neuron_keywords(
         "enable_bucketing": True,
         "padding_side": "right",
         "torch_dtype": dtype,
+        # For the host to sample. The graph keeps its sampler, or its tables might need padding.
+        "output_logits": True,
         **length_keywords(settings, max_model_len),
         **settings.overrides,
     }

@@ -153,6 +153,8 @@ def _check_overrides(settings: Settings, has_lora: bool) -> None:
             checks.refuse(f"{_named(key)} with LoRA", "Adapters would give wrong results under it.")
         if key == "quantized_checkpoints_path" and not isinstance(value, str | os.PathLike | None):
             _reject(key, value, "a path")
+        if key == "output_logits" and value not in (True, False):
+            _reject(key, value, "True or False")
         if key in _LENGTH_KEYS:
             checks.integer(_named(key), value, 2)
         if key in _BUCKET_KEYS and value is not None:

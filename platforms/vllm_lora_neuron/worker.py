@@ -13,7 +13,6 @@ from vllm_lora.step import Capacity, SequenceResult, SequenceStep, Step, StepRes
 from vllm_lora_kernels.transfers import Transfers
 from vllm_lora_neuron.compiled import Rows
 from vllm_lora_neuron.loading import Loader
-from vllm_lora_neuron.sampling import GREEDY
 
 
 class NeuronWorker:
@@ -81,7 +80,7 @@ class NeuronWorker:
         self._staging.cleanup()
 
     def _run(self, sequences: list[SequenceStep], results: dict[int, SequenceResult]) -> None:
-        on_device = [self._model.sampling.device_settings(s.rules.params) for s in sequences]
+        sampling = [self._model.sampling.device_settings(s.rules.params) for s in sequences]
         token_ids, positions = zip(*map(self._inputs, sequences), strict=True)
         output = self._model.run(
             Rows(
@@ -89,17 +88,18 @@ class NeuronWorker:
                 positions=torch.tensor(positions),
                 slots=torch.tensor([s.block_table[0] for s in sequences]),
                 adapters=[sequence.adapter for sequence in sequences],
-                sampling=torch.tensor([s or GREEDY for s in on_device], dtype=torch.float32),
+                sampling=torch.tensor(sampling, dtype=torch.float32),
             )
         )
-        on_host: dict[str | None, list[int]] = defaultdict(list)
+        if output.token_ids is not None:
+            for sequence, tokens in zip(sequences, output.token_ids, strict=True):
+                results[sequence.sequence_id].token_ids = tokens
+            return
+        assert output.logits is not None
+        by_table: dict[str | None, list[int]] = defaultdict(list)
         for row, sequence in enumerate(sequences):
-            if on_device[row] and output.token_ids:
-                results[sequence.sequence_id].token_ids = output.token_ids[row]
-            else:
-                on_host[self._table_of(sequence)].append(row)
-        for table, rows in on_host.items():
-            assert output.logits is not None
+            by_table[self._table_of(sequence)].append(row)
+        for table, rows in by_table.items():
             logits = output.logits[rows, self._vocabularies[table]]
             own = [sequences[row] for row in rows]
             self._sampler.sample(logits.float(), own, [results[s.sequence_id] for s in own])()
