@@ -44,7 +44,7 @@ def test_each_change_gets_its_own_artifact(built, nxdi, monkeypatch, model, adap
     assert compiles()
     for name, value, matters in [
         ("NEURON_CC_FLAGS", "-O3", True),
-        ("NEURON_PLATFORM_TARGET_OVERRIDE", "trn2", True),
+        ("NEURON_PLATFORM_TARGET_OVERRIDE", "trn3", True),
         ("NEURON_ON_DEVICE_SAMPLING_DISABLED", "1", True),
         ("NEURON_RT_VISIBLE_CORES", "2-3", False),
     ]:

@@ -122,7 +122,10 @@ def test_sharding_that_only_some_targets_bear(nxdi, model, adapters, oracle):
         check_traffic(start(model, on_q_and_v, **settings), oracle, on_q_and_v)
 
 
-def test_a_window_wider_than_the_default_buckets(built, tmp_path):
+@pytest.mark.parametrize("chip", ["trn1", "trn2"])
+def test_a_window_wider_than_the_default_buckets(built, nxdi, monkeypatch, tmp_path, chip):
+    nxdi.__version__ = "0.8.0"
+    monkeypatch.setattr("torch_neuronx.utils.CHIP", chip)
     model = save_family("mistral", tmp_path / "m", sliding_window=200, max_position_embeddings=4096)
     outputs = start(model, max_model_len=4096).generate(random_prompts([1, 195, 300]), unscored())
     check_tokens(Oracle(model), outputs, [None] * 3)

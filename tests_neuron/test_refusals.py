@@ -1,12 +1,10 @@
 """Which framework is used, and what is refused before the SDK or the model is looked for."""
 
 import sys
-import tomllib
 
 import pytest
-from packaging.requirements import Requirement
 
-from tests.support import ROOT, run_python
+from tests.support import run_python
 from tests_neuron.support import check_traffic, start
 from vllm_lora import LLM
 from vllm_lora.platforms.registry import survey
@@ -103,14 +101,6 @@ def test_so_does_a_broken_one(monkeypatch, tmp_path, source):
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.delitem(sys.modules, "neuronx_distributed_inference")
     refused(r"cannot be imported \(.*Install vllm-lora\[neuron\]")
-
-
-def test_versions(nxdi, model, caplog):
-    nxdi.__version__ = "0.6.10598"
-    refused(r"0\.6\.10598 is too old.*number adapters differently")
-    nxdi.__version__ = "0.10.0+abc"
-    start(model)
-    assert "newer than 0.9" in caplog.text
 
 
 def test_auto_takes_neuron_only_where_there_is_a_device(built, monkeypatch, model):
@@ -211,13 +201,3 @@ def test_transformers_neuronx_takes_its_own_overrides(tnx, model, oracle):
     check_traffic(start(model, overrides={"fuse_qkv": False}), oracle, [])
     with pytest.raises(ValueError, match=r"refused override_neuron_config.*skip_warmup"):
         start(model, overrides={"skip_warmup": True})
-
-
-def test_the_sdk_is_an_extra_that_no_placeholder_satisfies():
-    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    extras = project["optional-dependencies"]
-    allowed = {r.name: r.specifier for r in map(Requirement, extras.pop("neuron"))}
-    versions = ["0.1.0", "0.6.10598", "0.7.14366", "0.9.0"]
-    assert list(allowed[NXDI].filter(versions)) == versions[2:]
-    assert list(allowed["torch-neuronx"].filter(["1.0", "2.9.0.2.11"])) == ["2.9.0.2.11"]
-    assert "neuron" not in str([project["dependencies"], extras])

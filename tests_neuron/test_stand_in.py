@@ -324,7 +324,8 @@ def test_a_failed_compilation_leaves_only_the_config(start, tmp_path, keywords, 
     assert [file.name for file in (tmp_path / "compiled").iterdir()] == ["neuron_config.json"]
 
 
-def test_some_configs_fail_to_trace(nxdi, model, tmp_path):
+def test_some_configs_fail_to_trace(nxdi, monkeypatch, model, tmp_path):
+    monkeypatch.setattr("torch_neuronx.utils.CHIP", "trn1")
     for fields, message in [({"head_dim": None}, "head_dim"), ({"sliding_window": 9}, "trn1")]:
         config = configure(model, seq_len=4096)
         vars(config).update(fields)

@@ -89,7 +89,9 @@ def check_for_lora(architecture: Architecture, num_cores: int) -> None:
     has_biases = any(part.has_bias for part in architecture.model.parts().values())
     if nxdi_version() < (0, 8) and (architecture.family != "Llama" or has_biases):
         what = "LoRA on a Qwen model, or on one with biased projections,"
-        checks.refuse(f"In {NXDI} 0.7, {what}", "Upgrade it to 0.8 or 0.9.")
+        checks.refuse(
+            f"In {NXDI} 0.7, {what}", "Upgrade it to 0.8, or on Trn2 and Trn3 to any later release."
+        )
     # Otherwise NxDI pads the model's heads, but not the adapters' to match.
     if config.num_attention_heads % num_cores:
         wanted = f"a divisor of the model's {config.num_attention_heads} attention heads, for LoRA"

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 
 from vllm_lora import checks
-from vllm_lora_neuron import toolchain
 from vllm_lora_neuron.checkpoint import StagedModel
+from vllm_lora_neuron.sdk import chip
 from vllm_lora_neuron.settings import Settings, samples_on_host_only
 
 _GLOBAL_TOP_K = 256
@@ -92,5 +92,5 @@ def _fit_window(keywords: dict[str, Any], window: int) -> dict[str, Any]:
         wanted = f"at least the model's sliding_window ({window})"
         checks.reject("The largest prefill bucket", max(prefill_buckets(keywords)), wanted)
     # The first generation's attention kernel has no window.
-    kernel = {} if toolchain.chip() in ("trn2", "trn3") else {"attn_kernel_enabled": False}
+    kernel = {} if chip() in ("trn2", "trn3") else {"attn_kernel_enabled": False}
     return kernel | keywords | {"context_encoding_buckets": buckets}

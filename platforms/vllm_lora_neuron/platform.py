@@ -41,7 +41,10 @@ class NeuronPlatform:
         # Before the SDK is imported, which takes long and loads XLA into the process.
         if sdk.is_installed(framework) and not (self._is_named or has_device()):
             return _NO_DEVICE
-        return sdk.why_unusable(framework)
+        problem = sdk.why_unusable(framework)
+        if problem and not self._is_named and has_device():  # device="auto" would say nothing.
+            logger.warning("This machine's Neuron device cannot be used: %s.", problem)
+        return problem
 
     def build_resolver(self, config: EngineConfig, model: "ModelInfo") -> "RegisteredAdapters":
         adapters = self._checked(config, model).adapters

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from importlib import metadata
 from typing import Any
 
-from vllm_lora_neuron.sdk import NXDI, version_text
+from vllm_lora_neuron.sdk import NXDI, chip, version_text
 
 _PACKAGES = (
     "neuronx-cc",
@@ -62,13 +62,3 @@ def _version(package: str) -> str | None:
         return metadata.version(package)
     except metadata.PackageNotFoundError:
         return None
-
-
-def chip() -> str | None:
-    if target := os.environ.get("NEURON_PLATFORM_TARGET_OVERRIDE"):
-        return target
-    try:
-        from torch_neuronx.utils import get_platform_target
-    except ImportError:
-        return None
-    return str(get_platform_target())
