@@ -11,6 +11,7 @@ import numba
 import numpy as np
 import torch
 
+from vllm_lora_kernels.cpu.cache import enable_caching
 from vllm_lora_kernels.cpu.threads import describe, entry_of, find_openmp, run_parts
 
 _SOURCE_DIGEST = hashlib.sha256(
@@ -49,10 +50,9 @@ def cached(function: Callable[..., Any]) -> Any:
     """A function for Python to call. It is compiled at first use and kept on disk."""
     # Numba checks only the function's own file for changes; the name covers the rest.
     function.__qualname__ += f"_{_SOURCE_DIGEST}"
-    try:
-        return numba.njit(cache=True, **_OPTIONS)(function)
-    except RuntimeError:  # No writable cache folder: compile in every process.
-        return numba.njit(**_OPTIONS)(function)
+    dispatcher = numba.njit(**_OPTIONS)(function)
+    enable_caching(dispatcher)
+    return dispatcher
 
 
 def routine(function: Callable[..., Any]) -> Any:
