@@ -131,6 +131,9 @@ def _why_triton_cannot_start() -> str | None:
     try:
         from triton.runtime import driver
 
+        from vllm_lora_kernels.cuda.cache import use_checked_cache
+
+        use_checked_cache()
         driver.active.get_current_target()
     except Exception as error:  # It builds a small C module here, which can fail in many ways.
         return (

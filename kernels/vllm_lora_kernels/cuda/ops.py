@@ -9,6 +9,7 @@ from torch.nn import functional
 
 from vllm_lora_kernels.cuda import attention, attention_plan, lora_plan, rowwise, sgmv
 from vllm_lora_kernels.cuda.attention_plan import AttentionPlan
+from vllm_lora_kernels.cuda.cache import use_checked_cache
 from vllm_lora_kernels.cuda.common import uses_tensor_cores
 from vllm_lora_kernels.cuda.gpu import Gpu
 from vllm_lora_kernels.cuda.lora_plan import LoraPlan
@@ -22,6 +23,7 @@ class CudaOps:
 
     def __init__(self, gpu: Gpu, dtype: torch.dtype, pool: AdapterPool | None = None) -> None:
         self._gpu, self.activation_type, self._pool = gpu, dtype, pool
+        use_checked_cache()
 
     def pack(self, weight: Tensor) -> Tensor:
         return weight.to(self._gpu.device, self.activation_type, copy=True)
