@@ -4,7 +4,7 @@ import argparse
 import dataclasses
 import json
 import typing
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from decimal import Decimal
 from typing import Any
 
@@ -17,12 +17,12 @@ def option(default: Any, help_text: str, *, repr: bool = True) -> Any:
 
 
 def add_flags(
-    parser: Any, options: type, skip: tuple[str, ...] = (), defaults: bool = True
+    parser: Any, options: type, skip: Collection[str] = (), defaults: bool = True
 ) -> None:
-    """One flag for each field. Fields declared without `option` are left out of `--help`. Without
-    `defaults`, only the flags that were given appear in the result, and list flags add up."""
+    """One flag for each public field. Those declared without `option` are left out of `--help`.
+    Without `defaults`, only the flags that were given appear in the result, and lists add up."""
     for field in dataclasses.fields(options):
-        if field.name in skip:
+        if field.name in skip or field.name.startswith("_"):
             continue
         kind = (typing.get_args(field.type) or (field.type,))[0]
         kind = typing.get_origin(kind) or kind
@@ -35,6 +35,8 @@ def add_flags(
             parsing = {"nargs": "+", "action": "store" if defaults else "extend"}
         elif kind is int:
             parsing["type"] = _length if field.name == "max_model_len" else _count
+        elif kind is object:
+            parsing["type"] = json_or_text
         elif field.name == "hf_token":
             parsing |= {"nargs": "?", "const": True}
         parser.add_argument(
@@ -43,6 +45,14 @@ def add_flags(
             help=field.metadata.get("help", argparse.SUPPRESS),
             **parsing,
         )
+
+
+def json_or_text(text: str) -> Any:
+    """A value of any type: JSON, Python's True, False or None, or else the text itself."""
+    try:
+        return json.loads({"True": "true", "False": "false", "None": "null"}.get(text, text))
+    except ValueError:
+        return text
 
 
 def _count(text: str) -> int:

@@ -10,6 +10,9 @@ from vllm_lora.entrypoints.server.settings import ServerArgs
 from vllm_lora.quick_imports import quick_imports
 from vllm_lora.utils import FlexibleArgumentParser
 
+# Where the engine has an argument of the same name, the flag is the server's.
+_SERVER_NAMES = frozenset(field.name for field in dataclasses.fields(ServerArgs))
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model_tag", nargs="?", metavar="MODEL", help="A folder or a Hub id.")
@@ -35,13 +38,12 @@ def read_arguments(args: argparse.Namespace) -> tuple[AsyncEngineArgs, ServerArg
         given = read_config(args.config, parser) | given
     if not given.get("model"):
         raise ValueError("No model was given. Run `vllm-lora serve MODEL`, or pass --model.")
+    server_args = ServerArgs(**{name: given.pop(name) for name in _SERVER_NAMES & given.keys()})
     engine_args = AsyncEngineArgs.from_cli_args(argparse.Namespace(**given))
-    names = {field.name for field in dataclasses.fields(ServerArgs)} & given.keys()
-    server_args = ServerArgs(**{name: given[name] for name in names})
     return engine_args, server_args.checked(has_lora=engine_args.enable_lora)
 
 
 def _add_settings(parser: argparse.ArgumentParser) -> None:
     add_flags(parser.add_argument_group("server"), ServerArgs, defaults=False)
     engine = parser.add_argument_group("engine")
-    add_flags(engine, AsyncEngineArgs, skip=("served_model_name",), defaults=False)
+    add_flags(engine, AsyncEngineArgs, skip=_SERVER_NAMES, defaults=False)

@@ -1,18 +1,37 @@
-"""vLLM's shorter ways to write a flag of `serve`, spelled out."""
+"""vLLM's other ways to write a flag of `serve`, spelled out."""
 
 import json
 import re
 from collections.abc import Sequence
 from typing import Any
 
+from vllm_lora.engine.flags import json_or_text
+
 _SHORT = {
     "-tp": "--tensor-parallel-size",
     "-pp": "--pipeline-parallel-size",
     "-dp": "--data-parallel-size",
+    "-dpa": "--data-parallel-address",
+    "-dpb": "--data-parallel-backend",
+    "-dpe": "--data-parallel-external-lb",
+    "-dph": "--data-parallel-hybrid-lb",
+    "-dpl": "--data-parallel-size-local",
+    "-dpm": "--data-parallel-multi-port-external-lb",
+    "-dpn": "--data-parallel-rank",
+    "-dpp": "--data-parallel-rpc-port",
+    "-dpr": "--data-parallel-start-rank",
+    "-dcp": "--decode-context-parallel-size",
+    "-pcp": "--prefill-context-parallel-size",
+    "-ep": "--enable-expert-parallel",
+    "-n": "--nnodes",
+    "-r": "--node-rank",
     "-q": "--quantization",
     "-O": "--optimization-level",
     "-sc": "--speculative-config",
     "-cc": "--compilation-config",
+    "-ac": "--attention-config",
+    "-dc": "--diffusion-config",
+    "--device-memory-utilization": "--gpu-memory-utilization",
 }
 _FLAG = re.compile(r"(?P<name>--?[A-Za-z][\w-]*)(?P<keys>(\.[\w-]+)*)(=(?P<value>.*))?", re.DOTALL)
 
@@ -44,7 +63,4 @@ def _set(fields: dict[str, Any], keys: list[str], value: str, flag: str) -> None
     for key in keys[:-1]:
         if not isinstance(fields := fields.setdefault(key, {}), dict):
             raise ValueError(f"{flag} has both a value for {key!r} and keys under it. Give one.")
-    try:
-        fields[keys[-1]] = json.loads({"True": "true", "False": "false"}.get(value, value))
-    except ValueError:
-        fields[keys[-1]] = value
+    fields[keys[-1]] = json_or_text(value)
