@@ -1,9 +1,12 @@
 import signal
 import sys
+import time
+from types import SimpleNamespace
 
 import pytest
 import torch
 from huggingface_hub import constants, file_download, hf_api
+from huggingface_hub.utils import _http
 
 from tests.cuda import interpreter  # noqa: F401 (before anything can import Triton)
 from tests.lora.hub_server import Hub
@@ -98,6 +101,10 @@ def hub(monkeypatch):
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
         monkeypatch.setattr(hf_api.api, "endpoint", server.url)
+        # The client waits for up to half a minute between its retries.
+        monkeypatch.setattr(
+            _http, "time", SimpleNamespace(**vars(time) | {"sleep": lambda _: None})
+        )
         monkeypatch.setenv("NO_PROXY", "127.0.0.1")
         assert file_download.hf_hub_url("a/b", "c").startswith(server.url), "not on loopback"
         yield server

@@ -12,8 +12,17 @@ import sys
 from pathlib import Path
 
 import torch
-from peft import LoraConfig, PeftModel, get_peft_model
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
+from peft import LoraConfig, PeftModel, get_peft_model, load_peft_weights
+from peft.tuners.lora import LoraLayer
+from tokenizers import (
+    Tokenizer,
+    decoders,
+    models,
+    normalizers,
+    pre_tokenizers,
+    processors,
+    trainers,
+)
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from vllm_lora import SamplingParams
@@ -50,6 +59,23 @@ def byte_level_tokenizer():
         show_progress=False,
     )
     backend.train_from_iterator(CORPUS, trainer)
+    backend.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", BOS)])
+    return PreTrainedTokenizerFast(
+        tokenizer_object=backend, bos_token="<s>", eos_token="</s>", chat_template=CHAT_TEMPLATE
+    )
+
+
+def byte_fallback_tokenizer():
+    """Llama 2's kind: spaces are ▁, the first is dropped, and rare characters become bytes."""
+    names = ["<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), *"▁thefox.n"]
+    merges = [("▁", "f"), ("▁", "n"), ("▁n", "o")]
+    vocabulary = {name: index for index, name in enumerate([*names, *map("".join, merges)])}
+    backend = Tokenizer(models.BPE(vocabulary, merges, byte_fallback=True))
+    backend.normalizer = normalizers.Sequence(
+        [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
+    )
+    steps = decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()
+    backend.decoder = decoders.Sequence([*steps, decoders.Strip(" ", 1, 0)])
     backend.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", BOS)])
     return PreTrainedTokenizerFast(
         tokenizer_object=backend, bos_token="<s>", eos_token="</s>", chat_template=CHAT_TEMPLATE
@@ -145,6 +171,23 @@ def tokens_of(outputs):
     return [sample.token_ids for output in outputs for sample in output.outputs]
 
 
+def _with_whole_change_scaled(base, path, config, scale):
+    """PEFT's model, with the part that it takes out of each base weight scaled as the factors are.
+    A weight that the adapter saved replaces that one, and is not scaled."""
+    before = {name: p.data.clone() for name, p in base.named_parameters(remove_duplicate=False)}
+    peft_model, saved = (
+        PeftModel.from_pretrained(base, path, config=config),
+        load_peft_weights(path),
+    )
+    for name, layer in peft_model.base_model.model.named_modules():
+        if isinstance(layer, LoraLayer) and scale != 1:
+            layer.scaling["default"] *= scale
+            if f"base_model.model.{name}.base_layer.weight" not in saved:
+                weight = layer.get_base_layer().weight
+                weight.data = before[f"{name}.weight"].lerp(weight.data, scale)
+    return peft_model
+
+
 class Oracle:
     """PEFT, in float32 by default, with a fresh base model for each adapter."""
 
@@ -167,6 +210,8 @@ class Oracle:
             size = int((Path(path) / RESIZED).read_text())
             base.resize_token_embeddings(size, mean_resizing=False)
         config = LoraConfig.from_pretrained(path)
+        if config.init_lora_weights in ("pissa", "olora"):
+            return _with_whole_change_scaled(base, path, config, scale)
         config.lora_alpha *= scale
         config.alpha_pattern = {key: alpha * scale for key, alpha in config.alpha_pattern.items()}
         return PeftModel.from_pretrained(base, path, config=config)

@@ -16,6 +16,10 @@ class LoRAAdapterNotFoundError(VLLMValidationError):
     """An adapter's folder, or a file that it must hold, does not exist."""
 
 
+class SourceUnavailableError(VLLMValidationError):
+    """The Hub or a remote store gave no answer for files that are not cached. Try again later."""
+
+
 class GenerationError(RuntimeError):
     """Some requests of a call failed while running. `outputs` holds what the call would return;
     failed ones have `finish_reason == "error"`, with the cause in `stop_reason`."""

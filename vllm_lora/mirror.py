@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
-from vllm_lora.exceptions import VLLMValidationError
-from vllm_lora.lora.folder import MORE_TEMPLATES
+from vllm_lora.exceptions import SourceUnavailableError, VLLMValidationError
+from vllm_lora.storage.file_names import MORE_TEMPLATES, WEIGHTS_FILES
 
 _SCHEME = re.compile(r"([a-z][a-z0-9+._-]*)(::[a-z0-9+._:-]+)?://", re.ASCII | re.IGNORECASE)
 _PASSWORD = re.compile(r"(://[^/:]*:).*@")
@@ -111,7 +111,8 @@ class Store:
             raise ValueError(f"nothing installed reads {self._scheme}://. {advice}") from error
         except Exception as error:  # Each store's library has its own.
             cause = " ".join(f"{type(error).__name__}: {error}".split())
-            raise ValueError(
+            is_lasting = isinstance(error, ValueError | PermissionError | FileNotFoundError)
+            raise (ValueError if is_lasting else SourceUnavailableError)(
                 f"{action} failed ({cause}). Check the address, the credentials and the network"
             ) from error
 
@@ -170,7 +171,8 @@ def _model_files(store: Store) -> Choice:
     files = {
         name: file
         for name, file in top.files.items()
-        if _PLAIN_NAME.fullmatch(name) and name.endswith(_MODEL_SUFFIXES)
+        # An adapter comes along, so that the copy is refused as the original would be.
+        if name in WEIGHTS_FILES or (_PLAIN_NAME.fullmatch(name) and name.endswith(_MODEL_SUFFIXES))
     }
     return files | named_templates(store, store.root, top)
 
@@ -185,7 +187,7 @@ def named_templates(store: Store, folder: str, listing: Listing) -> dict[str, Re
 
 def _cache_root(download_dir: str | None) -> Path:
     default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "vllm-lora")
-    return Path(download_dir or default).expanduser().absolute() / "remote"
+    return Path(os.path.expanduser(download_dir or default)).absolute() / "remote"
 
 
 def _digest(text: str) -> str:

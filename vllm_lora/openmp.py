@@ -7,6 +7,7 @@ CPU is half as fast. Other OpenMP libraries are left alone: there, ending a team
 
 import ctypes
 import functools
+import os
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -43,4 +44,7 @@ def _gnu_openmp() -> ctypes.CDLL | None:
     except OSError:
         return None
     is_gnu = hasattr(library, "GOMP_parallel") and not hasattr(library, "__kmpc_fork_call")
-    return library if is_gnu and hasattr(library, "omp_pause_resource_all") else None
+    if not (is_gnu and hasattr(library, "omp_pause_resource_all")):
+        return None
+    os.register_at_fork(before=release_team)  # A child would wait for the team's lost threads.
+    return library

@@ -10,12 +10,12 @@ from safetensors.torch import save_file
 
 from vllm_lora.config import EngineConfig
 from vllm_lora.lora.derivation import resized
-from vllm_lora.lora.folder import CONFIG_FILE, WEIGHTS_FILES
 from vllm_lora.lora.loader import AdapterLoader, naming_the_adapter, readable_limit
 from vllm_lora.lora.request import LoRARequest
 from vllm_lora.lora.tokenizers import AdapterTokenizers
 from vllm_lora.models.info import ModelInfo
 from vllm_lora.request import Adapter
+from vllm_lora.storage.file_names import CONFIG_FILE, WEIGHTS_FILES
 from vllm_lora_neuron.conversion import Converted, Converter, Factors
 
 logger = logging.getLogger(__name__)

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from vllm_lora.exceptions import VLLMValidationError
-from vllm_lora.models.files import read_json_object
+from vllm_lora.storage.text import read_json_object
 
 _ROOT_VARIABLE = "NEURON_COMPILED_ARTIFACTS"
 _MANIFEST = "manifest.json"
@@ -24,7 +24,7 @@ class Cache:
 
     def __init__(self) -> None:
         default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "vllm-lora", "neuron")
-        self.root = Path(os.environ.get(_ROOT_VARIABLE) or default).expanduser().absolute()
+        self.root = Path(os.path.expanduser(os.environ.get(_ROOT_VARIABLE) or default)).absolute()
         self._digests: dict[Path, str] = {}
 
     def entry(self, description: Any, build: Callable[[Path], None]) -> Path:

@@ -56,7 +56,7 @@ def test_only_steps_that_need_more_than_the_kernels_leave_the_graphs(
     for adapter, is_replayed in (
         (head, True),
         (pissa, True),
-        (scaled(pissa, 2), False),
+        (scaled(pissa, 2), True),
         (dora, False),
     ):
         replays.clear()

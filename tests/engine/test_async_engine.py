@@ -279,6 +279,30 @@ def test_the_tokenizer_may_be_awaited_and_is_not_the_engines(engine, model):
     assert engine.llm_engine.get_tokenizer().backend_tokenizer.truncation is None
 
 
+def test_arguments_count_as_they_were_at_the_call(engine, oracle, adapters):
+    params, prompt = greedy(stop_token_ids=[]), {"prompt_token_ids": [5, 6]}
+    adapter, options = copy.copy(adapters[0]), {"truncate_prompt_tokens": 9}
+
+    async def run():
+        tasks = []
+        for params.max_tokens, adapter.lora_path in zip((3, 5, 7), paths, strict=True):
+            prompt["prompt_token_ids"].append(params.max_tokens)
+            outputs = engine.generate(
+                prompt, params, str(len(tasks)), adapter, tokenization_kwargs=options
+            )
+            tasks.append(asyncio.create_task(last(outputs)))
+            await asyncio.sleep(0)
+        params.stop_token_ids.extend(range(300))
+        adapter.lora_scale, options["truncate_prompt_tokens"] = 0, 1
+        return await asyncio.gather(*tasks)
+
+    paths = [one.path for one in adapters]
+    outputs = asyncio.run(run())
+    assert [len(output.outputs[0].token_ids) for output in outputs] == [3, 5, 7]
+    assert [output.prompt_token_ids[2:] for output in outputs] == [[3], [3, 5], [3, 5, 7]]
+    oracle.check(outputs, adapters)
+
+
 def test_vllms_names(model, caplog):
     from vllm_lora.engine.async_llm_engine import AsyncEngineDeadError
     from vllm_lora.v1.engine import async_llm, exceptions

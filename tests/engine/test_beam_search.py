@@ -158,7 +158,8 @@ def test_the_fields_of_a_beam(llm, adapters):
     assert beam.orig_prompt == prompt | {"type": "token", "prompt_token_ids": prompt_ids}
     for at in beam.logprobs:
         assert [entry.rank for entry in at.values()] == [1, 2, 3, 4]
-        assert [entry.decoded_token for entry in at.values()] == [tokenizer.decode([t]) for t in at]
+    pieces = [at[t].decoded_token for t, at in zip(beam.tokens[-4:], beam.logprobs, strict=True)]
+    assert "the quick" + "".join(pieces) == beam.text
 
     params = BeamSearchParams(1, 4, skip_special_tokens=0, allowed_token_ids=[EOS])
     [beam] = llm.beam_search("the quick", params)[0].sequences

@@ -3,32 +3,11 @@
 import random
 
 import pytest
-from tokenizers import Tokenizer, decoders, models, normalizers
-from transformers import PreTrainedTokenizerFast
 
-from tests.support import BOS, byte_level_tokenizer
+from tests.support import BOS, byte_fallback_tokenizer, byte_level_tokenizer
 from vllm_lora.engine.detokenizer import Detokenizer
 
 PIECES = ["the", " ", "  ", " fox", "é", "日本語", "🙂", "👩‍👩‍👧", "\n", " .", "\ufffd"]
-
-
-def byte_fallback_tokenizer():
-    """Llama 2's kind: spaces are ▁, the first is dropped, and rare characters become bytes."""
-    names = ["<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), *"▁thefox.", "▁f"]
-    vocabulary = {name: index for index, name in enumerate(names)}
-    backend = Tokenizer(models.BPE(vocabulary, [("▁", "f")], byte_fallback=True))
-    backend.normalizer = normalizers.Sequence(
-        [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
-    )
-    backend.decoder = decoders.Sequence(
-        [
-            decoders.Replace("▁", " "),
-            decoders.ByteFallback(),
-            decoders.Fuse(),
-            decoders.Strip(" ", 1, 0),
-        ]
-    )
-    return PreTrainedTokenizerFast(tokenizer_object=backend, bos_token="<s>", eos_token="</s>")
 
 
 @pytest.mark.parametrize("make_tokenizer", [byte_level_tokenizer, byte_fallback_tokenizer])
@@ -50,7 +29,9 @@ def test_pieces_are_whole_characters_that_continue_the_prompt(make_tokenizer, sk
         detokenizer = Detokenizer(tokenizer, tokens[:cut], skip_special, True)
         given = decode(tokens[:cut])
         for token in tokens[cut:]:
-            given += detokenizer.push(token)
+            piece, hides = detokenizer.peek(token), skip_special and token == BOS
+            given += (pushed := detokenizer.push(token))
+            assert piece == ("<s>" if hides else pushed)
             assert decode(tokens).startswith(given)
         assert given + detokenizer.flush() == decode(tokens)
 

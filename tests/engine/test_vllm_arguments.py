@@ -255,3 +255,11 @@ def test_vllms_other_spellings_of_flags():
         attention_config={"backend": "FLASH_ATTN"},
         gpu_memory_utilization=0.5,
     )
+
+
+def test_a_script_keeps_its_own_flags_of_everyday_names():
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--node-rank", default=1)
+    EngineArgs.add_cli_args(parser).add_argument("--log-level", default="info")
+    args = EngineArgs.from_cli_args(parser.parse_args(["--model", "a"]))
+    assert args.create_engine_config().model.model == "a"

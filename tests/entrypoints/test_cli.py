@@ -23,6 +23,13 @@ def test_generate_prints_pefts_answers_from_one_batch(model, oracle, adapters, s
     [
         (["--lora", "a=/no/such/adapter"], "not found"),
         (["--lora", "a=x", "a=y"], "names must differ"),
+        (["--lora", "base=x"], "Rename"),
+        (["--lora-modules", "base=x"], "Rename"),
+        (["--override-neuron-config", '{"lora_modules": ["base=x"]}', "--enable-lora"], "Rename"),
+        (["--lora", "a=~nobody-here/x"], "not found"),
+        (["--tokenizer", "~nobody-here/x"], "tokenizer"),
+        (["--generation-config", "~nobody-here/x"], "generation_config"),
+        (["--log-level", "debug"], "log_level"),
         (["--device", "tpu"], "cpu"),
         (["--max-tokens", "0"], "max_tokens"),
     ],
@@ -39,3 +46,15 @@ def test_platforms(capsys):
     assert statuses["cpu"].startswith("available")
     assert statuses["neuron"].startswith("unavailable: ")
     assert "cuda" in statuses
+
+
+@pytest.mark.parametrize("path", ["~nobody-here/x", "/" + "x" * 300])
+def test_a_path_that_leads_nowhere(model, capsys, path):
+    for words in (
+        ["generate", path, "--prompt", "a"],
+        ["inspect", model, "--model", path],
+        *(["serve", model, flag, path] for flag in ("--chat-template", "--config")),
+    ):
+        assert main(words) == 1
+        [line] = capsys.readouterr().err.splitlines()
+        assert path[:10] in line

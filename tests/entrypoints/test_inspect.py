@@ -39,9 +39,10 @@ def test_the_report(inspect, model, tmp_path):
     targets = ["q_proj", "lm_head", "embed_tokens"]
     weights = Path(save_adapter(model, tmp_path / "a", target_modules=targets, **settings).path)
     weights /= WEIGHTS
-    assert inspect(tmp_path / "a", "--model", config_of(model, tmp_path / "model")) == {
+    moved = tmp_path / Path(model).name
+    assert inspect(tmp_path / "a", "--model", config_of(model, moved)) == {
         "adapter": str(tmp_path / "a"),
-        "model": str(tmp_path / "model"),
+        "model": str(moved),
         "servable": True,
         "problem": None,
         "weights_file": str(weights),
@@ -54,6 +55,7 @@ def test_the_report(inspect, model, tmp_path):
         "dtypes": ["float32"],
         "num_parameters": sum(tensor.numel() for tensor in load_file(weights).values()),
         "vocab_size": MORE,
+        "warnings": ["The model has only its config, so no tokenizer was checked."],
     }
 
 
@@ -88,3 +90,26 @@ def test_the_text_form_keeps_text_as_text(adapters, tmp_path, capsys):
     assert {"ranks           16", "targets         q_proj, v_proj"} <= set(lines)
     assert r"base model      'a\nservable \x1b[2J'" in lines
     assert lines[-1] == "servable        yes, as far as can be told without --model"
+
+
+@pytest.mark.parametrize("damage", [lambda path: path.write_text("{"), Path.unlink])
+def test_a_model_whose_tokenizer_cannot_load(inspect, model, adapters, tmp_path, damage):
+    broken = shutil.copytree(model, tmp_path / "model")
+    for path in broken.glob("tokenizer*"):
+        damage(path)
+    words = adapters[0].path, "--model", broken
+    assert "Cannot load a tokenizer" in inspect(*words)["problem"]
+    assert inspect(*words, "--tokenizer", model)["servable"]
+    assert inspect(*words, "--skip-tokenizer-init")["servable"]
+
+
+def test_warnings_are_shown(inspect, model, adapters, tmp_path, capsys):
+    copy_adapter(adapters[0], tmp_path)
+    assert inspect(tmp_path, "--model", model)["warnings"] == []
+    edit_json(tmp_path / "adapter_config.json", lora_alpha=0, base_model_name_or_path="org/other")
+    (tmp_path / "config.json").write_text('{"rope_scaling": {"type": "linear", "factor": 2}}')
+    alpha, base, rope = inspect(tmp_path, "--model", model)["warnings"]
+    assert "lora_alpha is 0" in alpha and "org/other" in base and "linear" in rope
+    assert inspect(tmp_path)["warnings"] == [alpha]
+    assert main(["inspect", str(tmp_path), "--model", model]) == 0
+    assert f"warning         {base}" in capsys.readouterr().out.splitlines()

@@ -242,3 +242,20 @@ def test_chat_template_options(make_llm, tmp_path):
 def test_bad_chat(llm, messages, options, message):
     with pytest.raises(ValueError, match=message):
         llm.chat(messages, **options)
+
+
+def test_a_callers_use_of_the_tokenizer_never_reaches_prompts(llm):
+    text, expected = (
+        "the quick brown fox jumps",
+        llm.get_tokenizer().encode("the quick brown fox jumps"),
+    )
+
+    def work(_):
+        llm.get_tokenizer()(text, truncation=True, max_length=2)
+        return llm.generate([text] * 4, greedy(1), use_tqdm=False)
+
+    with ThreadPoolExecutor(8) as pool:
+        outputs = [output for some in pool.map(work, range(40)) for output in some]
+    assert all(output.prompt_token_ids == expected for output in outputs)
+    llm.get_tokenizer().add_tokens(["quick brown"])
+    assert llm.generate(text, greedy(1))[0].prompt_token_ids == expected

@@ -14,7 +14,9 @@ class Hub(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.revisions = {}  # (repository, branch or commit): (commit, files)
-        self.tokens, self.requests, self.failing = {}, [], set()
+        self.tokens, self.requests = {}, []
+        self.failing = {}  # A status by file name; "" is the listing, and "*" everything.
+        self.missing_status = 404  # Some mirrors answer 403.
         threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
 
     def publish(self, repository, folder, branch="main"):
@@ -26,7 +28,7 @@ class Hub(ThreadingHTTPServer):
         return commit
 
     def downloads(self):
-        return {name for method, name in self.requests if method == "GET"}
+        return {name for method, name in self.requests if method == "GET" and name}
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -38,6 +40,8 @@ class _Handler(BaseHTTPRequestHandler):
             return self._answer(404, {})
         repository, revision, name = found[1], unquote(found[2] or "main"), unquote(found[3])
         hub.requests.append((self.command, name))
+        if status := hub.failing.get(name) or hub.failing.get("*"):
+            return self._answer(status, {})
         token = hub.tokens.get(repository)
         is_allowed = token is None or self.headers["Authorization"] == f"Bearer {token}"
         if not is_allowed or (repository, "main") not in hub.revisions:
@@ -48,8 +52,8 @@ class _Handler(BaseHTTPRequestHandler):
         if not name:
             listing = {"id": repository, "siblings": [{"rfilename": file} for file in files]}
             return self._answer(200, {}, json.dumps(listing).encode())
-        if name in hub.failing:
-            return self._answer(403, {})
+        if name not in files and hub.missing_status != 404:
+            return self._answer(hub.missing_status, {})
         if name not in files:
             return self._answer(404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
         etag = hashlib.sha256(files[name]).hexdigest()

@@ -9,7 +9,9 @@ from pathlib import Path
 
 import pytest
 import torch
+from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM
 
 from tests.families import FAMILIES, save_family
 from tests.features import (
@@ -330,6 +332,73 @@ def test_pissa_on_a_head(saved, tmp_path):
             oracle.check(serve(model).generate(["a"] * 2, greedy(4), lora_request=chosen), chosen)
     with pytest.raises(ValueError, match=r"tied head is not supported.*weight_conversion"):
         serve(model).add_lora(adapter)
+
+
+@pytest.mark.parametrize("name", ["pissa", "olora"])
+def test_a_scale_of_zero_gives_the_base_model(saved, name):
+    model, oracle, _, features = saved("untied")
+    prompts, chosen = random_prompts([9, 9]), [scaled(features[name], 0), features[name]]
+    outputs = serve(model).generate(prompts, greedy(), lora_request=chosen)
+    oracle.check(outputs, [None, features[name]])
+
+
+def test_a_scaled_pissa_adapter_is_its_conversion_with_alpha_scaled(model, oracle, tmp_path):
+    base = AutoModelForCausalLM.from_pretrained(model)
+    config = LoraConfig(r=4, lora_alpha=8, target_modules="all-linear", init_lora_weights="pissa")
+    peft_model = get_peft_model(base, config)
+    config.init_lora_weights = True
+    peft_model.save_pretrained(tmp_path / "initial")
+    config.init_lora_weights = "pissa"
+    for name, parameter in peft_model.named_parameters():
+        if "lora_B" in name:
+            parameter.data += torch.randn_like(parameter) * 0.1
+    peft_model.save_pretrained(tmp_path / "pissa")
+    peft_model.save_pretrained(
+        tmp_path / "plain", path_initial_model_for_weight_conversion=str(tmp_path / "initial")
+    )
+    pissa, plain = (LoRARequest(n, 1, tmp_path / n, lora_scale=0.4) for n in ("pissa", "plain"))
+    oracle.check(serve(model).generate("the fox", greedy(), lora_request=pissa), [plain])
+
+
+def without(*modules):
+    return lambda tensors: {k: v for k, v in tensors.items() if not any(m in k for m in modules)}
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"use_dora": True},
+        {"lora_bias": True},
+        *({"init_lora_weights": init} for init in ("gaussian", "orthogonal", "pissa", "olora")),
+    ],
+    ids=str,
+)
+def test_a_target_with_no_tensors_is_left_as_peft_leaves_it(
+    model, oracle, tmp_path, settings, caplog
+):
+    whole, llm = save_adapter(model, tmp_path / "whole", **settings), serve(model)
+    for name in "first", "of the same layout":
+        caplog.clear()
+        adapter = copy_adapter(whole, tmp_path / name)
+        tensors = without("k_proj", "1.mlp")(load_file(tmp_path / name / WEIGHTS))
+        save_file(tensors, tmp_path / name / WEIGHTS)
+        oracle.check(llm.generate("the fox", greedy(), lora_request=adapter), [adapter])
+        assert caplog.text.count("names 5 modules that have no tensors") == 1
+
+
+def test_a_target_needs_its_tensors_where_pefts_own_would_change_it(model, tmp_path):
+    for module, settings in (
+        ("k_proj", on("k_proj", init_lora_weights=False)),  # PEFT would draw them at random.
+        ("lm_head.lora", on(HEAD, use_dora=True)),
+        ("k_proj.lora_A", on("k_proj")),
+        ("k_proj.lora_B", on("k_proj")),
+    ):
+        adapter = save_adapter(model, tmp_path / module, **settings)
+        path = tmp_path / module / WEIGHTS
+        save_file({k: v.clone() for k, v in without(module)(load_file(path)).items()}, path)
+        with pytest.raises(ValueError, match=f"{module}.* it is missing"):
+            serve(model).add_lora(adapter)
 
 
 def test_recomputed_ranks_count_twice(saved):

@@ -7,7 +7,7 @@ import pytest
 from huggingface_hub import constants
 
 from tests.support import byte_level_tokenizer, copy_adapter, edit_json, greedy
-from vllm_lora.exceptions import LoRAAdapterNotFoundError
+from vllm_lora.exceptions import LoRAAdapterNotFoundError, SourceUnavailableError
 from vllm_lora.lora.request import LoRARequest
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
@@ -77,7 +77,7 @@ def test_the_cache_by_its_root_its_files_and_offline(
         answer(llm, path)
     hub.requests.clear()
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-    shutil.rmtree(root / ".no_exist")  # As in a cache that another program filled.
+    shutil.rmtree(root / "vllm-lora-listings")  # As in a cache that another program filled.
     llm = make_llm()
     for path in f"{root}/", root / "snapshots" / commit / WEIGHTS, "org/sql":
         oracle.check(answer(llm, path), adapters[:1])
@@ -117,7 +117,7 @@ def test_a_tokenizer_that_cannot_be_fetched_is_not_done_without(llm, hub, adapte
     tokenizer.add_tokens(["<sql>"])
     tokenizer.save_pretrained(copy_adapter(adapters[0], tmp_path / "repo").path)
     hub.publish("org/sql", tmp_path / "repo")
-    hub.failing.add("tokenizer.json")
+    hub.failing["tokenizer.json"] = 403
     with pytest.raises(ValueError, match=r"tokenizer\.json"):
         answer(llm, "org/sql")
     hub.failing.clear()
@@ -157,3 +157,47 @@ def test_paths_are_never_looked_up(llm, hub, oracle, adapters, tmp_path, monkeyp
         with pytest.raises(LoRAAdapterNotFoundError, match="the folder was not found"):
             answer(llm, path)
     assert not hub.requests
+
+
+@pytest.mark.parametrize("subfolder", ["", "checkpoint-5"])
+@pytest.mark.parametrize("missing_status", [404, 403])
+def test_a_cached_adapter_is_served_while_the_hub_is_down(
+    make_llm, hub, oracle, adapters, tmp_path, subfolder, missing_status
+):
+    tokenizer, hub.missing_status = byte_level_tokenizer(), missing_status
+    tokenizer.chat_template = {"default": "{{ 1 }}", "tool_use": "{{ 2 }}"}
+    tokenizer.save_pretrained(copy_adapter(adapters[0], tmp_path / "repo" / subfolder).path)
+    hub.publish("org/sql", tmp_path / "repo")
+    hub.failing["*"] = 503
+    with pytest.raises(SourceUnavailableError, match=r"503.*try again"):
+        answer(make_llm(), "org/sql")
+    for hub.failing in {}, {"*": 503}:
+        llm = make_llm()
+        oracle.check(answer(llm, "org/sql"), adapters[:1])
+        own = llm.get_tokenizer(LoRARequest("a", 1, "org/sql"))
+        assert own.chat_template == tokenizer.chat_template
+
+
+def test_named_templates_are_not_done_without(llm, hub, adapters, tmp_path):
+    tokenizer = byte_level_tokenizer()
+    tokenizer.chat_template = {"default": "{{ 1 }}", "tool_use": "{{ 2 }}"}
+    tokenizer.save_pretrained(copy_adapter(adapters[0], tmp_path / "repo").path)
+    hub.publish("org/sql", tmp_path / "repo")
+    hub.publish("org/plain", adapters[0].path)
+    hub.failing[""] = 503
+    for _ in range(2):
+        with pytest.raises(SourceUnavailableError, match="the list of its files"):
+            answer(llm, "org/sql")
+    assert answer(llm, "org/plain")
+
+
+def test_a_cache_with_no_listing_is_served_while_the_hub_is_down(
+    make_llm, hub, oracle, adapters, tmp_path
+):
+    copy_adapter(adapters[0], tmp_path / "repo")
+    (tmp_path / "repo/chat_template.jinja").write_text("{{ 1 }}")
+    hub.publish("org/sql", tmp_path / "repo")
+    hub.failing[""] = 404  # So the cache notes each file that is absent instead.
+    answer(make_llm(), "org/sql")
+    hub.failing["*"], hub.failing[""] = 503, 503
+    oracle.check(answer(make_llm(), "org/sql"), adapters[:1])

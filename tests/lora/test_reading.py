@@ -170,7 +170,7 @@ BROKEN = {
     "'sparse' in adapter_model.bin is not": as_bin(sparse=torch.eye(2).to_sparse()),
     "holds a list": as_bin(lambda path: torch.save([torch.ones(1)], path)),
     "bin holds 4000000.* bytes": as_bin(repeats=torch.ones(1).expand(10**6, 10**7)),
-    "adapter_config.json has 20000000 bytes": lambda f: os.truncate(f / CONFIG, 2 * 10**7),
+    "adapter_config.json. is larger than the limit": lambda f: os.truncate(f / CONFIG, 2 * 10**7),
     "not valid JSON": lambda f: (f / CONFIG).write_text('{"r": '),
     "JSON object": lambda f: (f / CONFIG).write_text("[]"),
     r"\(0 bytes\)": lambda f: (f / WEIGHTS).write_bytes(b""),

@@ -272,3 +272,89 @@ def test_tokens_added_through_new_embeddings(llm, oracle, adapters, chatty, tmp_
     outputs = llm.chat([HELLO] * 3, greedy(), lora_request=[older, adapters[0], None])
     assert VOCAB_SIZE + 2 in outputs[0].prompt_token_ids
     oracle.check(outputs, [whole, adapters[0], None])
+
+
+def processor(template):
+    return processors.TemplateProcessing(template, special_tokens=[("<s>", BOS), ("</s>", EOS)])
+
+
+@pytest.fixture(scope="module")
+def with_no_bos(model, tmp_path_factory):
+    folder = shutil.copytree(model, tmp_path_factory.mktemp("no-bos") / "model")
+    tokenizer = byte_level_tokenizer()
+    tokenizer.backend_tokenizer.post_processor = processor("$A")
+    tokenizer.save_pretrained(folder)
+    return LLM(folder, enable_lora=True)
+
+
+@pytest.mark.parametrize("template", ["<s> $A", "<s> $A </s>", None])
+def test_an_adapters_own_start_token(with_no_bos, oracle, adapters, tmp_path, template):
+    adapter, tokenizer = copy_adapter(adapters[0], tmp_path), byte_level_tokenizer()
+    expected = tokenizer.encode("the fox")
+    if template:
+        tokenizer.backend_tokenizer.post_processor = processor(template)
+        tokenizer.save_pretrained(tmp_path)
+    else:
+        (tmp_path / "tokenizer_config.json").write_text('{"add_bos_token": true}')
+    outputs = with_no_bos.generate(["the fox"] * 2, greedy(), lora_request=[adapter, None])
+    assert [output.prompt_token_ids for output in outputs] == [expected, expected[1:]]
+    oracle.check(outputs, [adapters[0], None])
+
+
+def test_a_final_eos_is_dropped_where_there_is_no_start_token(with_no_bos, adapters, tmp_path):
+    adapter, tokenizer = copy_adapter(adapters[0], tmp_path), byte_level_tokenizer()
+    tokenizer.backend_tokenizer.post_processor = processor("$A </s>")
+    tokenizer.save_pretrained(tmp_path)
+    assert with_no_bos.get_tokenizer(adapter) is with_no_bos.get_tokenizer()
+
+
+def in_json(name, change):
+    def apply(folder):
+        content = json.loads((folder / name).read_text())
+        change(content)
+        (folder / name).write_text(json.dumps(content))
+
+    return apply
+
+
+WITH_THE_SAME_VOCABULARY = {
+    "no start token": in_json("tokenizer.json", lambda t: t.update(post_processor=None)),
+    "normaliser": in_json("tokenizer.json", lambda t: t.update(normalizer={"type": "Lowercase"})),
+    "merges": in_json("tokenizer.json", lambda t: t["model"]["merges"].clear()),
+    "prefix space": in_json(
+        "tokenizer.json", lambda t: t["pre_tokenizer"].update(add_prefix_space=True)
+    ),
+    "stripping": in_json("tokenizer.json", lambda t: t["added_tokens"][0].update(lstrip=True)),
+    "split": in_json("tokenizer_config.json", lambda t: t.update(split_special_tokens=True)),
+    "bos_token": in_json("tokenizer_config.json", lambda t: t.update(bos_token="</s>")),
+}
+
+
+@pytest.mark.parametrize("name", WITH_THE_SAME_VOCABULARY)
+def test_whatever_decides_ids_makes_it_the_adapters_own(llm, model, adapters, tmp_path, name):
+    def ids(folder):
+        return [AutoTokenizer.from_pretrained(folder).encode(text), chat_ids(folder)]
+
+    adapter, text = copy_adapter(adapters[0], tmp_path), "The quick <s> fox"
+    byte_level_tokenizer().save_pretrained(tmp_path)
+    WITH_THE_SAME_VOCABULARY[name](tmp_path)
+    outputs = llm.generate(text, greedy(1), lora_request=adapter)
+    outputs += llm.chat(HELLO, greedy(1), lora_request=adapter)
+    assert [output.prompt_token_ids for output in outputs] == ids(tmp_path) != ids(model)
+
+
+def test_a_trainers_copy_costs_no_tokenizer(llm, model, adapters, tmp_path):
+    adapter, tokenizer = copy_adapter(adapters[0], tmp_path), AutoTokenizer.from_pretrained(model)
+    tokenizer.pad_token, tokenizer.padding_side = tokenizer.eos_token, "left"
+    tokenizer(["a", "the fox"], padding=True, truncation=True, max_length=2)
+    tokenizer.save_pretrained(tmp_path)
+    assert llm.get_tokenizer(adapter) is llm.get_tokenizer()
+
+
+def test_settings_that_need_a_whole_tokenizer_are_refused(model, adapters, tmp_path):
+    base = shutil.copytree(model, tmp_path / "model")
+    edit_json(base / "tokenizer_config.json", add_prefix_space=False)
+    adapter = copy_adapter(adapters[0], tmp_path / "a")
+    (tmp_path / "a/tokenizer_config.json").write_text('{"add_prefix_space": true}')
+    with pytest.raises(ValueError, match=r"add_prefix_space differs.*tokenizer\.json"):
+        LLM(base, enable_lora=True).add_lora(adapter)

@@ -147,7 +147,7 @@ def test_settings_that_the_checkpoint_cannot_meet(copy, adapters):
     rewrite_weights(copy, lambda weights: weights | {"lm_head.weight": torch.full((333, 72), 1e6)})
     with pytest.raises(ValueError, match="overflows"):
         LLM(copy, dtype="half")
-    with pytest.raises(ValueError, match="It holds an adapter"):
+    with pytest.raises(ValueError, match="it holds an adapter"):
         LLM(adapters[0].path)
 
 

@@ -180,10 +180,18 @@ def test_logprobs(make_llm, oracle, mode):
     for token, found in entry.items():
         assert found.logprob == pytest.approx(expected[token].item(), abs=1e-3)
         assert found.rank == order.index(token) + 1
-        assert found.decoded_token == llm.get_tokenizer().decode([token])
+        assert found.decoded_token == llm.get_tokenizer().decode([token]).rstrip("\ufffd")
     assert sample.cumulative_logprob == entry[9].logprob
 
 
 def test_logprobs_for_the_whole_vocabulary(make_llm):
     [output] = make_llm(max_logprobs=-1).generate(PROMPT, greedy(1, logprobs=-1))
     assert len(output.outputs[0].logprobs[0]) == VOCAB_SIZE
+
+
+def test_all_logprobs_need_a_limit_of_the_vocabulary_and_no_more(make_llm):
+    params = greedy(1, logprobs=-1, prompt_logprobs=-1)
+    [output] = make_llm(max_logprobs=VOCAB_SIZE).generate(PROMPT, params)
+    assert len(output.outputs[0].logprobs[0]) == len(output.prompt_logprobs[1]) == VOCAB_SIZE
+    with pytest.raises(ValueError, match="max_logprobs"):
+        make_llm(max_logprobs=VOCAB_SIZE - 1).generate(PROMPT, params)

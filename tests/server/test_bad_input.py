@@ -59,6 +59,19 @@ def test_json_as_files_hold_it(server, peft):
         ({"guided_json": {}}, "guided_json"),
         ({"structured_outputs": {"regex": "a"}}, "structured_outputs"),
         ({"suffix": "a"}, "suffix"),
+        ({"moderation": {"model": "omni-moderation-latest"}}, "moderation"),
+        ({"verbosity": "low"}, "verbosity"),
+        ({"reasoning_effort": "high"}, "reasoning_effort"),
+        ({"lora_path": "org/sql"}, "lora_path"),
+        ({"lora_name": "rank3", "model": "base"}, "lora_name"),
+        ({"adapter_id": 0}, "adapter_id"),
+        ({"lora": [{"id": 0, "scale": 1}]}, "lora"),
+        ({"loraName": "rank3"}, "loraName"),
+        ({"useAdapter": True}, "useAdapter"),
+        ({"peft_model_id": "rank3"}, "peft_model_id"),
+        ({"model_name": "rank3"}, "model_name"),
+        ({"extra_body": {"lora_request": {"lora_name": "a"}}}, "extra_body.lora_request"),
+        ({"parameters": {"adapter_id": "rank3"}}, "parameters.adapter_id"),
         ({"best_of": 3}, "best_of"),
         (BEAMS | {"stop": "a"}, "stop"),
         (BEAMS | {"repetition_penalty": 1.2}, "repetition_penalty"),
@@ -102,7 +115,28 @@ def test_a_bad_prompt(server, route, body, word):
 def test_fields_that_ask_for_nothing_are_accepted(server):
     idle = {"tools": [], "tool_choice": "auto", "response_format": {"type": "text"}, "user": "u"}
     idle |= {"suffix": None, "n": None, "stop": "", "best_of": 1, "unheard_of": 1}
+    idle |= {"lora_path": "", "adapters": [], "exploration": 1, "metadata": {"adapter": "a"}}
+    idle |= {"reasoning_effort": "none", "verbosity": "medium", "moderation": None}
     assert [server.call(route, BOTH | idle).status for route in (COMPLETE, CHAT)] == [200, 200]
+
+
+def test_other_routes_ignore_no_choice_of_adapter_either(server, adapters):
+    for route in "/tokenize", "/detokenize":
+        body = {"prompt": "a", "tokens": [5], "lora_name": "rank3"}
+        check_error(server.call(route, body), 400, "lora_name", "as model")
+    for name in "lora_scale", "scale", "lora_alpha", "revision", "subfolder":
+        check_error(server.load("new", adapters[0].path, **{name: 0}), 400, f"{name} is not")
+    assert "new" not in server.names()
+    assert server.load("new", adapters[0].path, lora_int_id=3, base_model_name="base").status == 200
+    assert server.unload("new").status == 200
+
+
+def test_a_hub_that_is_down_is_not_a_missing_adapter(model, hub, adapters, tmp_path):
+    hub.publish("org/sql", adapters[0].path)
+    with on_a_thread(model, "--enable-lora", "--download-dir", tmp_path) as server:
+        check_error(server.load("a", "org/typo"), 404, "org/typo")
+        hub.failing["*"] = 503
+        check_error(server.load("a", "org/sql"), 503, "try again")
 
 
 def test_unknown_routes_and_methods(server):

@@ -204,3 +204,13 @@ def test_a_template_is_probed_once_for_each_setting_of_its_switches(model, monke
         assert len(probed) == 2
         assert rendered(True, OTHER_TEMPLATE) == "the dog|"
         assert rendered([1]) == rendered([]) == "the dog"
+
+
+def test_no_reasoning_effort_switches_a_templates_thinking_off(model, peft, tmp_path):
+    template = "{{ messages[0].content }}{% if enable_thinking is false %}!{% endif %}"
+    (file := tmp_path / "template.jinja").write_text(template, "utf-16", newline="\r\n")
+    with on_a_thread(model, "--chat-template", file) as server:
+        for effort, text in (None, "the dog"), ("none", "the dog!"):
+            options = {"reasoning_effort": effort, "extra_body": {"return_token_ids": True}}
+            answer = chat(server, "base", **options)
+            assert peft.tokenizer.decode(answer.prompt_token_ids) == text

@@ -111,7 +111,8 @@ def test_echo_and_logprobs_are_pefts(server, peft, oracle, adapters, max_tokens,
     }
     assert "".join(c.text for c in choices) == "the lazy dog" + peft.decode(tokens[len(prompt) :])
     assert found["tokens"] == [f"token_id:{token}" for token in tokens]
-    assert found["text_offset"] == [len("".join(found["tokens"][:i])) for i in range(len(tokens))]
+    texts = (peft.decode(tokens[:i]) for i in range(len(prompt) + 1))
+    assert found["text_offset"][: len(prompt) + 1] == list(map(len, texts))[: len(tokens)]
     assert found["token_logprobs"][0] is found["top_logprobs"][0] is None
     for place, (row, token) in enumerate(zip(rows, tokens[1:], strict=False), 1):
         assert found["token_logprobs"][place] == pytest.approx(row[token].item(), abs=1e-3)
@@ -137,7 +138,7 @@ def test_echo_shows_what_the_model_was_given(server, peft):
 def test_echo_lists_as_many_alternatives_as_logprobs_asks_for(server):
     body = {"prompt": "the fox", "echo": True, "logprobs": 3, "prompt_logprobs": 0, "max_tokens": 0}
     [choice] = server.call("/v1/completions", body).json["choices"]
-    assert min(map(len, choice["logprobs"]["top_logprobs"][1:])) >= 2  # Equal texts are merged.
+    assert min(map(len, choice["logprobs"]["top_logprobs"][1:])) >= 3
 
 
 def test_generate_needs_the_json_type_from_a_web_page_only(server):

@@ -162,8 +162,8 @@ class Admission:
         for name in ("stop_token_ids", "allowed_token_ids", "logit_bias"):
             prompts.check_token_ids(name, list(getattr(params, name) or []))
         for name in ("logprobs", "prompt_logprobs"):
-            count = getattr(params, name)
-            if count and self._max_logprobs >= 0 and not 0 <= count <= self._max_logprobs:
+            count = getattr(params, name) or 0
+            if 0 <= self._max_logprobs < (prompts.vocab_size if count == -1 else count):
                 checks.reject(name, count, f"from 0 to max_logprobs ({self._max_logprobs})")
         if params.stop:
             prompts.require_tokenizer("stop strings")

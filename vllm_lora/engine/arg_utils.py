@@ -1,7 +1,6 @@
 """vLLM's engine arguments, old and new, translated here into `EngineConfig`."""
 
 import argparse
-import dataclasses
 from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Self
@@ -17,7 +16,7 @@ from vllm_lora.config import (
     SamplingConfig,
     SchedulerConfig,
 )
-from vllm_lora.engine.flags import add_flags, option
+from vllm_lora.engine.flags import add_flags, from_flags, option
 from vllm_lora.engine.preregistration import parse_lora_modules
 from vllm_lora.engine.speculative_args import SpeculativeArgs
 from vllm_lora.engine.vllm_args import InertArgs, RefusedArgs
@@ -31,6 +30,11 @@ _DTYPES = {
     "float32": "float32",
 }
 _LOGPROBS_MODES = ("raw_logprobs", "raw_logits", "processed_logprobs", "processed_logits")
+# vLLM arguments that do nothing here, under names that a script may well have flags of its own for.
+_SCRIPTS_OWN = (
+    *("convert", "device_ids", "log_level", "logging_config", "model_weights", "nnodes"),
+    *("node_rank", "shutdown_timeout", "watermark"),
+)
 
 
 @dataclass
@@ -96,13 +100,12 @@ class EngineArgs(InertArgs, RefusedArgs, SpeculativeArgs):
 
     @classmethod
     def add_cli_args(cls, parser: Any) -> Any:
-        add_flags(parser, cls)
+        add_flags(parser, cls, skip=_SCRIPTS_OWN)
         return parser
 
     @classmethod
     def from_cli_args(cls, args: argparse.Namespace) -> Self:
-        names = [field.name for field in dataclasses.fields(cls)]
-        return cls(**{name: getattr(args, name) for name in names if hasattr(args, name)})
+        return from_flags(cls, vars(args), skip=_SCRIPTS_OWN)
 
     def create_engine_config(self) -> EngineConfig:
         self._refuse_unsupported()

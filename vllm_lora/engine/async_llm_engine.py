@@ -25,6 +25,7 @@ from vllm_lora.engine.awaitable_tokenizer import awaitable_copy
 from vllm_lora.engine.helper_threads import HelperThreads
 from vllm_lora.engine.llm_engine import LLMEngine, id_in_use
 from vllm_lora.engine.output_stream import OutputStream
+from vllm_lora.engine.snapshots import snapshot
 from vllm_lora.engine.step_loop import StepLoop
 from vllm_lora.exceptions import EngineDeadError
 from vllm_lora.inputs import PromptType
@@ -80,7 +81,7 @@ class AsyncLLMEngine:
         log_requests = getattr(engine_args, "logs_requests", False)
         return cls(engine_args.create_engine_config(), log_requests)
 
-    async def generate(
+    def generate(
         self,
         prompt: PromptType,
         sampling_params: SamplingParams | BeamSearchParams,
@@ -93,9 +94,27 @@ class AsyncLLMEngine:
     ) -> AsyncGenerator[RequestOutput, None]:
         """Yield the request's outputs. Closing or cancelling the generator aborts the request.
 
-        Raises `ValueError` for bad input, `GenerationError` if the request fails while it runs,
-        and `EngineDeadError`.
+        The arguments count as they are at this call. The generator raises `ValueError` for bad
+        input, `GenerationError` if the request fails while it runs, and `EngineDeadError`.
         """
+        return self._generate(
+            snapshot(prompt),
+            snapshot(sampling_params),
+            request_id,
+            snapshot(lora_request),
+            priority,
+            snapshot(tokenization_kwargs),
+        )
+
+    async def _generate(
+        self,
+        prompt: PromptType,
+        sampling_params: SamplingParams | BeamSearchParams,
+        request_id: str,
+        lora_request: LoRARequest | None,
+        priority: int,
+        tokenization_kwargs: Mapping[str, Any] | None,
+    ) -> AsyncGenerator[RequestOutput, None]:
         if not isinstance(request_id, str):
             raise TypeError(f"request_id must be a string, got {type(request_id).__name__}.")
         await self.check_health()
@@ -156,6 +175,8 @@ class AsyncLLMEngine:
         self.admission.preregistered.refuse_if_fixed("add_lora")
         if lora_request is None:
             checks.reject("lora_request", lora_request, "a vllm_lora LoRARequest")
+        await self.check_health()
+        lora_request = snapshot(lora_request)
         return await self.add_checked_lora(lora_request, await self._resolve(lora_request))
 
     async def add_checked_lora(self, lora_request: LoRARequest, adapter: Adapter) -> bool:
@@ -194,7 +215,7 @@ class AsyncLLMEngine:
 
     @property
     def is_running(self) -> bool:
-        return self.steps.cause_of_end is None
+        return self.steps.is_running
 
     is_stopped = errored = property(lambda self: not self.is_running)
 
@@ -215,6 +236,8 @@ class AsyncLLMEngine:
 
 def _stop(steps: StepLoop, timeout: float | None) -> None:
     """Python must not exit while the thread is inside torch."""
+    if steps.is_forked:
+        return
     steps.stop()
     if steps.thread is not threading.current_thread():
         steps.thread.join(timeout)

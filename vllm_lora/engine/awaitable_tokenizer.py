@@ -6,8 +6,7 @@ from typing import Any
 
 
 def awaitable_copy(tokenizer: Any) -> Any:
-    """A tokenizer that gives itself when awaited. It is a deep copy, because a call with padding
-    or truncation changes a tokenizer, and the engine's threads use theirs meanwhile."""
+    """A tokenizer that gives itself when awaited."""
     plain = type(tokenizer)
 
     def itself(own: Any) -> Generator[None, None, Any]:

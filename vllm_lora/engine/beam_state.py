@@ -1,15 +1,14 @@
 """A beam search in flight: which beams go on, which have ended, and the output made from them."""
 
 import copy
-import functools
 import heapq
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from operator import itemgetter
 from typing import NamedTuple
 
 from vllm_lora.core.sequence import Sequence
-from vllm_lora.engine.detokenizer import Detokenizer
+from vllm_lora.engine.detokenizer import Detokenizer, add_leftover, as_logprobs
 from vllm_lora.engine.request_state import count_token
 from vllm_lora.logprobs import Logprob
 from vllm_lora.outputs import CompletionOutput, RequestMetrics, RequestOutput
@@ -130,7 +129,7 @@ class BeamState:
 
     def _describe(self, beams: list[_Beam]) -> list[CompletionOutput]:
         params, outputs = self.request.rules.params, []
-        logprobs = self._logprobs({id(at): at for beam in beams for at in beam.candidates})
+        places: dict[int, dict[int, Logprob]] = {}
         for index, beam in enumerate(beams):
             *body, last = token_ids = list(beam.token_ids)
             has_ended = last in self._end_tokens
@@ -138,10 +137,10 @@ class BeamState:
             outputs.append(
                 CompletionOutput(
                     index=index,
-                    text=self._text(shown),
+                    text=self._spell_out(beam, len(shown), places),
                     token_ids=token_ids if params.include_stop_str_in_output else shown,
                     cumulative_logprob=beam.logprob,
-                    logprobs=[logprobs[id(at)] for at in beam.candidates],
+                    logprobs=[places[id(at)] for at in beam.candidates],
                     finish_reason="stop" if has_ended else "length",
                     stop_reason=last if has_ended else None,
                     lora_request=self.request.lora_request,
@@ -149,23 +148,20 @@ class BeamState:
             )
         return outputs
 
-    def _logprobs(self, candidates: dict[int, list[TokenScore]]) -> dict[int, dict[int, Logprob]]:
-        """Beams share most of their history, so they share these too, as in vLLM."""
-        tokenizer, has_ranks = self.request.tokenizer, not self._search.allowed_token_ids
-        decode: Callable[[int], str | None] = functools.cache(
-            lambda token_id: None if tokenizer is None else tokenizer.decode([token_id])
-        )
-        return {
-            key: {
-                t: Logprob(value, rank if has_ranks else None, decode(t)) for t, value, rank in at
-            }
-            for key, at in candidates.items()
-        }
-
-    def _text(self, token_ids: list[int]) -> str:
-        """As it goes on from the prompt, with any leading space."""
-        request, skips = self.request, self.request.rules.params.skip_special_tokens
-        if request.tokenizer is None:
-            return ""
-        detokenizer = Detokenizer(request.tokenizer, request.prompt_token_ids, skips, True)
-        return "".join(map(detokenizer.push, token_ids)) + detokenizer.flush()
+    def _spell_out(self, beam: _Beam, num_shown: int, places: dict[int, dict[int, Logprob]]) -> str:
+        """The beam's text as it goes on from the prompt, with any leading space. Its candidates
+        join `places`, by their list's id: beams share most of them, as in vLLM."""
+        detokenizer, text = Detokenizer.of_output(self.request), ""
+        for position, (token_id, at) in enumerate(
+            zip(beam.token_ids, beam.candidates, strict=True)
+        ):
+            if id(at) not in places:
+                places[id(at)] = as_logprobs(at, detokenizer)
+                for entry in places[id(at)].values() if self._search.allowed_token_ids else ():
+                    entry.rank = None
+            if detokenizer and position < num_shown:
+                text += detokenizer.push(token_id)
+        if detokenizer and (leftover := detokenizer.flush()):
+            add_leftover(places[id(at)][token_id], leftover, position < num_shown)
+            text += leftover
+        return text

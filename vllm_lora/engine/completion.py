@@ -1,9 +1,7 @@
 """One sample as it grows: its text, its log-probabilities and why it ended."""
 
-from typing import Any
-
 from vllm_lora.core.sequence import Sequence
-from vllm_lora.engine.detokenizer import Detokenizer
+from vllm_lora.engine.detokenizer import Detokenizer, add_leftover, as_logprobs
 from vllm_lora.logprobs import Logprob
 from vllm_lora.outputs import CompletionOutput
 from vllm_lora.step import TokenScore
@@ -16,14 +14,7 @@ class Completion:
         self.stop_reason: int | str | None = None
         self._request, self._params = sequence.request, sequence.request.rules.params
         self._stop_strings = list(self._params.stop or [])
-        self._detokenizer: Detokenizer | None = None
-        if self._request.tokenizer is not None:
-            self._detokenizer = Detokenizer(
-                self._request.tokenizer,
-                self._request.prompt_token_ids,
-                self._params.skip_special_tokens,
-                self._params.spaces_between_special_tokens,
-            )
+        self._detokenizer = Detokenizer.of_output(self._request)
         self._text = ""
         self._logprobs: list[dict[int, Logprob]] = []
         self._cumulative_logprob = 0.0
@@ -34,7 +25,7 @@ class Completion:
         request = self._request
         self.sequence.token_ids.append(token_id)
         if scores is not None:
-            self._logprobs.append(as_logprobs(scores, request.tokenizer))
+            self._logprobs.append(as_logprobs(scores, self._detokenizer))
             self._cumulative_logprob += scores[0].logprob
         if token_id == request.eos_token_id:
             self.finish_reason = "stop"
@@ -44,10 +35,13 @@ class Completion:
             self.finish_reason = "length"
         if self._detokenizer is not None:
             num_searched = len(self._text)
-            if self.finish_reason != "stop" or self._params.include_stop_str_in_output:
+            is_shown = self.finish_reason != "stop" or self._params.include_stop_str_in_output
+            if is_shown:
                 self._text += self._detokenizer.push(token_id)
-            if self.finish_reason:
-                self._text += self._detokenizer.flush()
+            if self.finish_reason and (leftover := self._detokenizer.flush()):
+                self._text += leftover
+                if scores is not None:
+                    add_leftover(self._logprobs[-1][token_id], leftover, is_shown)
             if self._stop_strings and self.sequence.num_generated > self._params.min_tokens:
                 self._cut_at_stop_string(num_searched)
 
@@ -85,12 +79,3 @@ class Completion:
             end, start, string = min(matches, key=lambda match: match[0])
             self._text = self._text[: end if self._params.include_stop_str_in_output else start]
             self.finish_reason, self.stop_reason = "stop", string
-
-
-def as_logprobs(scores: list[TokenScore], tokenizer: Any) -> dict[int, Logprob]:
-    return {
-        token_id: Logprob(
-            logprob, rank, None if tokenizer is None else tokenizer.decode([token_id])
-        )
-        for token_id, logprob, rank in scores
-    }

@@ -1,13 +1,14 @@
 """The sampling parameters that a model's generation_config.json suggests."""
 
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from vllm_lora import checks
 from vllm_lora.config import SamplingConfig
-from vllm_lora.models.files import read_json_object
 from vllm_lora.sampling_params import SamplingParams
+from vllm_lora.storage.text import read_json_object
 
 _FIELDS = (
     "temperature",
@@ -26,8 +27,8 @@ def default_sampling(config: SamplingConfig, from_model: Mapping[str, Any]) -> d
     """Keywords for `SamplingParams`."""
     settings = from_model if config.generation_config == "auto" else {}
     if config.generation_config not in ("auto", "vllm"):
-        path = Path(config.generation_config).expanduser() / "generation_config.json"
-        if not path.is_file():
+        path = Path(os.path.expanduser(config.generation_config), "generation_config.json")
+        if not os.path.isfile(path):
             wanted = "'auto', 'vllm' or a folder with a generation_config.json"
             checks.reject("generation_config", config.generation_config, wanted)
         settings = read_json_object(path)

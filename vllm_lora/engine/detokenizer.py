@@ -2,6 +2,10 @@
 
 from typing import Any
 
+from vllm_lora.logprobs import Logprob
+from vllm_lora.request import Request
+from vllm_lora.step import TokenScore
+
 _INCOMPLETE = "\ufffd"
 # A character spans at most four tokens; twice that leaves room for tokens with no text.
 _MAX_CONTEXT_TOKENS = 8
@@ -26,29 +30,56 @@ class Detokenizer:
         self._num_given = 0  # Characters of the pending tokens that were given out.
         self._move_window(prompt_token_ids)
 
+    @classmethod
+    def of_output(cls, request: Request) -> "Detokenizer | None":
+        """One for the tokens that follow the request's prompt, if it has a tokenizer."""
+        if request.tokenizer is None:
+            return None
+        params = request.rules.params
+        options = params.skip_special_tokens, params.spaces_between_special_tokens
+        return cls(request.tokenizer, request.prompt_token_ids, *options)
+
+    @classmethod
+    def of_prompt(cls, request: Request) -> "Detokenizer | None":
+        """One for the prompt's own tokens. Those added to a text are no part of that text."""
+        if request.tokenizer is None:
+            return None
+        return cls(request.tokenizer, [], request.prompt is not None, False)
+
+    def peek(self, token_id: int) -> str:
+        """What `push` would return or, for a special token that the text hides, its name."""
+        text = self._text_of([*self._pending, token_id])
+        if (new := text.rstrip(_INCOMPLETE)[self._num_given :]) or not self._is_hidden(token_id):
+            return new
+        return self._tokenizer.decode([token_id])
+
     def push(self, token_id: int) -> str:
         """The text that this token completes."""
         self._pending.append(token_id)
-        text = self._pending_text()
+        text = self._text_of(self._pending)
         whole = text.rstrip(_INCOMPLETE)
         new = whole[self._num_given :]
         self._num_given += len(new)
         if text and whole == text:
             self._move_window(self._context + self._pending)
-        elif not text and not self._decode([token_id, token_id]):
-            self._pending.pop()  # Hidden, or unknown to the tokenizer.
+        elif not text and self._is_hidden(token_id):
+            self._pending.pop()
         return new
 
     def flush(self) -> str:
         """At the end: bytes that never became a character, as the tokenizer shows them."""
-        return self._pending_text()[self._num_given :] if self._pending else ""
+        return self._text_of(self._pending)[self._num_given :] if self._pending else ""
 
-    def _pending_text(self) -> str:
-        text = self._decode(self._context + self._pending)
+    def _is_hidden(self, token_id: int) -> bool:
+        """Whether it is skipped, or unknown to the tokenizer. One alone may be a dropped space."""
+        return not self._decode([token_id, token_id])
+
+    def _text_of(self, pending: list[int]) -> str:
+        text = self._decode(self._context + pending)
         if text.startswith(self._context_text):
             return text[len(self._context_text) :]
         # Byte-fallback decoders blank out a whole run of bytes while any of it is incomplete.
-        return self._decode(self._pending)
+        return self._decode(pending)
 
     def _move_window(self, token_ids: list[int]) -> None:
         """Keep the shortest ending of `token_ids` whose last character is whole."""
@@ -61,3 +92,17 @@ class Detokenizer:
 
     def _decode(self, token_ids: list[int]) -> str:
         return self._tokenizer.decode(token_ids, **self._options)
+
+
+def as_logprobs(scores: list[TokenScore], detokenizer: Detokenizer | None) -> dict[int, Logprob]:
+    """The next position's candidates, each with the text that it would add there."""
+    return {
+        token_id: Logprob(logprob, rank, detokenizer.peek(token_id) if detokenizer else None)
+        for token_id, logprob, rank in scores
+    }
+
+
+def add_leftover(last: Logprob, leftover: str, is_in_text: bool = True) -> None:
+    """Give the last token what `flush` returned, so that the pieces join to the whole text."""
+    piece = last.decoded_token or ""
+    last.decoded_token = piece + leftover if is_in_text else leftover + piece

@@ -6,7 +6,9 @@ import json
 import typing
 from collections.abc import Collection, Mapping
 from decimal import Decimal
-from typing import Any
+from typing import Any, TypeVar
+
+T = TypeVar("T")
 
 _UNITS = {letter: 1000**power for power, letter in enumerate("kmgt", 1)}
 _UNITS |= {letter: 1024**power for power, letter in enumerate("KMGT", 1)}
@@ -45,6 +47,12 @@ def add_flags(
             help=field.metadata.get("help", argparse.SUPPRESS),
             **parsing,
         )
+
+
+def from_flags(options: type[T], given: Mapping[str, Any], skip: Collection[str] = ()) -> T:
+    """The dataclass, with those of its fields that were given."""
+    names = {field.name for field in dataclasses.fields(typing.cast(Any, options))}
+    return options(**{name: given[name] for name in names & given.keys() if name not in skip})
 
 
 def json_or_text(text: str) -> Any:

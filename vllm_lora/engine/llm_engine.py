@@ -1,5 +1,6 @@
 """Requests in, outputs out, one step at a time."""
 
+import copy
 import itertools
 import logging
 import time
@@ -80,6 +81,7 @@ class LLMEngine:
         self._sequences: dict[int, Sequence] = {}  # The unfinished ones, by id.
         self._sequence_ids = itertools.count()
         self._outbox: list[RequestOutput] = []  # Outlives an interrupted `step`.
+        self._lent_tokenizers: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
         return_freed_memory()
         release_team()  # Steps may run on another thread.
 
@@ -191,9 +193,13 @@ class LLMEngine:
         return Occupancy(running, waiting, num_used, scheduler.num_preemptions)
 
     def get_tokenizer(self, lora_request: LoRARequest | None = None) -> Any:
-        """The adapter's own tokenizer if it has one, and otherwise the base model's."""
+        """The adapter's own tokenizer if it has one, and otherwise the base model's. It is a copy,
+        because a call with padding or truncation changes a tokenizer."""
         adapter = self.admission.resolve(lora_request) if self.admission.has_lora else None
-        return self.admission.prompts_for(adapter).require_tokenizer("get_tokenizer()")
+        tokenizer = self.admission.prompts_for(adapter).require_tokenizer("get_tokenizer()")
+        if (lent := self._lent_tokenizers.get(tokenizer)) is None:
+            lent = self._lent_tokenizers.setdefault(tokenizer, copy.deepcopy(tokenizer))
+        return lent
 
     def add_lora(self, lora_request: LoRARequest) -> bool:
         """Check an adapter and bring it into host memory, ahead of its requests. Returns False if

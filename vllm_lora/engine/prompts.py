@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from vllm_lora import checks
 from vllm_lora.exceptions import VLLMValidationError
+from vllm_lora.models.tokenizer import start_tokens
 
 _PROMPT_KEYS = {"prompt", "prompt_token_ids", "cache_salt"}
 _TOKENIZATION_KEYS = {
@@ -96,10 +97,7 @@ class PromptEncoder:
 
     @functools.cached_property
     def _start_tokens(self) -> list[int]:
-        """What the tokenizer puts before any text. Many models answer badly without."""
-        whole = self.tokenizer.encode("a", add_special_tokens=True)
-        bare = self.tokenizer.encode("a", add_special_tokens=False)
-        return whole[: whole.index(bare[0])] if bare and bare[0] in whole else []
+        return start_tokens(self.tokenizer)
 
     @functools.cached_property
     def _longest_token(self) -> int:

@@ -4,12 +4,13 @@ import copy
 from collections.abc import Iterator
 
 from vllm_lora.core.sequence import Sequence
-from vllm_lora.engine.completion import Completion, as_logprobs
+from vllm_lora.engine.completion import Completion
+from vllm_lora.engine.detokenizer import Detokenizer, add_leftover, as_logprobs
 from vllm_lora.logprobs import Logprob
 from vllm_lora.outputs import RequestMetrics, RequestOutput
 from vllm_lora.request import Request
 from vllm_lora.sampling_params import RequestOutputKind
-from vllm_lora.step import SequenceResult
+from vllm_lora.step import SequenceResult, TokenScore
 
 
 class RequestState:
@@ -25,6 +26,9 @@ class RequestState:
         if params.prompt_logprobs is not None:
             self._prompt_logprobs = [None]  # Nothing predicts the first token.
             self._first.unscored = range(len(prompt) - 1)
+            self._prompt_detokenizer = Detokenizer.of_prompt(request)
+            if self._prompt_detokenizer:
+                self._prompt_detokenizer.push(prompt[0])
         self._advanced: set[int] = set()  # Samples with news since the last output.
 
     def live_sequences(self) -> list[Sequence]:
@@ -37,8 +41,8 @@ class RequestState:
         """Returns whether the sequence has ended."""
         completion = self._completions[sequence.index]
         if self._prompt_logprobs is not None and result.prompt_scores:
-            tokenizer = self.request.tokenizer
-            self._prompt_logprobs += [as_logprobs(s, tokenizer) for s in result.prompt_scores]
+            for scores in result.prompt_scores:
+                self._prompt_logprobs.append(self._prompt_place(len(self._prompt_logprobs), scores))
             self._first.unscored = self._first.unscored[len(result.prompt_scores) :]
         for index, token_id in enumerate(result.token_ids):
             completion.append(token_id, result.scores[index] if result.scores else None)
@@ -66,8 +70,8 @@ class RequestState:
         if finished:
             self.metrics.finished_time = now
         prompt_logprobs = None
-        if finished or not self._first.unscored:
-            prompt_logprobs = self._prompt_logprobs
+        if self._prompt_logprobs is not None and (finished or not self._first.unscored):
+            prompt_logprobs = list(self._prompt_logprobs)
             if only_new:
                 self._prompt_logprobs = None
         return RequestOutput(
@@ -81,6 +85,15 @@ class RequestState:
             lora_request=request.lora_request,
             num_cached_tokens=self._first.num_cached_tokens or 0,
         )
+
+    def _prompt_place(self, position: int, scores: list[TokenScore]) -> dict[int, Logprob]:
+        prompt, detokenizer = self.request.prompt_token_ids, self._prompt_detokenizer
+        place = as_logprobs(scores, detokenizer)
+        if detokenizer:
+            detokenizer.push(prompt[position])
+            if position == len(prompt) - 1:
+                add_leftover(place[prompt[position]], detokenizer.flush())
+        return place
 
 
 def count_token(metrics: RequestMetrics, now: float) -> None:

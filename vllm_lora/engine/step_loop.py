@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import os
 import queue
 import threading
 from collections import defaultdict
@@ -20,6 +21,10 @@ logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 _Delivery = tuple[OutputStream, RequestOutput | Exception]
+_FORKED = (
+    "This engine was started before a fork, which its threads do not survive. Build it in the "
+    "process that uses it, and start child processes with spawn."
+)
 
 
 class StepLoop:
@@ -39,10 +44,23 @@ class StepLoop:
         self.fault: BaseException | None = None  # None if it was asked to stop.
         self.thread = threading.Thread(target=self._run, name="step-loop", daemon=True)
         self.thread.start()
+        self._process_id = os.getpid()
+
+    @property
+    def is_forked(self) -> bool:
+        """Whether this is a child's copy, which has no thread and may have locks held for good."""
+        return os.getpid() != self._process_id
+
+    @property
+    def is_running(self) -> bool:
+        return self.cause_of_end is None and not self.is_forked
 
     def call(self, function: Callable[[], T]) -> "Future[T]":
         """Calls run in order, before the next step."""
         future: Future[T] = Future()
+        if self.is_forked:
+            future.set_exception(self.dead_error())
+            return future
         self._calls.put((function, future))
         if self.cause_of_end:  # The thread may have emptied the queue for the last time.
             self._refuse_calls()
@@ -92,7 +110,7 @@ class StepLoop:
         self._calls.put(None)
 
     def dead_error(self) -> EngineDeadError:
-        error = EngineDeadError(self.cause_of_end)
+        error = EngineDeadError(_FORKED if self.is_forked else self.cause_of_end)
         error.__cause__ = self.fault
         return error
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from vllm_lora.config import LoraModule
 from vllm_lora.engine.arg_utils import EngineArgs
-from vllm_lora.engine.flags import add_flags
+from vllm_lora.engine.flags import add_flags, from_flags
 from vllm_lora.entrypoints.server import command
 from vllm_lora.entrypoints.server.spellings import spelled_out
 from vllm_lora.exceptions import GenerationError
@@ -84,6 +84,8 @@ def _parser() -> argparse.ArgumentParser:
     inspect.set_defaults(run=_inspect)
     inspect.add_argument("adapter", metavar="ADAPTER", help="A folder, Hub id or s3:// address.")
     inspect.add_argument("--model", help="Check it against this model, whose weights are not read.")
+    inspect.add_argument("--tokenizer", help="The model's tokenizer, if it is elsewhere.")
+    inspect.add_argument("--skip-tokenizer-init", action="store_true", help="Check no tokenizer.")
     inspect.add_argument("--json", action="store_true", help="Print one JSON object.")
 
     summary = "Show which platforms are available here, and why the rest are not."
@@ -102,14 +104,16 @@ def _generate(args: argparse.Namespace) -> None:
     with quick_imports():
         from vllm_lora.entrypoints.llm import LLM
 
-    names = [name for name, _ in args.lora]
-    if len({_BASE_LABEL, *names}) <= len(names):
-        raise ValueError(f"--lora names must differ from each other and from {_BASE_LABEL!r}.")
+    if len(dict(args.lora)) < len(args.lora):
+        raise ValueError("--lora names must differ from each other.")
     params = SamplingParams(temperature=args.temperature, max_tokens=args.max_tokens)
     # Preregistered, because Neuron serves no others.
     args.lora_modules = [*(args.lora_modules or ()), *args.lora]
     args.enable_lora = args.enable_lora or bool(args.lora_modules)
-    llm = LLM.from_engine_args(EngineArgs.from_cli_args(args))
+    engine_args = from_flags(EngineArgs, vars(args))
+    if (lora := engine_args.create_engine_config().lora) and _BASE_LABEL in dict(lora.modules):
+        raise ValueError(f"{_BASE_LABEL!r} labels the base model's answer. Rename that adapter.")
+    llm = LLM.from_engine_args(engine_args)
     registered = llm.llm_engine.admission.preregistered.requests
     labels, adapters = [_BASE_LABEL, *registered], [None, *registered.values()]
 
@@ -129,17 +133,22 @@ def _generate(args: argparse.Namespace) -> None:
 def _inspect(args: argparse.Namespace) -> int:
     from vllm_lora.lora.inspection import inspect_adapter
 
-    config = EngineArgs(args.model or "none", enable_lora=True).create_engine_config()
+    config = EngineArgs(
+        args.model or "none",
+        tokenizer=args.tokenizer,
+        skip_tokenizer_init=args.skip_tokenizer_init,
+        enable_lora=True,
+    ).create_engine_config()
     report = inspect_adapter(args.adapter, config, has_model=bool(args.model))
     fields = dataclasses.asdict(report)
     if args.json:
         print(json.dumps(fields, indent=2))
     else:
-        problem = fields.pop("problem")
+        problem, warnings = fields.pop("problem"), fields.pop("warnings")
         unchecked = "" if args.model else ", as far as can be told without --model"
         del fields["servable"]
-        fields["servable"] = f"no: {problem}" if problem else f"yes{unchecked}"
-        for name, value in fields.items():
+        verdict = "servable", f"no: {problem}" if problem else f"yes{unchecked}"
+        for name, value in *fields.items(), *(("warning", one) for one in warnings), verdict:
             if value not in (None, []):
                 text = ", ".join(map(str, value)) if isinstance(value, list) else str(value)
                 print(f"{name.replace('_', ' '):<16}{text if text.isprintable() else repr(text)}")

@@ -63,6 +63,7 @@ class Contents:
     vocab_size: int
     digest: str
     header: bytes  # Of the weights file.
+    absent_targets: list[str]  # Modules that the config names, and the file has nothing for.
 
 
 def digest_of(vocab_size: int, modules: Iterable[tuple[bytes, Iterable[np.ndarray]]]) -> str:

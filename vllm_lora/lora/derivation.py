@@ -37,14 +37,12 @@ def derive(name: str, update: Update, base: BaseWeights, vocab_size: int | None)
     gain = gain_terms = None
     if a is not None and b is not None:
         a, b = resized(a.T, num_rows).T if is_embedding else a, resized(b, num_outputs)
-        own_rank = len(a)
         if update.subtracts:
             a, b = _with_initial_update(update, a, b, base)
         if update.magnitude is not None:
             table = _with_tokens(update, _table(update, base, num_rows))
-            num_scaled = own_rank if update.subtracts == "pissa" else len(a)
             gain, gain_terms = maths.dora_gain(
-                table.T if is_embedding else table, a, b, update.scale, update.magnitude, num_scaled
+                table.T if is_embedding else table, a, b, update.scale, update.magnitude
             )
             if not (gain.isfinite().all() and gain_terms.isfinite().all()):
                 raise ValueError(f"DoRA's norm of a row of {name} is zero, or is not finite")
@@ -64,15 +62,15 @@ def derive(name: str, update: Update, base: BaseWeights, vocab_size: int | None)
 def _with_initial_update(
     update: Update, a: Tensor, b: Tensor, base: BaseWeights
 ) -> tuple[Tensor, Tensor]:
-    """Factors of twice the rank, which also take the initial update out. OLoRA's is multiplied by
-    the module's scale, as B A is; PiSSA's is not."""
+    """Factors of twice the rank, which also take the initial update out. A request's scale
+    acts on both halves, so 0 gives the base model."""
     assert update.subtracts
     recipe, known = (update.subtracts, *b.shape), base.factors.get(update.pieces)
     if known is None or known[0] != recipe:
         factors = maths.initial_update(update.subtracts, _table(update, base, len(b)), len(a))
         known = base.factors[update.pieces] = recipe, *factors
     _, first_a, first_b = known
-    if update.subtracts == "pissa":
+    if update.subtracts == "pissa":  # Unlike OLoRA's, it does not depend on the module's scale.
         if not update.scale:
             raise ValueError("lora_alpha is 0, and PiSSA divides by it")
         first_b = first_b / update.scale

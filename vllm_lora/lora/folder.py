@@ -9,19 +9,18 @@ from typing import NamedTuple
 
 from vllm_lora.checks import listed
 from vllm_lora.exceptions import LoRAAdapterNotFoundError
+from vllm_lora.storage.file_names import (
+    CONFIG_FILE,
+    MODEL_CONFIG_FILE,
+    NEW_EMBEDDINGS_FILES,
+    WEIGHTS_FILES,
+    WEIGHTS_SUFFIXES,
+    tokenizer_files_in,
+)
+from vllm_lora.storage.text import read_text
 
 logger = logging.getLogger(__name__)
 
-# Only these names are ever opened: a trainer's folder holds other .bin and .pt files.
-CONFIG_FILE = "adapter_config.json"
-WEIGHTS_FILES = "adapter_model.safetensors", "adapter_model.bin"  # The first wins, as in PEFT.
-NEW_EMBEDDINGS_FILES = "new_embeddings.safetensors", "new_embeddings.bin"
-VOCABULARY_FILES = "tokenizer.json", "tokenizer.model", "vocab.json"
-SETTINGS_FILES = "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"
-TEMPLATE_FILE = "chat_template.jinja"
-MORE_TEMPLATES = "additional_chat_templates"  # A folder of named ones, such as tool_use.jinja.
-TOKENIZER_FILES = (*VOCABULARY_FILES, "merges.txt", *SETTINGS_FILES, TEMPLATE_FILE)
-WEIGHTS_SUFFIXES = ".safetensors", ".bin", ".pt", ".pth"
 _MOST_LISTED = 12
 
 Fingerprint = tuple[tuple[str, int, int, int, int], ...]
@@ -55,15 +54,7 @@ class AdapterFiles(NamedTuple):
 
     def tokenizer_files(self) -> dict[str, Path]:
         """By name. An adapter that has a name is saved in a subfolder, below its tokenizer."""
-        for folder in self.folder, *self.parents:
-            held = set(os.listdir(folder))
-            names = [name for name in TOKENIZER_FILES if name in held]
-            if MORE_TEMPLATES in held:
-                more = sorted((folder / MORE_TEMPLATES).glob("*.jinja"))
-                names += [f"{MORE_TEMPLATES}/{path.name}" for path in more]
-            if names:
-                return {name: folder / name for name in names}
-        return {}
+        return next(filter(None, map(tokenizer_files_in, (self.folder, *self.parents))), {})
 
     def fingerprint(self) -> Fingerprint:
         """Changes whenever a file that matters is rewritten, replaced, added or removed."""
@@ -142,7 +133,7 @@ def _snapshot(cache_root: Path) -> Path:
     commits = {path.name for path in (cache_root / "snapshots").iterdir() if path.is_dir()}
     ref = cache_root / "refs" / "main"
     if ref.is_file():
-        commits &= {ref.read_text("utf-8-sig").strip()}
+        commits &= {read_text(ref).strip()}
     if name := _only_one(f"snapshots/{commit}" for commit in commits):
         return cache_root / name
     raise LoRAAdapterNotFoundError("the cache's snapshot was not found. Download the adapter again")
@@ -164,7 +155,7 @@ def missing(names: Iterable[str], name: str) -> LoRAAdapterNotFoundError:
     """For a folder that holds `names`, and lacks `name`."""
     held = sorted(names)
     advice = "Give the folder that PEFT's save_pretrained wrote"
-    if "config.json" in held and any(n.startswith(("model", "pytorch_model")) for n in held):
+    if MODEL_CONFIG_FILE in held and any(n.startswith(("model", "pytorch_model")) for n in held):
         advice = "That is a full or merged model: pass it as the model, with no adapter"
     contents = listed(held, _MOST_LISTED) or "nothing"
     return LoRAAdapterNotFoundError(f"{name} was not found; the folder holds {contents}. {advice}")

@@ -13,15 +13,17 @@ from vllm_lora.lora import folder, sources
 from vllm_lora.lora.folder import AdapterFiles
 from vllm_lora.lora.keys import Key, parse_keys
 from vllm_lora.lora.loader import FAULTS, AdapterLoader, as_sentence, readable_limit
-from vllm_lora.lora.matching import MISMATCH, Matcher
+from vllm_lora.lora.matching import LORA_ROLES, MISMATCH, Matcher
 from vllm_lora.lora.naming import Namings
 from vllm_lora.lora.peft_config import read_settings
 from vllm_lora.lora.tensor_file import read_tensors
 from vllm_lora.lora.tokenizers import AdapterTokenizers
+from vllm_lora.lora.warnings import config_warnings
 from vllm_lora.mirror import redacted
 from vllm_lora.models.changes import HEAD
 from vllm_lora.models.info import ModelInfo, describe_model
 from vllm_lora.models.layers import Part
+from vllm_lora.storage.file_names import TOKENIZER_FILES
 
 _FEATURES_BY_SETTING = {
     "use_rslora": "rslora",
@@ -32,7 +34,6 @@ _FEATURES_BY_SETTING = {
     "modules_to_save": "modules_to_save",
     "trainable_token_indices": "trainable_tokens",
 }
-_LORA_ROLES = "a", "b", "embedding_a", "embedding_b", "magnitude", "lora_bias"
 
 
 @dataclass
@@ -53,13 +54,15 @@ class Report:
     dtypes: list[str] = field(default_factory=list)
     num_parameters: int | None = None
     vocab_size: int | None = None
+    warnings: list[str] = field(default_factory=list)
 
 
 def inspect_adapter(path: str, config: EngineConfig, has_model: bool) -> Report:
-    """A fault of the adapter goes in the report. One of the model raises `ValueError`."""
+    """A fault of the adapter or of the model's tokenizer goes in the report. Any other of the model
+    raises `ValueError`."""
     assert config.lora is not None
-    info = _describe(config.model) if has_model else None
     report = Report(redacted(path), config.model.model if has_model else None)
+    info = _describe(config.model, report) if has_model else None
     limit = readable_limit()
     try:
         files = folder.locate(
@@ -72,24 +75,33 @@ def inspect_adapter(path: str, config: EngineConfig, has_model: bool) -> Report:
         _summarise(report, files, settings, tensors, keys)
         if info is None:
             _check_alone(settings, tensors, keys)
+            report.warnings += config_warnings(settings)
         else:
             without_weights = dataclasses.replace(config.model, dummy_weights=True)
-            contents = AdapterLoader(info, without_weights, config.lora, limit).read_in_full(files)
+            loader = AdapterLoader(info, without_weights, config.lora, limit)
+            loader.warn = lambda _, warning: report.warnings.append(warning)
+            contents = loader.read_in_full(files)
             report.vocab_size = contents.vocab_size
             AdapterTokenizers(info).load(files, contents.vocab_size)
-        report.servable = True
+        report.servable = report.problem is None
     except FAULTS as error:
         report.problem = as_sentence(error)
     return report
 
 
-def _describe(config: ModelConfig) -> ModelInfo:
+def _describe(config: ModelConfig, report: Report) -> ModelInfo:
     try:
         return describe_model(config)
     except VLLMValidationError as error:
         if error.parameter != "tokenizer":
             raise
-    return describe_model(dataclasses.replace(config, tokenizer=None))  # config.json is enough.
+        info = describe_model(dataclasses.replace(config, tokenizer=None))
+        is_whole = info.files.has_weights or any(map(info.files.holds, TOKENIZER_FILES))
+        if is_whole or config.tokenizer != config.model:
+            report.problem = as_sentence(error)
+        else:  # A config alone stands for a model that is elsewhere.
+            report.warnings.append("The model has only its config, so no tokenizer was checked.")
+        return info
 
 
 def _summarise(
@@ -124,7 +136,7 @@ def _check_alone(
     settings: Mapping[str, Any], tensors: Mapping[str, Tensor], keys: list[Key]
 ) -> None:
     """Hold the LoRA tensors to the config, on a model that has just their modules, at any size."""
-    keys = [key for key in keys if key.role in _LORA_ROLES]
+    keys = [key for key in keys if key.role in LORA_ROLES]
     if not keys:
         raise ValueError(f"it holds no LoRA tensors: {MISMATCH}")
     embeddings = {key.module for key in keys if key.role.startswith("embedding")}

@@ -8,8 +8,9 @@ import json
 import os
 import threading
 from collections import OrderedDict
+from collections.abc import Mapping
 from io import BufferedReader
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -18,7 +19,7 @@ from vllm_lora.lora.contents import Contents, digest_of
 from vllm_lora.lora.folder import AdapterFiles, SizeLimit
 from vllm_lora.lora.keys import canonical
 from vllm_lora.lora.pacing import Pace
-from vllm_lora.lora.peft_config import meaning_of, read_settings
+from vllm_lora.lora.peft_config import meaning_of
 from vllm_lora.lora.tensor_file import bits, fits, is_zero, read_header
 from vllm_lora_kernels.memory import allocate
 from vllm_lora_kernels.ops import LoraWeights
@@ -34,6 +35,7 @@ class PlainContents(NamedTuple):
     digest: str
     vocab_size: int
     weights: LoraWeights
+    absent_targets: list[str]
 
 
 class _Module(NamedTuple):
@@ -51,6 +53,7 @@ class _Layout(NamedTuple):
     num_values: int
     num_packed_bytes: int
     tables: tuple[np.ndarray, np.ndarray, np.ndarray]  # The offsets, ranks and scales.
+    absent_targets: list[str]
 
 
 class Layouts:
@@ -60,13 +63,14 @@ class Layouts:
         self._kernel_modules, self._lock = kernel_modules, threading.Lock()
         self._known: OrderedDict[tuple[str, bytes], _Layout] = OrderedDict()
 
-    def read(self, files: AdapterFiles, limit: SizeLimit, pace: Pace) -> PlainContents | None:
-        meaning = meaning_of(read_settings(files.config))
+    def read(
+        self, files: AdapterFiles, settings: Mapping[str, Any], limit: SizeLimit, pace: Pace
+    ) -> PlainContents | None:
         if files.weights.suffix != ".safetensors" or files.new_embeddings():
             return None
         limit.check(files.weights.name, files.weights.stat().st_size)
         with files.weights.open("rb") as file:
-            key = meaning, read_header(file)
+            key = meaning_of(settings), read_header(file)
             with self._lock:
                 if (layout := self._known.get(key)) is None:
                     return None
@@ -95,7 +99,15 @@ class Layouts:
             return
         count = max(module.b.stop for module in modules)
         tables = weights.offsets, weights.ranks, weights.scales
-        layout = _Layout(modules, contents.vocab_size, dtype, count, weights.data.nbytes, tables)
+        layout = _Layout(
+            modules,
+            contents.vocab_size,
+            dtype,
+            count,
+            weights.data.nbytes,
+            tables,
+            contents.absent_targets,
+        )
         with self._lock:
             self._known[contents.config.meaning, contents.header] = layout
             if len(self._known) > _MOST_KEPT:
@@ -127,4 +139,5 @@ def _read_values(file: BufferedReader, layout: _Layout, pace: Pace) -> PlainCont
     is_untrained = all(is_zero(packed[m.a]) or is_zero(packed[m.b]) for m in layout.modules)
     if is_untrained or not all(fits(chunk, dtype, dtype) for chunk in chunks):
         return None
-    return PlainContents(digest, layout.vocab_size, LoraWeights(data, *layout.tables))
+    weights = LoraWeights(data, *layout.tables)
+    return PlainContents(digest, layout.vocab_size, weights, layout.absent_targets)

@@ -1,13 +1,20 @@
 """From an adapter's path to its weights: find, read, check and pack."""
 
-from collections.abc import Iterator
+import functools
+import logging
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from vllm_lora.config import LoraConfig, ModelConfig
-from vllm_lora.exceptions import LoRAAdapterNotFoundError, VLLMValidationError
+from vllm_lora.exceptions import (
+    LoRAAdapterNotFoundError,
+    SourceUnavailableError,
+    VLLMValidationError,
+)
 from vllm_lora.host_memory import available_host_bytes
 from vllm_lora.lora import folder, sources
 from vllm_lora.lora.base_weights import BaseWeights
@@ -16,16 +23,21 @@ from vllm_lora.lora.folder import AdapterFiles, SizeLimit
 from vllm_lora.lora.layouts import Layouts, PlainContents
 from vllm_lora.lora.pacing import Pace
 from vllm_lora.lora.packing import Packer
-from vllm_lora.lora.reader import AdapterReader
+from vllm_lora.lora.peft_config import read_settings
+from vllm_lora.lora.reader import AdapterReader, lost_training_warnings
+from vllm_lora.lora.warnings import BaseMatch, absent_targets_warning, config_warnings
 from vllm_lora.mirror import redacted
 from vllm_lora.models.info import ModelInfo
 from vllm_lora_kernels.ops import LoraWeights
+
+logger = logging.getLogger(__name__)
 
 # A file may be larger than the adapter it gives: its type may be wider, and it may hold up to six
 # fp32 copies of the embedding and the head.
 _WIDENING, _SPARE_TABLES, _HEADER_BYTES = 4, 6, 2**20
 # What a faulty adapter raises. RuntimeError is torch's, as when memory runs out.
 FAULTS = ValueError, OSError, RuntimeError, MemoryError
+_REMEMBERED_WARNINGS = 2**13
 
 
 class AdapterLoader:
@@ -43,6 +55,11 @@ class AdapterLoader:
         head = model.lm_head.part
         self._spare_bytes = _HEADER_BYTES + _SPARE_TABLES * 4 * head.in_features * head.out_features
         self._downloads: dict[str, Path] = {}
+        self._base_match = BaseMatch(info)
+        # Takes the adapter's folder and a warning. A file is read again after each eviction.
+        self.warn: Callable[[str, str], object] = functools.lru_cache(_REMEMBERED_WARNINGS)(
+            functools.partial(logger.warning, "Adapter in %r: %s")
+        )
 
     def locate(self, path: str, refresh: bool = False) -> AdapterFiles:
         """A Hub id or an address keeps the version that it first gave, until a `refresh`."""
@@ -57,12 +74,18 @@ class AdapterLoader:
         return sources.is_downloaded(path) and (known is None or not known.is_dir())
 
     def read(self, files: AdapterFiles, pace: Pace) -> Contents | PlainContents:
-        limit = self._file_limit
-        return self._layouts.read(files, limit, pace) or self._reader.read(files, limit, pace)
+        settings, limit = read_settings(files.config), self._file_limit
+        plain = self._layouts.read(files, settings, limit, pace)
+        contents = plain or self._reader.read(files, settings, limit, pace)
+        self._warn_about(files, settings, contents)
+        return contents
 
     def read_in_full(self, files: AdapterFiles) -> Contents:
         """For a caller that looks at each module."""
-        return self._reader.read(files, self._file_limit, iter)
+        settings = read_settings(files.config)
+        contents = self._reader.read(files, settings, self._file_limit, iter)
+        self._warn_about(files, settings, contents)
+        return contents
 
     def pack(self, contents: Contents | PlainContents, pace: Pace) -> LoraWeights:
         if isinstance(contents, PlainContents):
@@ -77,6 +100,17 @@ class AdapterLoader:
                 f"{self.largest.num_bytes} in all. Raise {self.largest.setting}"
             )
         return weights
+
+    def _warn_about(
+        self, files: AdapterFiles, settings: Mapping[str, Any], contents: Contents | PlainContents
+    ) -> None:
+        warnings = [*config_warnings(settings), *self._base_match.warnings(files, settings)]
+        if contents.absent_targets:
+            warnings.append(absent_targets_warning(contents.absent_targets))
+        if isinstance(contents, Contents):
+            warnings += lost_training_warnings(contents)
+        for warning in warnings:
+            self.warn(str(files.folder), warning)
 
     @property
     def _file_limit(self) -> SizeLimit:
@@ -95,8 +129,12 @@ def naming_the_adapter(name: str, path: str) -> Iterator[None]:
         yield
     except FAULTS as error:
         name, path = redacted(str(name)), redacted(path)  # Some callers name it by its path.
-        is_missing = isinstance(error, LoRAAdapterNotFoundError | FileNotFoundError)
-        raise (LoRAAdapterNotFoundError if is_missing else VLLMValidationError)(
+        kind = VLLMValidationError
+        if isinstance(error, LoRAAdapterNotFoundError | FileNotFoundError):
+            kind = LoRAAdapterNotFoundError
+        elif isinstance(error, SourceUnavailableError):
+            kind = SourceUnavailableError
+        raise kind(
             f"Cannot load adapter {name!r} from {path!r}: {as_sentence(error)}",
             parameter="lora_request",
         ) from error

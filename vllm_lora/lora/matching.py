@@ -7,15 +7,16 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from vllm_lora.lora.contents import Tokens, Update
-from vllm_lora.lora.folder import CONFIG_FILE
 from vllm_lora.lora.keys import Key, canonical, parse_keys
 from vllm_lora.lora.naming import Naming, Namings
 from vllm_lora.lora.pacing import Pace
 from vllm_lora.lora.peft_config import PeftConfig
 from vllm_lora.lora.tensor_file import same_values
 from vllm_lora.models.layers import Part
+from vllm_lora.storage.file_names import CONFIG_FILE
 
 MISMATCH = "the config and the weights do not belong together"
+LORA_ROLES = "a", "b", "embedding_a", "embedding_b", "magnitude", "lora_bias"
 
 
 class Saved(NamedTuple):
@@ -45,11 +46,14 @@ class Matcher:
         for key in pace(keys):
             self._file(key, tensors[key.spelling])
         self.vocab_sizes: dict[str, int] = {}  # By the key of the tensor that implies it.
+        self.absent_targets: list[str] = []  # Those with no tensors, which stay as they are.
 
     def update(self, module: str, is_targeted: bool, is_copied: bool) -> Update:
         """The module's LoRA, if it is a target, and its private copy, if it has one."""
         update = Update(*self.naming.modules[module])
-        if is_targeted:
+        if is_targeted and self._is_left_alone(module):
+            self.absent_targets.append(module)
+        elif is_targeted:
             self._add_lora(module, update)
         part = self._open_ended(module)
         if self._saved[module].keys() & {"copied_weight", "copied_bias"}:
@@ -136,6 +140,16 @@ class Matcher:
                 f"tensors {earlier.key!r} and {saved.key!r} name the same thing, and differ. "
                 "Save the adapter again with PEFT's save_pretrained"
             )
+
+    def _is_left_alone(self, module: str) -> bool:
+        """Whether PEFT finds no factors for a target, and its initial ones change nothing."""
+        config, roles = self.config, self._saved[module].keys()
+        if roles & set(LORA_ROLES) or config.starts_random:
+            return False
+        # These start from the base model's weight, which a saved or tied one would then replace.
+        is_replaceable = module in (self.naming.embedding, self.naming.head)
+        is_replaceable |= bool(roles & {"weight", "base_weight"})
+        return not (is_replaceable and (config.uses_dora or config.subtracts))
 
     def _add_lora(self, module: str, update: Update) -> None:
         config, part, rank = self.config, self._open_ended(module), self.config.rank(module)

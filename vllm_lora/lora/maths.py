@@ -21,10 +21,10 @@ def initial_update(method: str, weight: Tensor, rank: int) -> tuple[Tensor, Tens
 
 
 def dora_gain(
-    weight: Tensor, a: Tensor, b: Tensor, scale: float, magnitude: Tensor, num_scaled: int
+    weight: Tensor, a: Tensor, b: Tensor, scale: float, magnitude: Tensor
 ) -> tuple[Tensor, Tensor]:
     """g = m / ‖V‖ by rows, for V = W + scale B A. With it, p and q such that a request's λ makes
-    the squared norm ‖V‖² (1 + p (λ - 1) + q (λ - 1)²). λ acts on the first `num_scaled` ranks."""
+    the squared norm ‖V‖² (1 + p (λ - 1) + q (λ - 1)²)."""
     a, b = a.float(), b.double() * scale
     squares, projections = [], []
     for block in weight.split(max(_BLOCK_VALUES // weight.shape[1], 1)):
@@ -35,7 +35,5 @@ def dora_gain(
     w_on_a = torch.cat(projections).double()
     v_on_a = w_on_a + b @ gram
     norms = torch.cat(squares) + ((w_on_a + v_on_a) * b).sum(dim=1)
-    scaled = b[:, :num_scaled]
-    p = 2 * (v_on_a[:, :num_scaled] * scaled).sum(dim=1)
-    q = (scaled @ gram[:num_scaled, :num_scaled] * scaled).sum(dim=1)
+    p, q = 2 * (v_on_a * b).sum(dim=1), (b @ gram * b).sum(dim=1)
     return (magnitude / norms.sqrt()).float(), (torch.stack([p, q]) / norms).float()

@@ -9,14 +9,14 @@ from torch import Tensor
 
 from vllm_lora.lora.base_weights import BaseWeights
 from vllm_lora.lora.buffer import Buffer
-from vllm_lora.lora.contents import Contents, Update
+from vllm_lora.lora.contents import Contents
 from vllm_lora.lora.derivation import Derived, derive
 from vllm_lora.lora.pacing import Pace
 from vllm_lora.lora.peft_config import CONVERT
 from vllm_lora.lora.tensor_file import same_values
 from vllm_lora.models.causal_lm import CausalLM
 from vllm_lora.models.changes import HEAD, Change, Changes, LowRank, Rows
-from vllm_lora_kernels.ops import LoraWeights, Stored
+from vllm_lora_kernels.ops import LoraWeights
 
 logger = logging.getLogger(__name__)
 
@@ -46,24 +46,22 @@ class Packer:
         count = len(self.kernel_modules)
         offsets, ranks = np.zeros(count, np.int64), np.zeros(count, np.int64)
         scales = np.zeros(count, np.float32)
-        low_ranks: dict[str, list[LowRank]] = defaultdict(list)
         for update, a, b, *_ in pace(filter(_suits_the_kernels, modules)):
             assert a is not None and b is not None
             for piece in update.pieces:
                 index, part = self.kernel_modules[piece], self._parts[piece]
                 own_b = b.narrow(0, part.first_output - update.part.first_output, part.out_features)
-                stored = buffer.append(a), buffer.append(own_b.T)
-                offsets[index] = stored[0].start // buffer.dtype.itemsize
+                offsets[index] = buffer.append(a).start // buffer.dtype.itemsize
+                buffer.append(own_b.T)
                 ranks[index], scales[index] = len(a), update.scale
-                low_ranks[part.layer] += _unscaling(update, *stored, part.first_output)
 
         layers, tables = {}, _Tables(buffer)
         for path, members in pace(by_layer.items()):
-            terms = low_ranks[path] + [t for m in members for t in _own_low_ranks(m, buffer)]
+            terms = [term for member in members for term in _own_low_ranks(member, buffer)]
             change = self._change(path, members, buffer, tables)._replace(low_ranks=tuple(terms))
             if change != Change() or (path == HEAD and self._is_resized(contents)):
                 layers[path] = change
-        changes = Changes.of(layers, contents.vocab_size) if layers else None
+        changes = Changes(layers, contents.vocab_size) if layers else None
         return LoraWeights(buffer.join(pace), offsets, ranks, scales, changes)
 
     def _change(
@@ -133,14 +131,5 @@ def _own_low_ranks(module: Derived, buffer: Buffer) -> list[LowRank]:
     if a is None or b is None or _suits_the_kernels(module):
         return []
     a = a.T if update.part.kind == "embedding" else a
-    where = buffer.add(a, buffer.dtype), buffer.add(b.T, buffer.dtype), update.part.first_output
-    return [LowRank(*where, constant=0, slope=update.scale), *_unscaling(update, *where)]
-
-
-def _unscaling(update: Update, a: Stored, b: Stored, first_output: int) -> list[LowRank]:
-    """PiSSA's initial update, the second half of the ranks, does not depend on alpha. This term
-    undoes what a request's scale does to it, and vanishes at a scale of 1."""
-    if update.subtracts != "pissa":
-        return []
-    half = update.rank // 2, update.rank
-    return [LowRank(a.rows(*half), b.rows(*half), first_output, update.scale, -update.scale)]
+    stored = buffer.add(a, buffer.dtype), buffer.add(b.T, buffer.dtype)
+    return [LowRank(*stored, update.part.first_output, update.scale)]

@@ -9,50 +9,9 @@ from typing import Any
 import regex
 
 from vllm_lora import checks
-from vllm_lora.models.files import read_json_object
+from vllm_lora.lora.config_keys import READ, refuse_variants
+from vllm_lora.storage.text import read_json_object
 
-_READ = {
-    "peft_type",
-    "task_type",
-    "r",
-    "lora_alpha",
-    "use_rslora",
-    "rank_pattern",
-    "alpha_pattern",
-    "target_modules",
-    "exclude_modules",
-    "layers_to_transform",
-    "layers_pattern",
-    "init_lora_weights",
-    "bias",
-    "use_dora",
-    "lora_bias",
-    "modules_to_save",
-    "trainable_token_indices",
-    "ensure_weight_tying",
-}
-# Information, training settings, or inert unless a refused key switches them on.
-_IGNORED = {
-    "base_model_name_or_path",
-    "revision",
-    "auto_mapping",
-    "peft_version",
-    "fan_in_fan_out",
-    "lora_dropout",
-    "inference_mode",
-    "runtime_config",
-    "megatron_core",
-    "qalora_group_size",
-    "eva_config",
-    "corda_config",
-    "astra_config",
-    "lora_ga_config",
-    "loftq_config",
-    "merge_weights",
-    "velora_config",
-    "monteclora_config",
-}
-_FEATURE_NAMES = {"use_qalora": "QALoRA", "alora_invocation_tokens": "aLoRA"}
 # Initialisations that leave the base weights alone, and those whose change we can repeat.
 _PLAIN_INITS, _SUBTRACTING_INITS = (
     {"gaussian", "eva", "orthogonal", "mica", "nora"},
@@ -61,14 +20,11 @@ _PLAIN_INITS, _SUBTRACTING_INITS = (
 # The only names for which PEFT acts on ensure_weight_tying.
 _TIED_NAMES = "embed_tokens", "lm_head"
 _REGEX_TIMEOUT_SECONDS = 1.0
-_MAX_FILE_BYTES = 16 * 2**20
 CONVERT = "Save a plain adapter with PEFT's path_initial_model_for_weight_conversion"
 
 
 def read_settings(path: Path) -> dict[str, Any]:
     """Raises `ValueError` for another method, or a feature that is not served."""
-    if (size := path.stat().st_size) > _MAX_FILE_BYTES:
-        raise ValueError(f"{path.name} has {size} bytes, and may have {_MAX_FILE_BYTES} at most")
     settings = read_json_object(path)
     _refuse_other_features(settings)
     return settings
@@ -76,7 +32,7 @@ def read_settings(path: Path) -> dict[str, Any]:
 
 def meaning_of(settings: Mapping[str, Any]) -> str:
     """Configs that give the same text here have the same effect."""
-    read = {key: settings[key] for key in sorted(_READ & settings.keys())}
+    read = {key: settings[key] for key in sorted(READ & settings.keys())}
     if isinstance(targets := read.get("target_modules"), list):  # PEFT saves a set, in any order.
         read["target_modules"] = sorted(targets, key=repr)
     return repr(read)
@@ -103,6 +59,7 @@ class PeftConfig:
         self.trains_biases = bias != "none"
         init = str(settings.get("init_lora_weights")).lower()
         self.subtracts = init if init in _SUBTRACTING_INITS else None
+        self.starts_random = settings.get("init_lora_weights") is False
         self.copied = checks.items("modules_to_save", _names("modules_to_save", settings))
         self._token_ids = settings.get("trainable_token_indices")
         self._rank_pattern = {
@@ -195,15 +152,7 @@ def _refuse_other_features(settings: Mapping[str, Any]) -> None:
             f"init_lora_weights={init!r} is not supported, as its change to the base weights "
             f"cannot be repeated. {CONVERT}"
         )
-    # A new PEFT variant arrives as a new key, so any key that is switched on counts.
-    for key, value in settings.items():
-        if value and key not in _READ and key not in _IGNORED:
-            feature = f"{_FEATURE_NAMES[key]} ({key})" if key in _FEATURE_NAMES else repr(key)
-            raise ValueError(
-                f"adapter_config.json sets {feature}, which is not supported. Merge this adapter "
-                "into its base model with PEFT, and serve the result as the model. If the key is "
-                "only a note, delete it"
-            )
+    refuse_variants(settings)
 
 
 def _flag(key: str, settings: Mapping[str, Any]) -> bool:

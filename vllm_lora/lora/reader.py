@@ -1,7 +1,7 @@
 """Read an adapter's files, and work out what PEFT would make of them on this model."""
 
-import logging
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,11 +13,9 @@ from vllm_lora.lora.folder import AdapterFiles, SizeLimit
 from vllm_lora.lora.matching import MISMATCH, Matcher
 from vllm_lora.lora.naming import Namings
 from vllm_lora.lora.pacing import Pace
-from vllm_lora.lora.peft_config import CONVERT, read_settings
+from vllm_lora.lora.peft_config import CONVERT
 from vllm_lora.lora.tensor_file import bits, is_zero, read_tensors
 from vllm_lora.models.causal_lm import CausalLM
-
-logger = logging.getLogger(__name__)
 
 
 class AdapterReader:
@@ -30,8 +28,9 @@ class AdapterReader:
         self._default_targets = model.default_lora_targets
         self._base, self._dtype, self._max_rank = base, dtype, max_rank
 
-    def read(self, files: AdapterFiles, limit: SizeLimit, pace: Pace) -> Contents:
-        settings = read_settings(files.config)
+    def read(
+        self, files: AdapterFiles, settings: Mapping[str, Any], limit: SizeLimit, pace: Pace
+    ) -> Contents:
         tensors, header = read_tensors(files.weights, self._dtype, limit, pace)
         matcher = Matcher(settings, tensors, self._namings, self._default_targets, pace)
         updates = self._updates(matcher, pace)
@@ -51,9 +50,7 @@ class AdapterReader:
         self._check_ranks(updates)
         modules = ((update.description(), update.values()) for update in pace(updates.values()))
         digest = digest_of(vocab_size, modules)
-        contents = Contents(matcher.config, updates, vocab_size, digest, header)
-        _warn_of_lost_training(contents, files)
-        return contents
+        return Contents(matcher.config, updates, vocab_size, digest, header, matcher.absent_targets)
 
     def _updates(self, matcher: Matcher, pace: Pace) -> dict[str, Update]:
         config, naming = matcher.config, matcher.naming
@@ -74,7 +71,7 @@ class AdapterReader:
         embedding, head = (updates[side] for side in sides)
         if ties_copies:
             embedding.weight = head.weight = vocabulary.shared_weight(embedding.weight, head.weight)
-        if ties_lora:
+        if ties_lora and (embedding.rank or head.rank):
             vocabulary.require_tied("factors", embedding.a, _transpose(head.b))
             vocabulary.require_tied("factors", embedding.b, _transpose(head.a))
         if any(base_weights[side] is not None for side in sides) and self._base.is_tied:
@@ -114,7 +111,7 @@ class AdapterReader:
 
     def _check_ranks(self, updates: Mapping[str, Update]) -> None:
         if not any(update.rank for update in updates.values()):
-            raise ValueError(f"target_modules names none of the model's modules: {MISMATCH}")
+            raise ValueError(f"target_modules names no module that has LoRA tensors: {MISMATCH}")
         for module, update in updates.items():
             if update.subtracts and update.rank // 2 > min(update.part.weight_shape):
                 raise ValueError(f"{module} is too small for {update.subtracts} at its rank")
@@ -131,15 +128,12 @@ def _transpose(matrix: Tensor | None) -> Tensor | None:
     return None if matrix is None else matrix.T
 
 
-def _warn_of_lost_training(contents: Contents, files: AdapterFiles) -> None:
-    updates, folder = contents.updates.values(), str(files.folder)
+def lost_training_warnings(contents: Contents) -> Iterator[str]:
+    updates = contents.updates.values()
     # An embedding starts with A at zero, and a linear layer with B.
     factors = ((u.a, u.b) for u in updates if u.a is not None and u.b is not None)
     if all(is_zero(bits(b)) or is_zero(bits(a)) for a, b in factors):
-        logger.warning("Every lora_B in %r is zero: its LoRA changes nothing.", folder)
+        yield "Every lora_B in it is zero: its LoRA changes nothing."
     biased = [update for update in updates if update.rank and update.part.has_bias]
     if contents.config.trains_biases and any(update.bias is None for update in biased):
-        logger.warning(
-            "%r was trained with biases that were not saved. As in PEFT, the base model's apply.",
-            folder,
-        )
+        yield "It was trained with biases that were not saved. As in PEFT, the base model's apply."

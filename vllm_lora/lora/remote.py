@@ -8,9 +8,17 @@ from vllm_lora import mirror
 from vllm_lora.config import ModelConfig
 from vllm_lora.exceptions import LoRAAdapterNotFoundError
 from vllm_lora.lora import folder
-from vllm_lora.lora.folder import CONFIG_FILE, WEIGHTS_FILES, SizeLimit
+from vllm_lora.lora.folder import SizeLimit
 from vllm_lora.lora.peft_config import read_settings
 from vllm_lora.mirror import Listing, RemoteFile, Store
+from vllm_lora.storage.file_names import (
+    CONFIG_FILE,
+    MODEL_CONFIG_FILE,
+    NEW_EMBEDDINGS_FILES,
+    TOKENIZER_FILES,
+    WEIGHTS_FILES,
+    WEIGHTS_SUFFIXES,
+)
 
 _MOST_SEARCHED = 128  # Subfolders. Each costs a request.
 
@@ -54,7 +62,8 @@ class _Search:
         return {
             CONFIG_FILE: held[CONFIG_FILE],
             WEIGHTS_FILES[0 if name.endswith(".safetensors") else 1]: file,
-            **_first_of(held, folder.NEW_EMBEDDINGS_FILES),
+            **_first_of(held, NEW_EMBEDDINGS_FILES),
+            **_first_of(held, [MODEL_CONFIG_FILE]),
             **next(filter(None, map(self._tokenizer_files, (where, *where.parents))), {}),
         }
 
@@ -62,7 +71,7 @@ class _Search:
         """For an address that is no folder. Returns its name if it is a weights file."""
         self._top, name = posixpath.split(self._top)
         self._listings.clear()
-        is_own = self._top and (name == CONFIG_FILE or name.endswith(folder.WEIGHTS_SUFFIXES))
+        is_own = self._top and (name == CONFIG_FILE or name.endswith(WEIGHTS_SUFFIXES))
         if not (is_own and name in self._list(PurePosixPath()).files):
             raise LoRAAdapterNotFoundError(
                 "the folder was not found in that store. Check the bucket and the path, which must "
@@ -91,7 +100,7 @@ class _Search:
 
     def _tokenizer_files(self, where: PurePosixPath) -> dict[str, RemoteFile]:
         listing = self._list(where)
-        files = {n: listing.files[n] for n in folder.TOKENIZER_FILES if n in listing.files}
+        files = {n: listing.files[n] for n in TOKENIZER_FILES if n in listing.files}
         return files | mirror.named_templates(self._store, self._path(where), listing)
 
     def _subfolders(self, where: PurePosixPath) -> list[PurePosixPath]:

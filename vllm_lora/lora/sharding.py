@@ -53,7 +53,7 @@ class Sharder:
             path: _Cut(whole, buffer, *self._layers[path], tables).change(change)
             for path, change in whole.changes.layers.items()
         }
-        # `reaches_body` stays the whole adapter's: ranks must agree on which steps use a graph.
+        # Every changed layer stays listed: ranks must agree on which steps use a graph.
         return buffer, offsets, whole.changes._replace(layers=layers)
 
 

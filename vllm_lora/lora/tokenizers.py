@@ -4,7 +4,6 @@ import copy
 import hashlib
 import json
 import logging
-import tempfile
 import threading
 from collections import OrderedDict
 from collections.abc import Mapping
@@ -12,23 +11,27 @@ from pathlib import Path
 from typing import Any
 from weakref import WeakValueDictionary
 
+from tokenizers.processors import TemplateProcessing
 from transformers import AddedToken, AutoTokenizer
 
-from vllm_lora.lora.folder import (
+from vllm_lora.lora.folder import AdapterFiles
+from vllm_lora.models.files import LFS_POINTER
+from vllm_lora.models.info import ModelInfo
+from vllm_lora.models.tokenizer import as_plain_utf8, staged, start_tokens
+from vllm_lora.storage.file_names import (
     MORE_TEMPLATES,
     SETTINGS_FILES,
     TEMPLATE_FILE,
     VOCABULARY_FILES,
-    AdapterFiles,
 )
-from vllm_lora.models.files import LFS_POINTER
-from vllm_lora.models.info import ModelInfo
 
 logger = logging.getLogger(__name__)
 
 _MAX_FILE_BYTES = 128 * 2**20
 _KEPT = 32  # Beyond those that requests are using. One can take 100 MB.
 _TOKEN_OPTIONS = "single_word", "lstrip", "rstrip", "normalized", "special"
+# Settings that a tokenizer's class builds into it, so that they cannot be laid over another.
+_BUILT_IN_SETTINGS = "add_prefix_space", "legacy", "do_lower_case"
 
 
 class AdapterTokenizers:
@@ -52,7 +55,7 @@ class AdapterTokenizers:
 
     def load(self, files: AdapterFiles, vocab_size: int) -> tuple[str, Any] | None:
         """A key and the tokenizer, or None where the base model's serves: most trainers save a mere
-        copy of it. Only another vocabulary, end token or chat template makes one its own."""
+        copy of it. Any difference that could change a token or a text makes one its own."""
         if self._base is None:
             return None
         key, tokenizer = self._shared(_read(files.tokenizer_files()))
@@ -87,6 +90,7 @@ class AdapterTokenizers:
     def _build(self, files: Mapping[str, bytes]) -> Any:
         base = self._base
         try:
+            files = {name: as_plain_utf8(name, content) for name, content in files.items()}
             if files.keys() & set(VOCABULARY_FILES):
                 own = _from_whole_files(files, base, self._hf_config)
                 _drop_final_eos(own, base)
@@ -102,12 +106,7 @@ class AdapterTokenizers:
         own.chat_template = own.chat_template or base.chat_template
         if own.eos_token is None:
             own.eos_token = base.eos_token
-        is_base = (
-            own.eos_token == base.eos_token
-            and _templates(own) == _templates(base)
-            and own.get_vocab() == base.get_vocab()
-        )
-        return base if is_base else own
+        return base if _behaves_as(own, base) else own
 
 
 def _read(paths: Mapping[str, Path]) -> dict[str, bytes]:
@@ -121,62 +120,90 @@ def _read(paths: Mapping[str, Path]) -> dict[str, bytes]:
     return files
 
 
-def _templates(tokenizer: Any) -> dict[str, list[str]]:
-    named = tokenizer.chat_template
-    named = named if isinstance(named, dict) else {"default": named}
-    return {name: str(text).removeprefix("\ufeff").splitlines() for name, text in named.items()}
+def _behaves_as(own: Any, base: Any) -> bool:
+    """Whether two tokenizers agree in all that decides ids and text. Only a fast one can show its
+    whole pipeline."""
+    return own.is_fast and base.is_fast and _behaviour(own) == _behaviour(base)
 
 
-def _text(content: bytes) -> str:
-    return content.decode(json.detect_encoding(content)).replace("\r\n", "\n")
+def _behaviour(tokenizer: Any) -> tuple[Any, ...]:
+    pipeline = json.loads(tokenizer.backend_tokenizer.to_str())
+    # Each call sets the first two. The third only adds the tokens that `encode` shows.
+    for key in "truncation", "padding", "post_processor":
+        del pipeline[key]
+    named = dict(tokenizer.special_tokens_map)  # A template may write any of these.
+    if "pad_token" not in str(tokenizer.chat_template):
+        named.pop("pad_token", None)
+    settings = tokenizer.split_special_tokens, tokenizer.clean_up_tokenization_spaces
+    return pipeline, tokenizer.encode("a"), named, tokenizer.chat_template, settings
 
 
 def _from_whole_files(files: Mapping[str, bytes], base: Any, hf_config: Any) -> Any:
-    """From a copy, since transformers reads neither a byte-order mark nor UTF-16."""
+    """With no tokenizer_config.json among them, the base tokenizer's settings apply."""
     settings = {"tokenizer_class": type(base).__name__, **base.special_tokens_map}
-    files = {SETTINGS_FILES[0]: json.dumps(settings).encode(), **files}
-    with tempfile.TemporaryDirectory() as copies:
-        for name, content in files.items():
-            path = Path(copies) / name
-            path.parent.mkdir(exist_ok=True)
-            path.write_bytes(content if name.endswith(".model") else _text(content).encode())
+    settings |= {key: base.init_kwargs[key] for key in _BUILT_IN_SETTINGS & base.init_kwargs.keys()}
+    if VOCABULARY_FILES[0] not in files:  # That one says itself what goes before a text.
+        settings["add_bos_token"] = bool(start_tokens(base))
+    with staged({SETTINGS_FILES[0]: json.dumps(settings).encode(), **files}, {}) as folder:
         # The model's type can overrule the class that the files name, as it did for the base.
-        return AutoTokenizer.from_pretrained(copies, config=hf_config, trust_remote_code=False)
+        return AutoTokenizer.from_pretrained(folder, config=hf_config, trust_remote_code=False)
 
 
 def _drop_final_eos(own: Any, base: Any) -> None:
     """Trainers set add_eos_token for their examples. A prompt that ends so has no continuation."""
     own_ends, base_ends = (one.encode("a")[-1:] == [one.eos_token_id] for one in (own, base))
     if own_ends and not base_ends:
-        if own.is_fast and base.is_fast:
-            own.backend_tokenizer.post_processor = base.backend_tokenizer.post_processor
-        else:
-            own.add_eos_token = False
+        _add_only(own, start_tokens(own))
+
+
+def _add_only(tokenizer: Any, start: list[int]) -> None:
+    """Have the tokenizer put `start` before a text, and nothing after it."""
+    if not tokenizer.is_fast:
+        tokenizer.add_bos_token, tokenizer.add_eos_token = bool(start), False
+        return
+    added = {"id": "start", "ids": start, "tokens": tokenizer.convert_ids_to_tokens(start)}
+    tokenizer.backend_tokenizer.post_processor = TemplateProcessing(
+        "start $A", special_tokens=[added]
+    )
 
 
 def _laid_over(base: Any, files: Mapping[str, bytes]) -> Any:
-    """The base tokenizer with the added tokens, special tokens and template of settings files."""
+    """The base tokenizer with the tokens, settings and templates of files with no vocabulary."""
     config, special, listed = (json.loads(files.get(name, b"{}")) for name in SETTINGS_FILES)
+    for key in _BUILT_IN_SETTINGS:
+        if {config.get(key), base.init_kwargs.get(key)} == {True, False}:
+            raise ValueError(f"{key} differs from the base's, which needs {VOCABULARY_FILES[0]}")
+    own = copy.deepcopy(base)
     added = {int(token_id): {"content": token} for token, token_id in listed.items()}
     added |= {int(i): token for i, token in (config.get("added_tokens_decoder") or {}).items()}
-    own = copy.deepcopy(base)
-    for token_id, token in sorted(added.items()):
-        if own.convert_tokens_to_ids(token["content"]) != token_id:
-            options = {name: token[name] for name in _TOKEN_OPTIONS if name in token}
-            own.add_tokens([AddedToken(token["content"], **options)])
-        if own.convert_tokens_to_ids(token["content"]) != token_id:
-            raise ValueError(f"{token['content']!r} cannot be id {token_id} of the base tokenizer")
+    _add_tokens(own, added)
     for name in "bos_token", "eos_token", "unk_token", "pad_token":
         if token := config.get(name) or special.get(name):
             content = token["content"] if isinstance(token, dict) else token
             own.add_special_tokens({name: content})
-    named = {Path(n).stem: _text(files[n]) for n in files if n.startswith(MORE_TEMPLATES)}
-    template = config.get("chat_template")
-    if TEMPLATE_FILE in files:
-        template = _text(files[TEMPLATE_FILE])
-    if isinstance(template, list):
-        template = {entry["name"]: entry["template"] for entry in template}
-    elif named:
-        template = named | ({"default": template} if template else {})
-    own.chat_template = template
+    own.split_special_tokens = config.get("split_special_tokens", base.split_special_tokens)
+    if (adds_bos := config.get("add_bos_token")) is not None:
+        _add_only(own, [own.bos_token_id] if adds_bos and own.bos_token else [])
+    own.chat_template = _templates(config.get("chat_template"), files)
     return own
+
+
+def _add_tokens(tokenizer: Any, by_id: Mapping[int, Mapping[str, Any]]) -> None:
+    """Also a token that it has, if that is to be matched in another way."""
+    present = tokenizer.added_tokens_decoder
+    for token_id, token in sorted(by_id.items()):
+        content, options = token["content"], {n: token[n] for n in _TOKEN_OPTIONS if n in token}
+        wanted = {"content": content, **options}
+        if any(getattr(present.get(token_id), key, None) != v for key, v in wanted.items()):
+            tokenizer.add_tokens([AddedToken(content, **options)])
+        if tokenizer.convert_tokens_to_ids(content) != token_id:
+            raise ValueError(f"{content!r} cannot be id {token_id} of the base tokenizer")
+
+
+def _templates(in_config: Any, files: Mapping[str, bytes]) -> Any:
+    """The chat template, or several by name. As in transformers, files win over the config."""
+    named = {Path(n).stem: files[n].decode() for n in files if n.startswith(MORE_TEMPLATES)}
+    template = files[TEMPLATE_FILE].decode() if TEMPLATE_FILE in files else in_config
+    if isinstance(template, list):
+        return {entry["name"]: entry["template"] for entry in template}
+    return named | ({"default": template} if template else {}) if named else template

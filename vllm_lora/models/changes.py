@@ -26,13 +26,12 @@ class Rows(NamedTuple):
 
 
 class LowRank(NamedTuple):
-    """Adds (constant + slope λ) x Aᵀ Bᵀ to the outputs from `first_output` on."""
+    """Adds λ scale x Aᵀ Bᵀ to the outputs from `first_output` on."""
 
     a: Stored  # [rank, in]; for an embedding, transposed.
     b: Stored  # [rank, out]
     first_output: int
-    constant: float
-    slope: float
+    scale: float
 
 
 class Change(NamedTuple):
@@ -59,18 +58,11 @@ class Change(NamedTuple):
 class Changes(NamedTuple):
     layers: Mapping[str, Change]  # By the layer's path.
     vocab_size: int
-    # Whether a layer before the head changes at λ = 1, and at any other λ.
-    reaches_body: tuple[bool, bool]
 
-    @classmethod
-    def of(cls, layers: Mapping[str, Change], vocab_size: int) -> "Changes":
-        body = [change for path, change in layers.items() if path != HEAD]
-        is_idle_at_one = all(
-            change._replace(low_ranks=()) == Change()
-            and not any(term.constant + term.slope for term in change.low_ranks)
-            for change in body
-        )
-        return cls(layers, vocab_size, (not is_idle_at_one, bool(body)))
+    @property
+    def reaches_body(self) -> bool:
+        """Whether a layer before the head changes."""
+        return any(path != HEAD for path in self.layers)
 
 
 def changes_to(path: str, segments: tuple[Segment, ...]) -> Iterator[tuple[Segment, Change]]:
@@ -84,7 +76,7 @@ def in_body(segments: list[Segment]) -> tuple[Segment, ...]:
     return tuple(
         segment
         for segment in segments
-        if (changes := segment.weights.changes) and changes.reaches_body[segment.scale != 1]
+        if (changes := segment.weights.changes) and changes.reaches_body
     )
 
 
@@ -105,7 +97,7 @@ def change_product(
             if change.rows:
                 _replace_outputs(y[block], x[block], change.rows, segment, ops)
             for term in change.low_ranks:
-                if strength := term.constant + term.slope * segment.scale:
+                if strength := term.scale * segment.scale:
                     shrunk = ops.multiply(x[block], _read(term.a, segment, x))
                     _expand(y[block], shrunk, strength, term, segment)
     _apply_gain(y, change, segment)
@@ -124,7 +116,7 @@ def change_lookup(y: Tensor, ids: Tensor, change: Change, segment: Segment) -> N
         is_own = own_ids.index_select(0, places) == ids
         y.copy_(gather(change.rows.values, places).to(y).where(is_own[:, None], y))
     for term in change.low_ranks:
-        strength = term.constant + term.slope * segment.scale
+        strength = term.scale * segment.scale
         _expand(y, gather(term.a, ids).to(y), strength, term, segment)
     _apply_gain(y, change, segment)
 

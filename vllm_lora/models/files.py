@@ -1,16 +1,27 @@
 """A model's files, in a folder or on the Hugging Face Hub."""
 
-import json
+import os
+from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
-from huggingface_hub import constants, hf_hub_download
-from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
+from huggingface_hub import constants
 from safetensors import SafetensorError, safe_open
 
 from vllm_lora.config import ModelConfig
-from vllm_lora.exceptions import VLLMValidationError
+from vllm_lora.exceptions import SourceUnavailableError, VLLMValidationError
+from vllm_lora.storage.file_names import (
+    CONFIG_FILE,
+    MODEL_CONFIG_FILE,
+    MODEL_INDEX_FILE,
+    MODEL_WEIGHTS_FILE,
+    WEIGHTS_FILES,
+)
+from vllm_lora.storage.hub import HubRepository
+from vllm_lora.storage.text import read_json_object
+
+T = TypeVar("T")
 
 LFS_POINTER = b"version https://git-lfs"  # How a file starts that Git LFS has not fetched.
 
@@ -27,51 +38,72 @@ class ModelFiles:
 
     def __init__(self, config: ModelConfig) -> None:
         self.name = config.model
-        self._config = config
-        folder = Path(config.model).expanduser()
-        self._folder = folder.absolute() if folder.is_dir() else None
-        self.revision = config.revision
-        if self._folder is None and (folder.is_absolute() or config.model.startswith((".", "~"))):
-            raise self.error("there is no such folder")
-        self.config_path = self.require("config.json")
-        if self._folder is None:
-            self.revision = self.config_path.parent.name
+        folder = Path(os.path.expanduser(config.model))
+        self._folder, self.repository = folder.absolute(), None
+        if not os.path.isdir(folder):
+            if folder.is_absolute() or config.model.startswith((".", "~")):
+                raise self.error("there is no such folder")
+            self.repository = HubRepository(config.model, config.revision, config)
+        config_path = self.find(MODEL_CONFIG_FILE)
+        self._refuse_adapter(has_config=config_path is not None)
+        self.config_path = config_path or self.require(MODEL_CONFIG_FILE)
 
     def find(self, file_name: str) -> Path | None:
-        if self._folder is not None:
-            path = self._folder / file_name
-            return path if path.is_file() else None
-        try:
-            return Path(
-                hf_hub_download(
-                    self.name,
-                    file_name,
-                    revision=self.revision,
-                    cache_dir=self._config.download_dir,
-                    token=self._config.hf_token,
-                )
-            )
-        except (EntryNotFoundError, LocalEntryNotFoundError):
-            return None
-        except (OSError, ValueError) as error:
-            cause = f"it is not a folder here, and the Hugging Face Hub did not supply it ({error})"
-            raise self.error(cause) from error
+        """The file, or None if it is known not to exist."""
+        if self.repository is not None:
+            return self._from_hub(self.repository.find, file_name)
+        path = self._folder / file_name
+        return path if path.is_file() else None
+
+    def holds(self, file_name: str) -> bool:
+        """Whether the file exists, which on the Hub needs no download."""
+        if self.repository is not None:
+            return self._from_hub(self.repository.holds, file_name)
+        return self.find(file_name) is not None
+
+    @property
+    def has_weights(self) -> bool:
+        return self.holds(MODEL_WEIGHTS_FILE) or self.holds(MODEL_INDEX_FILE)
 
     def require(self, file_name: str, advice: str = "") -> Path:
         if path := self.find(file_name):
             return path
-        if self._folder is not None:
+        if self.repository is None:
             cause = f"the folder has no {file_name}"
-            if self.find("adapter_config.json"):
-                advice = "It holds an adapter: pass its base model here, and it as a LoRARequest"
         elif constants.HF_HUB_OFFLINE:
             cause = f"{file_name} is not in the local cache, and HF_HUB_OFFLINE is set"
         else:
-            cause = f"it is not a folder here, and the Hugging Face Hub gave no {file_name} for it"
+            cause = f"it is not a folder here, and the Hugging Face Hub has no {file_name} for it"
         raise self.error(f"{cause}. {advice}" if advice else cause)
 
-    def error(self, cause: str) -> VLLMValidationError:
-        return VLLMValidationError(f"Cannot load model {self.name!r}: {cause}.", parameter="model")
+    def error(
+        self, cause: str, kind: type[VLLMValidationError] = VLLMValidationError
+    ) -> VLLMValidationError:
+        return kind(f"Cannot load model {self.name!r}: {cause}.", parameter="model")
+
+    def _from_hub(self, ask: Callable[[str], T], file_name: str) -> T:
+        try:
+            return ask(file_name)
+        except SourceUnavailableError as error:
+            raise self.error(str(error), SourceUnavailableError) from error
+        except FileNotFoundError as error:
+            raise self.error(str(error)) from error
+
+    def _refuse_adapter(self, has_config: bool) -> None:
+        """transformers would apply an adapter that it finds here, even over merged weights. A
+        config with no tensors is only what a merge left behind."""
+        if not self.holds(CONFIG_FILE) or (has_config and not any(map(self.holds, WEIGHTS_FILES))):
+            return
+        if not (has_config and self.has_weights):
+            advice = "pass its base model here, and it as a LoRARequest"
+            raise self.error(f"it holds an adapter, and no whole model: {advice}")
+        raise self.error(
+            f"it holds both a model's weights and an adapter ({CONFIG_FILE}), and it is not clear "
+            "which is meant. To serve the adapter, pass its base model here, or a copy of this "
+            "one without the adapter_* files, and this one as a LoRARequest or in --lora-modules. "
+            "If the weights have the adapter merged in, or you want them bare, pass such a copy "
+            "alone"
+        )
 
     @cached_property
     def tensors(self) -> dict[str, StoredTensor]:
@@ -90,12 +122,12 @@ class ModelFiles:
         return found
 
     def _weight_files(self) -> list[Path]:
-        if single := self.find("model.safetensors"):
+        if single := self.find(MODEL_WEIGHTS_FILE):
             return [single]
-        index = self.find("model.safetensors.index.json")
+        index = self.find(MODEL_INDEX_FILE)
         if index is None:
             advice = "Only safetensors weights are read: save the model again with transformers"
-            return [self.require("model.safetensors", advice)]
+            return [self.require(MODEL_WEIGHTS_FILE, advice)]
         shards = read_json_object(index).get("weight_map")
         if not isinstance(shards, dict):
             raise self.error(f"{index.name} has no weight_map")
@@ -105,17 +137,6 @@ class ModelFiles:
 def version_of(path: Path) -> tuple[int, int]:
     stat = path.stat()
     return stat.st_size, stat.st_mtime_ns
-
-
-def read_json_object(path: Path) -> dict[str, Any]:
-    """Parse from bytes, so that a byte-order mark or UTF-16 is no obstacle."""
-    try:
-        content = json.loads(path.read_bytes())
-    except (ValueError, RecursionError) as error:
-        raise VLLMValidationError(f"{path} is not valid JSON: {error}") from error
-    if not isinstance(content, dict):
-        raise VLLMValidationError(f"{path} must hold a JSON object, not {type(content).__name__}")
-    return content
 
 
 def explain_bad_weights(path: Path, error: object) -> str:

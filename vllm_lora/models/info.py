@@ -2,18 +2,18 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-from transformers import CONFIG_MAPPING, AutoConfig, AutoTokenizer, PretrainedConfig
+from transformers import CONFIG_MAPPING, AutoConfig, PretrainedConfig
 
 from vllm_lora import checks
 from vllm_lora.config import ModelConfig
-from vllm_lora.exceptions import VLLMValidationError
 from vllm_lora.models import registry
 from vllm_lora.models.causal_lm import CausalLM
-from vllm_lora.models.files import ModelFiles, read_json_object
+from vllm_lora.models.files import ModelFiles
 from vllm_lora.models.rotary import Rotary
+from vllm_lora.models.tokenizer import load_tokenizer
+from vllm_lora.storage.text import read_json_object
 
 
 @dataclass(frozen=True)
@@ -50,15 +50,15 @@ def describe_model(config: ModelConfig) -> ModelInfo:
         model_class=model_class,
         hf_config=hf_config,
         generation_config=read_json_object(generation_path) if generation_path else {},
-        tokenizer=_load_tokenizer(config, files, hf_config),
+        tokenizer=load_tokenizer(config, files, hf_config),
         max_model_len=config.max_model_len or longest,
     )
 
 
 def _read_config(files: ModelFiles, overrides: Any) -> tuple[type[CausalLM], Any]:
-    settings = _with_older_rope_keys(read_json_object(files.config_path))
+    settings = with_older_rope_keys(read_json_object(files.config_path))
     if not callable(overrides):
-        settings |= _with_older_rope_keys(overrides)
+        settings |= with_older_rope_keys(overrides)
     if settings.get("quantization_config"):
         cause = "quantised checkpoints are not supported. Use 16-bit or float32 weights of one of"
         raise files.error(f"{cause}: {registry.supported()}")
@@ -96,7 +96,7 @@ def _plain_config(model_type: str, settings: dict[str, Any]) -> Any:
     return hf_config
 
 
-def _with_older_rope_keys(settings: Mapping[str, Any]) -> dict[str, Any]:
+def with_older_rope_keys(settings: Mapping[str, Any]) -> dict[str, Any]:
     """Spell `rope_parameters` as `rope_scaling` and keys of the config itself, which transformers
     4 and 5 both read. An override of one then leaves the others as the checkpoint has them."""
     settings = dict(settings)
@@ -112,33 +112,3 @@ def _with_older_rope_keys(settings: Mapping[str, Any]) -> dict[str, Any]:
     if scaling:
         settings["rope_scaling"] = None if kind == "default" else scaling
     return settings
-
-
-def _load_tokenizer(config: ModelConfig, files: ModelFiles, hf_config: Any) -> Any:
-    if config.tokenizer is None:
-        return None
-    folder = Path(config.tokenizer).expanduser()
-    is_beside_model = (config.tokenizer, config.tokenizer_revision) == (files.name, config.revision)
-    try:
-        tokenizer = AutoTokenizer.from_pretrained(
-            str(folder) if folder.is_dir() else config.tokenizer,
-            # The model's commit is known by now, so the Hub need not be asked for it again.
-            revision=files.revision if is_beside_model else config.tokenizer_revision,
-            cache_dir=config.download_dir,
-            token=config.hf_token,
-            trust_remote_code=config.trust_remote_code,
-            use_fast=not config.slow_tokenizer,
-            config=hf_config if config.tokenizer == config.model else None,
-        )
-        # Given no tokenizer files, transformers 5 can return one with special tokens only.
-        if len(tokenizer) <= len(tokenizer.all_special_ids):
-            raise ValueError("it has no tokenizer files")
-        tokenizer.encode("a")  # Some settings are first looked at here.
-    except Exception as error:  # transformers raises many kinds for missing or bad files.
-        raise VLLMValidationError(
-            f"Cannot load a tokenizer from {config.tokenizer!r}: {error}. Name one with "
-            "tokenizer=, upgrade transformers if a newer release saved it, or pass "
-            "skip_tokenizer_init=True and give prompts as token ids.",
-            parameter="tokenizer",
-        ) from error
-    return tokenizer

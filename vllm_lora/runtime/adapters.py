@@ -1,5 +1,6 @@
 """The adapters that a worker holds, and those on their way in."""
 
+import os
 from collections.abc import Callable
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from functools import partial
@@ -48,7 +49,7 @@ class ResidentAdapters:
         self.limits = limits  # The fields of `Capacity` that concern adapters.
         self.resident: dict[str, Any] = {}  # By digest: what `Segment.weights` takes.
         self._loading: dict[Adapter, Future[Any]] = {}
-        self._loader = ThreadPoolExecutor(1, thread_name_prefix="adapter-loader")
+        self._start_loader()
 
     def prepare(self, adapter: Adapter) -> bool:
         raise NotImplementedError
@@ -59,6 +60,7 @@ class ResidentAdapters:
             self._loading.pop(adapter).cancel()
 
     def wait_briefly(self) -> None:
+        self._survive_fork()
         wait(self._loading.values(), _IDLE_WAIT_SECONDS, FIRST_COMPLETED)
 
     def report_loads(self, result: StepResult) -> None:
@@ -73,7 +75,20 @@ class ResidentAdapters:
         self._loader.shutdown(wait=False, cancel_futures=True)
 
     def _start_load(self, adapter: Adapter, load: Callable[[], Any]) -> None:
+        self._survive_fork()
         self._loading[adapter] = self._loader.submit(beside_steps, load)
+
+    def _start_loader(self) -> None:
+        self._loader = ThreadPoolExecutor(1, thread_name_prefix="adapter-loader")
+        self._process_id = os.getpid()
+
+    def _survive_fork(self) -> None:
+        """A child has no loader thread, so it would wait for ever."""
+        if os.getpid() != self._process_id:
+            self._start_loader()
+            for load in self._loading.values():
+                if not load.done():
+                    load.set_exception(RuntimeError("A fork cut its adapter's load short."))
 
 
 class HostAdapters(ResidentAdapters):

@@ -8,6 +8,7 @@ from vllm_lora.entrypoints import chat
 from vllm_lora.entrypoints.server import templates
 from vllm_lora.entrypoints.server.bodies import ChatBody, GenerationBody
 from vllm_lora.entrypoints.server.logprobs import LogprobWriter, Place, prompt_logprobs
+from vllm_lora.entrypoints.server.offsets import Echo, TextOffsets, echo_of
 from vllm_lora.entrypoints.server.settings import ServerArgs
 from vllm_lora.outputs import CompletionOutput, RequestOutput
 from vllm_lora.request import Request
@@ -102,9 +103,14 @@ class CompletionAnswer(Answer):
 
     def begin(self, answer_id: str, model: str, requests: Sequence[Request]) -> None:
         super().begin(answer_id, model, requests)
-        self._echoes = {r.request_id: prompt_text(r, self.body) for r in requests if self.body.echo}
+        self._requests = {request.request_id: request for request in requests}
+        self._echoes = {
+            request.request_id: echo_of(request, self.body, has_offsets=self._writer is not None)
+            for request in requests
+            if self.body.echo
+        }
         self._prompt_places: dict[str, Sequence[Place | None]] = {}
-        self._offsets: dict[int, int] = {}
+        self._offsets: dict[int, TextOffsets] = {}  # By choice.
 
     def _content(self, output: RequestOutput, sample: CompletionOutput, index: int) -> Json:
         body, is_first = self.body, index not in self._begun
@@ -113,18 +119,20 @@ class CompletionAnswer(Answer):
             sample.finish_reason, sample.stop_reason = "length", None
         if output.prompt_logprobs:  # A stream has them once, for all of a prompt's choices.
             self._prompt_places[output.request_id] = output.prompt_logprobs
-        content: Json = {"text": sample.text, "logprobs": None}
         token_ids, places = sample.token_ids, list[Place | None](sample.logprobs or ())
-        if body.echo and is_first:
-            content["text"] = self._echoes[output.request_id] + sample.text
-            token_ids = output.prompt_token_ids + token_ids
-            places[:0] = self._prompt_places.get(output.request_id, ())
+        echo = self._echoes[output.request_id] if body.echo and is_first else Echo()
+        content: Json = {"text": echo.text + sample.text, "logprobs": None}
         if self._writer:
-            content["logprobs"], self._offsets[index] = self._writer.for_completion(
-                token_ids, places, self._offsets.get(index, 0)
-            )
-        if body.prompt_logprobs is not None:
-            content["prompt_logprobs"] = prompt_logprobs(output.prompt_logprobs)
+            if is_first:
+                self._offsets[index] = TextOffsets(self._requests[output.request_id], echo.text)
+            if echo.offsets:
+                token_ids = output.prompt_token_ids + token_ids
+                places[:0] = self._prompt_places.get(output.request_id, ())
+            content["logprobs"] = self._writer.for_completion(token_ids, places, echo.first_piece)
+            content["logprobs"]["text_offset"] = [*echo.offsets, *self._offsets[index].of(sample)]
+        if not body.stream:
+            asked_for = None if body.prompt_logprobs is None else output.prompt_logprobs
+            content["prompt_logprobs"] = prompt_logprobs(asked_for)
         if body.return_token_ids and is_first:
             content["prompt_token_ids"] = output.prompt_token_ids
         return content
@@ -166,23 +174,3 @@ class ChatAnswer(Answer):
             return {"message": message, "logprobs": logprobs}
         delta = message if self.body.use_beam_search else {"content": text}
         return {"delta": delta, "logprobs": logprobs}
-
-
-def prompt_text(request: Request, body: GenerationBody) -> str:
-    """As it was given, unless it was given as tokens or was cut."""
-    if request.tokenizer is None:
-        return request.prompt or ""
-    if request.prompt is not None and not _was_cut(request, body):
-        return request.prompt
-    return request.tokenizer.decode(
-        request.prompt_token_ids,
-        skip_special_tokens=request.prompt is not None,
-        clean_up_tokenization_spaces=False,
-    )
-
-
-def _was_cut(request: Request, body: GenerationBody) -> bool:
-    if body.truncate_prompt_tokens is None:
-        return False
-    options = {"add_special_tokens": body.add_special_tokens, "verbose": False}
-    return len(request.tokenizer.encode(request.prompt, **options)) > len(request.prompt_token_ids)

@@ -1,7 +1,8 @@
 """The JSON that each route takes. Types are checked here, and values by the engine."""
 
-import json
+import re
 import reprlib
+from collections.abc import Iterator
 from typing import Annotated, Any, Literal, TypeVar
 
 import pydantic_core
@@ -10,6 +11,7 @@ from pydantic import BaseModel, Field, StrictInt, ValidationError
 from vllm_lora import checks
 from vllm_lora.entrypoints.server.gate import MAX_ID_CHARACTERS
 from vllm_lora.exceptions import VLLMValidationError
+from vllm_lora.storage.text import decode
 
 MAX_NAME_CHARACTERS = 1024
 # Every stop string and bad word is looked for at every token, while all other requests wait.
@@ -19,6 +21,7 @@ _Name = Annotated[str, Field(min_length=1, max_length=MAX_NAME_CHARACTERS)]
 _Words = Annotated[list[_Name], Field(max_length=_MOST_WORDS, fail_fast=True)]
 _TokenIds = Annotated[list[StrictInt], Field(fail_fast=True)]
 
+_NOTHING: tuple[Any, ...] = None, False, "", [], {}
 # Fields of OpenAI and vLLM that would change the answer, with the values that ask for nothing.
 _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "response_format": ({"type": "text"},),
@@ -26,22 +29,43 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "function_call": ("none", "auto"),
     "modalities": (["text"],),
     "thinking_token_budget": (-1,),
+    "reasoning_effort": ("none", ""),
+    "verbosity": ("medium",),
+    "moderation": (),
     "guided_json": (),
     "web_search_options": (),
 } | dict.fromkeys(
     (
-        *("tools", "functions", "audio", "suffix", "reasoning_effort", "prompt_embeds"),
+        *("tools", "functions", "audio", "suffix", "prompt_embeds"),
         *("structured_outputs", "structural_tag", "guided_decoding", "guided_regex"),
         *("guided_choice", "guided_grammar", "logits_processors", "logprob_token_ids"),
-        *("repetition_detection", "watermarking", "kv_transfer_params", "lora_request"),
+        *("repetition_detection", "watermarking", "kv_transfer_params"),
         *("return_prompt_text", "return_token_offsets"),
     ),
-    (False, "", [], {}),
+    _NOTHING,
 )
+# Other servers choose an adapter with such fields, so ignoring one would give the base's answer.
+_ADAPTER_WORD = re.compile(r"(?<![a-z])(?i:[qd]?lora|adapt[eo]r|peft)|Lora|LoRA|Adapter")
+_MODEL_FIELD = re.compile(r"models?([_-]?(name|id|path))?", re.IGNORECASE)
+_LOAD_WORD = re.compile(r"scal(e|ing)|strength|alpha|revision|subfolder", re.IGNORECASE)
 
 
-class ModelBody(BaseModel):
+class JsonBody(BaseModel):
+    @classmethod
+    def advice_against(cls, name: str, fields: dict[str, Any]) -> str | None:
+        """For an unknown field that must not be ignored: what to send instead."""
+        return None
+
+
+class ModelBody(JsonBody):
     model: Annotated[str, Field(max_length=MAX_NAME_CHARACTERS)] = ""
+    lora_scale: float = 1.0
+
+    @classmethod
+    def advice_against(cls, name: str, fields: dict[str, Any]) -> str | None:
+        if _ADAPTER_WORD.search(name) or (not fields.get("model") and _MODEL_FIELD.fullmatch(name)):
+            return "Give the adapter's name as model, and its strength as lora_scale."
+        return None
 
 
 class StreamOptions(BaseModel):
@@ -52,7 +76,6 @@ class StreamOptions(BaseModel):
 class GenerationBody(ModelBody):
     """None is the server's default."""
 
-    lora_scale: float = 1.0
     n: int = 1
     best_of: int | None = None
     temperature: float | None = None
@@ -104,6 +127,7 @@ class Conversation(BaseModel):
     continue_final_message: bool = False
     chat_template: str | None = None
     chat_template_kwargs: dict[str, Any] | None = None
+    reasoning_effort: str | None = None
     documents: Annotated[list[dict[str, Any]], Field(fail_fast=True)] | None = None
 
 
@@ -125,7 +149,7 @@ class DetokenizeBody(ModelBody):
     tokens: _TokenIds
 
 
-class UnloadBody(BaseModel):
+class UnloadBody(JsonBody):
     lora_name: _Name
 
 
@@ -133,15 +157,26 @@ class LoadBody(UnloadBody):
     lora_path: Annotated[str, Field(min_length=1, max_length=4096)]
     load_inplace: bool = False
     is_3d_lora_weight: bool = False
+    lora_int_id: Any = None  # The server gives its own.
+
+    @classmethod
+    def advice_against(cls, name: str, fields: dict[str, Any]) -> str | None:
+        if _ADAPTER_WORD.search(name) or _LOAD_WORD.search(name):
+            return (
+                "A load takes lora_name and lora_path, which may be org/name/subfolder@revision. "
+                "Each request gives its own lora_scale."
+            )
+        return None
 
 
-Body = TypeVar("Body", bound=BaseModel)
+Body = TypeVar("Body", bound=JsonBody)
 
 
 def read_body(kind: type[Body], content: bytes) -> Body:
-    """As in vLLM, unknown fields are ignored. Null stands for a field's default."""
+    """Null stands for a field's default. As in vLLM, an unknown field is ignored, unless it reads
+    as choosing an adapter."""
     try:
-        fields = pydantic_core.from_json(content.decode(json.detect_encoding(content)).encode())
+        fields = pydantic_core.from_json(decode(content).encode())
     except ValueError as error:
         raise VLLMValidationError(f"The body is not valid JSON: {error}.") from None
     if not isinstance(fields, dict):
@@ -151,6 +186,9 @@ def read_body(kind: type[Body], content: bytes) -> Body:
     for name in sorted(fields.keys() & _UNSUPPORTED.keys()):
         if fields[name] not in _UNSUPPORTED[name]:
             checks.refuse(name)
+    for path, name in _unknown_fields(kind, fields):
+        if advice := kind.advice_against(name, fields):
+            checks.refuse(path, advice)
     if isinstance(stop := fields.get("stop"), str):
         fields["stop"] = [stop] if stop else []
     try:
@@ -161,3 +199,19 @@ def read_body(kind: type[Body], content: bytes) -> Body:
         problem = f"{first['msg']}, got {reprlib.repr(first['input'])}"
         problem = "it is required" if first["type"] == "missing" else problem
         raise VLLMValidationError(f"{name} is not valid: {problem}.", parameter=name) from None
+
+
+def _unknown_fields(kind: type[JsonBody], fields: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    """The path and name of each that is set, also inside one such as `extra_body` or `parameters`.
+    OpenAI's `metadata` holds only labels."""
+    for name in sorted(fields.keys() - kind.model_fields.keys() - {"metadata"}):
+        value, shown = fields[name], name[:MAX_NAME_CHARACTERS]
+        if _is_set(value):
+            yield shown, shown
+        for inner in value if isinstance(value, dict) else ():
+            if _is_set(value[inner]):
+                yield f"{shown}.{inner[:MAX_NAME_CHARACTERS]}", inner
+
+
+def _is_set(value: Any) -> bool:
+    return type(value) in (int, float) or value not in _NOTHING  # 0 is an id, and a strength.

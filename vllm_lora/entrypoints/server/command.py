@@ -4,7 +4,7 @@ import argparse
 import dataclasses
 
 from vllm_lora.engine.arg_utils import AsyncEngineArgs
-from vllm_lora.engine.flags import add_flags
+from vllm_lora.engine.flags import add_flags, from_flags
 from vllm_lora.entrypoints.server.config_file import read_config
 from vllm_lora.entrypoints.server.settings import ServerArgs
 from vllm_lora.quick_imports import quick_imports
@@ -39,7 +39,7 @@ def read_arguments(args: argparse.Namespace) -> tuple[AsyncEngineArgs, ServerArg
     if not given.get("model"):
         raise ValueError("No model was given. Run `vllm-lora serve MODEL`, or pass --model.")
     server_args = ServerArgs(**{name: given.pop(name) for name in _SERVER_NAMES & given.keys()})
-    engine_args = AsyncEngineArgs.from_cli_args(argparse.Namespace(**given))
+    engine_args = from_flags(AsyncEngineArgs, given)
     return engine_args, server_args.checked(has_lora=engine_args.enable_lora)
 
 

@@ -4,7 +4,7 @@ import argparse
 import json
 from typing import Any
 
-from vllm_lora.entrypoints.server.text_files import read_text
+from vllm_lora.storage.text import read_text
 
 _YES, _NO = ("true", "yes", "on", "1"), ("false", "no", "off", "0")
 
@@ -13,7 +13,7 @@ def read_config(path: str, parser: argparse.ArgumentParser) -> dict[str, Any]:
     """`parser` sets no defaults, and raises its errors."""
     import yaml
 
-    text, where = read_text("--config", path), f"--config {path!r}"
+    text, where = read_text(path, "--config"), f"--config {path!r}"
     try:
         # As spelled too, because YAML reads a key such as 0123 as a number, and "no" as false.
         typed, spelled = yaml.safe_load(text), yaml.load(text, yaml.BaseLoader)

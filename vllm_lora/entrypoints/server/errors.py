@@ -11,6 +11,7 @@ from vllm_lora.exceptions import (
     EngineDeadError,
     GenerationError,
     LoRAAdapterNotFoundError,
+    SourceUnavailableError,
     VLLMValidationError,
 )
 
@@ -25,6 +26,7 @@ _TYPES = {
     429: "RateLimitError",
     500: "InternalServerError",
 }
+_STATUSES = {LoRAAdapterNotFoundError: 404, SourceUnavailableError: 503}
 # The engine's names for what a body calls otherwise.
 _FIELDS: dict[str | None, str] = {
     "lora_request": "model",
@@ -54,7 +56,7 @@ class HttpError(Exception):
         if isinstance(error, HttpError):
             return error
         if isinstance(error, VLLMValidationError):
-            status = 404 if isinstance(error, LoRAAdapterNotFoundError) else 400
+            status = _STATUSES.get(type(error), 400)
             return cls(status, str(error), _FIELDS.get(error.parameter, error.parameter))
         if isinstance(error, GenerationError):  # This request's own values or adapter caused it.
             return cls(400, str(error))

@@ -13,11 +13,12 @@ from vllm_lora.engine.async_llm_engine import AsyncLLMEngine
 from vllm_lora.engine.output_stream import OutputStream
 from vllm_lora.engine.prompts import PromptEncoder
 from vllm_lora.entrypoints.server import copies
-from vllm_lora.entrypoints.server.answers import Answer, ChatAnswer, CompletionAnswer, prompt_text
+from vllm_lora.entrypoints.server.answers import Answer, ChatAnswer, CompletionAnswer
 from vllm_lora.entrypoints.server.bodies import ChatBody, CompletionBody, GenerationBody
 from vllm_lora.entrypoints.server.errors import HttpError, JsonResponse, to_json
 from vllm_lora.entrypoints.server.gate import Call
 from vllm_lora.entrypoints.server.intake import Intake
+from vllm_lora.entrypoints.server.offsets import echo_of
 from vllm_lora.entrypoints.server.sampling import Sampling
 from vllm_lora.entrypoints.server.settings import ServerArgs
 from vllm_lora.entrypoints.server.templates import Templates
@@ -79,7 +80,7 @@ class Generation:
         starts: list[str] = []
 
         def begin(_: str, requests: Sequence[Request]) -> None:
-            starts.append(prompt_text(requests[0], body))
+            starts.append(echo_of(requests[0], body, has_offsets=False).text)
 
         params = self._sampling.params(body, None)
         outputs = await self._start(call, body, params, prompts, begin)

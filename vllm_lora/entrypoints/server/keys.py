@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from vllm_lora.entrypoints.server.text_files import read_text
+from vllm_lora.storage.text import read_text
 
 _ENTRY = 'a [[keys]] table with key = "..." and models = ["name", "prefix-*"]'
 
@@ -69,7 +69,7 @@ def _checked_key(where: str, key: Any) -> bytes:
 def _read_entries(path: str) -> Iterator[tuple[str, Any, tuple[str, ...]]]:
     file = f"--api-keys-file {path!r}"
     try:
-        tables = tomllib.loads(read_text("--api-keys-file", path))
+        tables = tomllib.loads(read_text(path, "--api-keys-file"))
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         _, is_placed, place = str(error).rpartition(" (at ")
         place = f" (at {place}" if is_placed else ""

@@ -1,7 +1,6 @@
 """Log-probabilities in the shapes of OpenAI's two routes and of vLLM's `prompt_logprobs`."""
 
 import functools
-import itertools
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -28,18 +27,18 @@ class LogprobWriter:
         self._bytes = functools.cache(functools.partial(_token_bytes, tokenizer))
 
     def for_completion(
-        self, token_ids: Sequence[int], places: Sequence[Place | None], offset: int
-    ) -> tuple[dict[str, Any], int]:
-        """Also returns the offset at which the next token starts."""
-        tokens = [self._text(token_id) for token_id in token_ids]
-        *offsets, end = itertools.accumulate(map(len, tokens), initial=offset)
+        self, token_ids: Sequence[int], places: Sequence[Place | None], first_piece: str = ""
+    ) -> dict[str, Any]:
+        """All but `text_offset`. `first_piece` is the text of a prompt's first token, which has no
+        place."""
         pairs = list(zip(token_ids, places, strict=False))  # A beam's end token may be left out.
         return {
-            "tokens": tokens,
+            "tokens": [
+                self._text(t, place) if place else self._or_id(t, first_piece) for t, place in pairs
+            ],
             "token_logprobs": [place and _value(place[token_id]) for token_id, place in pairs],
             "top_logprobs": [place and self._by_text(token_id, place) for token_id, place in pairs],
-            "text_offset": offsets,
-        }, end
+        }
 
     def for_chat(self, token_ids: Sequence[int], places: Sequence[Place]) -> dict[str, Any]:
         content = [
@@ -50,14 +49,16 @@ class LogprobWriter:
         return {"content": content}
 
     def _by_text(self, chosen: int, place: Place) -> dict[str, float]:
+        """The position's own token comes first. One whose text is taken is listed by its id."""
         values: dict[str, float] = {}
-        for token_id in *self._likeliest(place), chosen:  # Of equal texts, the likeliest is kept.
-            values.setdefault(self._text(token_id), _value(place[token_id]))
+        for token_id in dict.fromkeys([chosen, *self._likeliest(place)]):
+            text = self._text(token_id, place)
+            values[_id_text(token_id) if text in values else text] = _value(place[token_id])
         return values
 
     def _entry(self, token_id: int, place: Place) -> dict[str, Any]:
         return {
-            "token": self._text(token_id),
+            "token": self._text(token_id, place),
             "logprob": _value(place[token_id]),
             "bytes": None if self._tokenizer is None else list(self._bytes(token_id)),
         }
@@ -65,10 +66,15 @@ class LogprobWriter:
     def _likeliest(self, place: Place) -> list[int]:
         return sorted(place, key=lambda token_id: -place[token_id].logprob)[: self._count]
 
-    def _text(self, token_id: int) -> str:
-        if self._as_ids:
-            return f"token_id:{token_id}"
-        return self._bytes(token_id).decode(errors="replace")
+    def _text(self, token_id: int, place: Place) -> str:
+        return self._or_id(token_id, place[token_id].decoded_token or "")
+
+    def _or_id(self, token_id: int, piece: str) -> str:
+        return _id_text(token_id) if self._as_ids else piece
+
+
+def _id_text(token_id: int) -> str:
+    return f"token_id:{token_id}"
 
 
 def prompt_logprobs(places: Sequence[Place | None] | None) -> list[Any] | None:

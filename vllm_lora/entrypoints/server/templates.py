@@ -12,6 +12,7 @@ from vllm_lora.exceptions import VLLMValidationError
 
 # The other arguments of `apply_chat_template` are not for a client to set.
 _OPEN_ARGUMENTS = {"add_generation_prompt", "continue_final_message", "documents"}
+_NO_REASONING = {"enable_thinking": False, "reasoning_effort": "none"}  # As templates spell it.
 
 
 class Templates:
@@ -46,6 +47,7 @@ class Templates:
             "add_generation_prompt": adds_generation_prompt(body),
             "continue_final_message": body.continue_final_message,
             "documents": body.documents,
+            **(_NO_REASONING if body.reasoning_effort == "none" else {}),
             **variables,
         }
         content_format = settings.chat_template_content_format
