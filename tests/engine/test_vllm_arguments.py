@@ -10,6 +10,7 @@ import yaml
 
 from tests.support import greedy
 from vllm_lora import LLM, AsyncEngineArgs, EngineArgs
+from vllm_lora.engine.flags import add_flags, from_flags
 from vllm_lora.engine.vllm_args import RefusedArgs
 from vllm_lora.entrypoints import cli
 from vllm_lora.entrypoints.server import command
@@ -140,7 +141,7 @@ def from_serve(settings, _):
 
 def from_generate(settings, _):
     flags = as_flags({k: v for k, v in settings.items() if k != "enable_log_requests"})
-    return EngineArgs.from_cli_args(cli._parse(["generate", "m", "--prompt=a", *flags]))
+    return from_flags(EngineArgs, vars(cli._parse(["generate", "m", "--prompt=a", *flags])))
 
 
 def from_yaml(settings, folder):
@@ -174,7 +175,7 @@ def test_vllms_defaults_change_nothing(read, tmp_path):
 
 
 def test_every_public_argument_is_a_flag_and_the_unused_stay_out_of_help():
-    parser = AsyncEngineArgs.add_cli_args(argparse.ArgumentParser())
+    add_flags(parser := argparse.ArgumentParser(), AsyncEngineArgs)
     assert {k for k in VLLM_DEFAULTS if k[0] != "_"} <= vars(parser.parse_args([])).keys()
     shown = parser.format_help()
     assert "--max-loras" in shown and "--mm-" not in shown and "--kv-transfer" not in shown

@@ -1,7 +1,8 @@
 """A short cut for plain LoRA whose config and safetensors header have been seen before.
 
 Those two decide every check on names and shapes, and where each value goes. What is left is to
-check, hash and copy the values. A file that needs an error or a warning is left to the reader.
+check, hash and copy the values. A file whose values need an error or a warning is left to the
+reader.
 """
 
 import json

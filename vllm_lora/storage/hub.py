@@ -127,7 +127,7 @@ class HubRepository:
             return None
         names, path = sorted(file.rfilename for file in siblings), self._listing_path()
         with suppress(OSError):  # The cache may be read-only.
-            path.parent.mkdir(exist_ok=True)
+            path.parent.mkdir(parents=True, exist_ok=True)
             draft = path.with_name(uuid.uuid4().hex)
             draft.write_text(json.dumps({"files": names}))
             draft.replace(path)

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from vllm_lora.engine.detokenizer import Detokenizer
 from vllm_lora.entrypoints.server.bodies import GenerationBody
@@ -34,18 +34,19 @@ def echo_of(request: Request, body: GenerationBody, has_offsets: bool) -> Echo:
     first_piece = detokenizer.peek(token_ids[0])
     if is_as_given and tokenizer.is_fast:  # It knows what its normaliser did to the text.
         spans = tokenizer(text, return_offsets_mapping=True, **options)["offset_mapping"]
-        return Echo(text, _starts(spans, len(text)), first_piece)
+        return Echo(text, _starts(spans, text), first_piece)
     lengths = [len(detokenizer.push(token_id)) for token_id in token_ids[:-1]]
     offsets = [min(offset, len(text)) for offset in itertools.accumulate(lengths, initial=0)]
     return Echo(text, offsets, first_piece)
 
 
-def _starts(spans: Iterable[Any], length: int) -> list[int]:
+def _starts(spans: Iterable[tuple[int, int]], text: str) -> list[int]:
     """A span may leave out its token's spaces, and is (0, 0) for a token that was added."""
     starts, reached = [], 0
     for start, end in spans:
-        starts.append(min(start, reached) if end else reached)
-        reached = min(max(reached, end), length)
+        is_in_gap = start >= reached or not end
+        starts.append(reached + len(text[reached:start].rstrip()) if is_in_gap else start)
+        reached = max(reached, end)
     return starts
 
 
