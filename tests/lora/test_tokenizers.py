@@ -308,25 +308,29 @@ def test_a_final_eos_is_dropped_where_there_is_no_start_token(with_no_bos, adapt
     assert with_no_bos.get_tokenizer(adapter) is with_no_bos.get_tokenizer()
 
 
-def in_json(name, change):
+def in_pipeline(change=lambda _: None, **settings):
+    """transformers 4 takes some of tokenizer.json's settings from the config instead."""
+
     def apply(folder):
-        content = json.loads((folder / name).read_text())
+        content = json.loads((folder / "tokenizer.json").read_text())
         change(content)
-        (folder / name).write_text(json.dumps(content))
+        (folder / "tokenizer.json").write_text(json.dumps(content))
+        decoder = {token.pop("id"): token for token in content["added_tokens"]}
+        edit_json(folder / "tokenizer_config.json", added_tokens_decoder=decoder, **settings)
 
     return apply
 
 
 WITH_THE_SAME_VOCABULARY = {
-    "no start token": in_json("tokenizer.json", lambda t: t.update(post_processor=None)),
-    "normaliser": in_json("tokenizer.json", lambda t: t.update(normalizer={"type": "Lowercase"})),
-    "merges": in_json("tokenizer.json", lambda t: t["model"]["merges"].clear()),
-    "prefix space": in_json(
-        "tokenizer.json", lambda t: t["pre_tokenizer"].update(add_prefix_space=True)
+    "no start token": in_pipeline(lambda t: t.update(post_processor=None)),
+    "normaliser": in_pipeline(lambda t: t.update(normalizer={"type": "Lowercase"})),
+    "merges": in_pipeline(lambda t: t["model"]["merges"].clear()),
+    "prefix space": in_pipeline(
+        lambda t: t["pre_tokenizer"].update(add_prefix_space=True), add_prefix_space=True
     ),
-    "stripping": in_json("tokenizer.json", lambda t: t["added_tokens"][0].update(lstrip=True)),
-    "split": in_json("tokenizer_config.json", lambda t: t.update(split_special_tokens=True)),
-    "bos_token": in_json("tokenizer_config.json", lambda t: t.update(bos_token="</s>")),
+    "stripping": in_pipeline(lambda t: t["added_tokens"][0].update(lstrip=True)),
+    "split": in_pipeline(split_special_tokens=True),
+    "bos_token": in_pipeline(bos_token="</s>"),
 }
 
 

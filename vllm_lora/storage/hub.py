@@ -50,6 +50,7 @@ class HubRepository:
                 revision=self.revision,
                 cache_dir=self._cache_dir,
                 token=self._token,
+                local_files_only=constants.HF_HUB_OFFLINE,
             )
         except LocalEntryNotFoundError as error:
             if self._is_absent(name):
