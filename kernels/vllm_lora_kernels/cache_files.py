@@ -1,4 +1,4 @@
-"""Writing the files of the caches of compiled kernels."""
+"""Writing the files of a cache, such as that of compiled kernels."""
 
 import uuid
 from pathlib import Path

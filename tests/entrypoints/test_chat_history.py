@@ -21,6 +21,9 @@ BY_NULL = (
     "{{ '<call>' + c['function']['arguments'] }}{% endfor %}{% else %}{{ m['content'] }}"
     "{% endif %}{% endfor %}"
 )
+PRINTS = "{{ messages[1].tool_calls[0].function.arguments }}"
+BY_TYPE = "{% for m in messages %}{{ m.content if m.content is string else '<call>' }}{% endfor %}"
+SEARCHES = "{% for m in messages %}{{ 'x' in m.content }}{{ m.tool_calls | length }}{% endfor %}"
 
 
 def calling(arguments, **fields):
@@ -47,6 +50,9 @@ def as_the_client_returns(message):
         (BY_KEY, as_the_client_returns(saying("the")), saying("the")),
         (BY_KEY, saying([{"type": "refusal", "refusal": "No."}]), saying("No.")),
         (BY_KEY, saying(None, refusal="No."), saying("No.")),
+        (PRINTS, calling('{"a":true}'), calling('{"a":true}')),
+        (BY_TYPE, calling("{}", content=None), calling({}, content=None)),
+        (SEARCHES, calling("{}", content=None), calling({}, content="")),
         (BY_NULL, calling('{"a": 1}', content=None), calling('{"a": 1}', content=None)),
     ],
 )

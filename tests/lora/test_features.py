@@ -390,6 +390,7 @@ def test_a_target_with_no_tensors_is_left_as_peft_leaves_it(
 def test_a_target_needs_its_tensors_where_pefts_own_would_change_it(model, tmp_path):
     for module, settings in (
         ("k_proj", on("k_proj", init_lora_weights=False)),  # PEFT would draw them at random.
+        ("v_proj", on("v_proj", init_lora_weights=None)),
         ("lm_head.lora", on(HEAD, use_dora=True)),
         ("k_proj.lora_A", on("k_proj")),
         ("k_proj.lora_B", on("k_proj")),

@@ -362,3 +362,12 @@ def test_settings_that_need_a_whole_tokenizer_are_refused(model, adapters, tmp_p
     (tmp_path / "a/tokenizer_config.json").write_text('{"add_prefix_space": true}')
     with pytest.raises(ValueError, match=r"add_prefix_space differs.*tokenizer\.json"):
         LLM(base, enable_lora=True).add_lora(adapter)
+
+
+def test_a_copy_of_settings_that_the_base_overrules_changes_nothing(model, adapters, tmp_path):
+    base = shutil.copytree(model, tmp_path / "model")
+    edit_json(base / "tokenizer_config.json", add_bos_token=False)
+    adapter = copy_adapter(adapters[0], tmp_path / "a")
+    shutil.copy(base / "tokenizer_config.json", adapter.path)
+    [output] = LLM(base, enable_lora=True).generate("fox", greedy(1), lora_request=adapter)
+    assert output.prompt_token_ids == AutoTokenizer.from_pretrained(base).encode("fox")

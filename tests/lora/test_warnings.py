@@ -8,7 +8,7 @@ import pytest
 from peft import LoraConfig
 
 from tests.support import copy_adapter, edit_json, greedy
-from vllm_lora import LLM
+from vllm_lora import LLM, mirror
 from vllm_lora.lora.config_keys import unknown_keys
 from vllm_lora.lora.request import LoRARequest
 
@@ -46,6 +46,8 @@ def test_every_key_of_peft_is_known():
         ("unsloth_fixed", True, NEWER),
         ("use_gradient_checkpointing", True, NEWER),
         ("training_config", {"epochs": 3}, None),
+        *((key, True, FOLLOWED) for key in ("use_chat_template", "use_reentrant", "use_packing")),
+        ("num_train_epochs", 3, NEWER),
         ("customer", "acme", NEWER),
         ("max_seq_length", 2048, None),
         ("sweep_config", {"id": 1}, FOLLOWED),
@@ -67,6 +69,8 @@ def test_a_note_is_served_with_one_line(
         *(("zeta_config", {"r": 2}, version) for version in (None, "unknown", NEWER)),
         ("trainable_head_indices", [1], "0.23.0"),
         ("ensure_other_tying", True, "1.0.0"),
+        ("use_gradient_routing", True, NEWER),
+        ("scaling_mode", "sqrt", NEWER),
         ("enable_lora", [True, False, True], None),
     ],
 )
@@ -97,6 +101,11 @@ def test_another_base_model(model, adapter, tmp_path, warnings):
         edit_json(tmp_path / "a" / CONFIG, base_model_name_or_path=name)
         [line] = warnings(llm, adapter)
         assert f"names {name!r} as its base model" in line
+
+
+def test_a_copy_of_a_stores_model_has_no_name_to_compare(model, adapter, tmp_path, warnings):
+    copy = mirror.download_model(f"file://{model}", str(tmp_path))
+    assert not warnings(LLM(copy, enable_lora=True), adapter)
 
 
 def test_an_alpha_of_zero(llm, oracle, adapter, tmp_path, warnings):

@@ -1,5 +1,6 @@
 """A base model's files: as editors save them, beside an adapter, and from a Hub that fails."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -93,7 +94,7 @@ def test_such_a_folder_is_served_as_an_adapter(folder, llm, oracle, adapters):
 )
 def test_a_file_that_the_hub_fails_to_give_is_not_absent(from_hub, hub, check, name, listing_fails):
     hub.failing = {name: 503} | ({"": 404} if listing_fails else {})
-    with pytest.raises(ValueError, match=f"{name} could not be fetched.*503"):
+    with pytest.raises(SourceUnavailableError, match=f"nothing of {name}.*503"):
         from_hub()
     for hub.failing in {"": 404} if listing_fails else {}, {"*": 503}:
         check(from_hub())
@@ -109,7 +110,7 @@ def test_a_tokenizer_from_another_repository(model, folder, hub, tmp_path):
     hub.publish("org/tokenizer", folder)
     arguments = {"tokenizer": "org/tokenizer", "download_dir": str(tmp_path / "cache")}
     hub.failing["chat_template.jinja"] = 503
-    with pytest.raises(ValueError, match=r"chat_template\.jinja could not be fetched"):
+    with pytest.raises(SourceUnavailableError, match=r"nothing of chat_template\.jinja"):
         LLM(model, **arguments)
     hub.failing.clear()
     assert LLM(model, **arguments).get_tokenizer().chat_template == CHAT_TEMPLATE
@@ -118,6 +119,19 @@ def test_a_tokenizer_from_another_repository(model, folder, hub, tmp_path):
 def test_a_mirror_that_forbids_the_files_that_do_not_exist(from_hub, hub, check):
     hub.missing_status = 403
     check(from_hub())
+
+
+def test_a_mirror_with_a_plain_404_and_no_listing(from_hub, hub, check):
+    hub.failing = dict.fromkeys(["", "adapter_config.json"], 404)
+    check(from_hub())
+
+
+def test_every_vocabulary_file_is_there_for_transformers_to_choose(folder, from_hub, hub):
+    """Release 4 builds some tokenizers from these, even beside a tokenizer.json."""
+    for name in "tokenizer.model", "vocab.json", "merges.txt":
+        (folder / name).write_text(json.dumps({name: 0}))
+    from_hub()
+    assert hub.downloads() == {path.name for path in folder.iterdir()}
 
 
 def test_offline_a_file_known_to_exist_is_not_absent(from_hub, hub, check, tmp_path, monkeypatch):

@@ -72,6 +72,9 @@ def test_json_as_files_hold_it(server, peft):
         ({"model_name": "rank3"}, "model_name"),
         ({"extra_body": {"lora_request": {"lora_name": "a"}}}, "extra_body.lora_request"),
         ({"parameters": {"adapter_id": "rank3"}}, "parameters.adapter_id"),
+        ({"model": "base", "model_id": "rank3"}, "model_id"),
+        ({"extra_body": {"model": "rank3"}}, "extra_body.model"),
+        ({"extensions": [{"options": {"multilora": "a"}}]}, "extensions.options.multilora"),
         ({"best_of": 3}, "best_of"),
         (BEAMS | {"stop": "a"}, "stop"),
         (BEAMS | {"repetition_penalty": 1.2}, "repetition_penalty"),
@@ -116,7 +119,8 @@ def test_fields_that_ask_for_nothing_are_accepted(server):
     idle = {"tools": [], "tool_choice": "auto", "response_format": {"type": "text"}, "user": "u"}
     idle |= {"suffix": None, "n": None, "stop": "", "best_of": 1, "unheard_of": 1}
     idle |= {"lora_path": "", "adapters": [], "exploration": 1, "metadata": {"adapter": "a"}}
-    idle |= {"reasoning_effort": "none", "verbosity": "medium", "moderation": None}
+    idle |= {"reasoning_effort": "none", "verbosity": "medium", "moderation": {}}
+    idle |= {"model": "base", "model_name": "base"}
     assert [server.call(route, BOTH | idle).status for route in (COMPLETE, CHAT)] == [200, 200]
 
 

@@ -214,3 +214,11 @@ def test_no_reasoning_effort_switches_a_templates_thinking_off(model, peft, tmp_
             options = {"reasoning_effort": effort, "extra_body": {"return_token_ids": True}}
             answer = chat(server, "base", **options)
             assert peft.tokenizer.decode(answer.prompt_token_ids) == text
+
+
+def test_half_an_emoji_in_a_calls_arguments(model):
+    call = {"function": {"name": "f", "arguments": '{"a": "\\ud83d"}'}}
+    body = {"messages": [{"role": "assistant", "tool_calls": [call]}]}
+    with on_a_thread(model, "--chat-template", "{{ messages | tojson }}") as server:
+        for route in ROUTE, "/tokenize":
+            check_error(server.call(route, body), 400, "surrogate")

@@ -1,6 +1,5 @@
 """Render a conversation with a chat template."""
 
-import json
 import os
 import re
 from collections.abc import Callable, Hashable, Mapping
@@ -8,16 +7,20 @@ from contextlib import suppress
 from typing import Any
 
 from vllm_lora import checks
+from vllm_lora.entrypoints.tool_history import (
+    Message,
+    checked_call,
+    render_history,
+    with_content_as_given,
+)
 from vllm_lora.exceptions import VLLMValidationError
 from vllm_lora.storage.text import read_text
 
-Message = dict[str, Any]
 Probes = dict[Hashable, bool]
 
 CONTENT_FORMATS = "auto", "string", "openai"
 # Each type of content part that holds text, and the key that it is under.
 _TEXT_KEYS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
-_TESTS_FOR_NO_CONTENT = re.compile(r"""content(["']\])?\s+is\s+(not\s+)?(none|defined)\b""")
 _PROBE = "7350246819"
 _MOST_PROBES = 64  # Clients may send templates of their own.
 
@@ -67,53 +70,22 @@ def render(
         return known
 
     try:
-        template = tokenizer.get_chat_template(options.get("chat_template"), options.get("tools"))
         if content_format == "auto" and needs_parts():
             content_format = "openai"
             messages = [as_message(message, content_format) for message in messages]
-        if any("tool_calls" in m for m in messages) and _TESTS_FOR_NO_CONTENT.search(template):
-            messages = list(map(_with_no_content_as_given, messages, given))
-        has_developer = any(message["role"] == "developer" for message in messages)
-        if has_developer and not re.search("""["']developer["']""", template):
-            messages = _without_developer(messages, content_format)
-        parsed = [_with_parsed_arguments(message) for message in messages]
-        try:
-            return apply(parsed)
-        except TypeError:  # Some templates, such as DeepSeek's, join the arguments to their text.
-            if parsed == messages:
-                raise
-            return apply(messages)
-    except VLLMValidationError:
-        raise
+        as_given = list(map(with_content_as_given, messages, given))
+        if any(message["role"] == "developer" for message in messages):
+            template = tokenizer.get_chat_template(
+                options.get("chat_template"), options.get("tools")
+            )
+            if not re.search("""["']developer["']""", template):
+                messages = _without_developer(messages, content_format)
+                as_given = _without_developer(as_given, content_format)
+        return render_history(apply, as_given, messages)
     except Exception as error:  # A template is a program, and can raise anything.
         raise VLLMValidationError(
             f"The chat template failed: {error}", parameter="messages"
         ) from error
-
-
-def _with_no_content_as_given(message: Message, given: Mapping[str, Any]) -> Message:
-    """A template that asks may show tool calls only in a message whose content is null."""
-    if "tool_calls" not in message or given.get("content") is not None:
-        return message
-    rest = {key: value for key, value in message.items() if key != "content"}
-    return rest | ({"content": None} if "content" in given else {})
-
-
-def _with_parsed_arguments(message: Message) -> Message:
-    """OpenAI's API carries a call's arguments as JSON text, and templates expect the object."""
-
-    def parse(call: Mapping[str, Any]) -> Mapping[str, Any]:
-        if isinstance(call.get("function"), Mapping):
-            return {**call, "function": parse(call["function"])}
-        if "name" not in call or not isinstance(text := call.get("arguments"), str | None):
-            return call
-        try:
-            return {**call, "arguments": json.loads((text or "").strip() or "{}") or {}}
-        except (ValueError, RecursionError):
-            checks.reject("messages", text, "a history whose tool calls have JSON as arguments")
-
-    calls = message.get("tool_calls")
-    return {**message, "tool_calls": list(map(parse, calls))} if calls else message
 
 
 def _without_developer(messages: list[Message], content_format: str) -> list[Message]:
@@ -153,9 +125,7 @@ def as_message(message: Any, content_format: str) -> Message:
     # Clients send back null for each field that an answer lacked, and templates test for the key.
     fields = {key: value for key, value in message.items() if value is not None}
     if calls := checks.items("tool_calls", fields.pop("tool_calls", ())):
-        if not all(isinstance(call, Mapping) for call in calls):
-            checks.reject("tool_calls", calls, "a list of dicts")
-        fields["tool_calls"] = calls
+        fields["tool_calls"] = list(map(checked_call, calls))
     content = message.get("content") or message.get("refusal") or ""
     parts = [content] if isinstance(content, str) else checks.items("content", content)
     texts = [_text_of(part) for part in parts]

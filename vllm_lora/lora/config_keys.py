@@ -61,14 +61,18 @@ _REFUSED = {
     "megatron_config": "Megatron's layers",
     "enable_lora": "grouped LoRA",
 }
-# Words that name a trainer, or the way that it ran.
-_NOTE = re.compile(
-    r"^_|^use_(lora|peft)$|(?<![^_])(unsloth|axolotl|llama_?factory|trl|swift|wandb|mlflow|deepspeed|fsdp|liger"
-    r"|train(ed|er|ing)?|eval|dataset|epochs?|steps?|seed|batch|loss|lr|learning|optimizer"
-    r"|loraplus|gradient|checkpoint(ing)?|cache|flash|amp|cuda|gpu|[bf][fp](8|16)|[48]bit|qlora|bnb"
-    r"|quantization|notes?|comments?|description|metadata|tags|created|author|version)"
-    r"(?![^_])"
+_TRAINERS = re.compile(
+    r"^_|unsloth|axolotl|llama_?factory|^trl_|swift|wandb|mlflow|deepspeed|liger"
 )
+# Words for how a run was set up, which says nothing of the adapter's maths.
+_RUN_WORD = re.compile(
+    r"train(ed|er|ing)?|eval|dataset|epochs?|steps?|seed|batch|loss|lr|learning|rate|optimizer|fsdp"
+    r"|loraplus|gradient|checkpoint(ing)?|reentrant|cache|flash|attn|attention|fast|amp|cuda|gpu"
+    r"|packing|chat|template|tokenizer|[bf][fp](8|16)|[48]bit|qlora|bnb|double|quant(ization)?"
+    r"|notes?|comments?|description|metadata|tags|created|author|version"
+)
+_NEUTRAL_WORDS = {"use", "config", "args", "num", "max", "size", "at", "by"}
+_PEFT_WORD = re.compile(r"lora|scal(e|ing)|rank|alpha|init|target|layer|variant")
 _MERGE = "Merge this adapter into its base model with PEFT, and serve the result as the model"
 
 
@@ -82,7 +86,7 @@ def refuse_variants(settings: Mapping[str, Any]) -> None:
         if _may_be_variant(key, settings[key], settings.get("peft_version")):
             raise ValueError(
                 f"adapter_config.json sets {key!r}, which is not supported: it may be a variant "
-                f"newer than PEFT {FOLLOWED_PEFT}. {_MERGE}. If the key is only a note, delete it"
+                f"that PEFT {FOLLOWED_PEFT} lacks. {_MERGE}. If the key is only a note, delete it"
             )
 
 
@@ -92,13 +96,17 @@ def unknown_keys(settings: Mapping[str, Any]) -> list[str]:
 
 
 def _may_be_variant(key: str, value: Any, peft_version: Any) -> bool:
-    """PEFT has switched each of its variants on with a flag, a list or a config, never a text."""
-    if _NOTE.search(key.lower()):
+    """PEFT has switched each of its variants on with a flag, a list or a config."""
+    key = key.lower()
+    if _TRAINERS.search(key) or key in ("use_lora", "use_peft"):
         return False
-    if key.startswith("use_"):  # Forks add these, under the version that they started from.
-        return True
+    of_a_run = [bool(_RUN_WORD.fullmatch(w)) for w in key.split("_") if w not in _NEUTRAL_WORDS]
     try:
-        is_newer = Version(str(peft_version).partition("@")[0]) > FOLLOWED_PEFT
+        if Version(str(peft_version).partition("@")[0]) > FOLLOWED_PEFT:
+            is_mere_text = isinstance(value, str) and not _PEFT_WORD.search(key)
+            return not (is_mere_text or all(of_a_run))
     except InvalidVersion:  # Before 0.18, or saved by another library.
-        return key.endswith("_config")
-    return is_newer and not isinstance(value, str)
+        if key.endswith("_config"):
+            return not any(of_a_run)
+    # Forks add such flags, under the version that they started from.
+    return key.startswith("use_") and not any(of_a_run)

@@ -59,7 +59,7 @@ class PeftConfig:
         self.trains_biases = bias != "none"
         init = str(settings.get("init_lora_weights")).lower()
         self.subtracts = init if init in _SUBTRACTING_INITS else None
-        self.starts_random = settings.get("init_lora_weights") is False
+        self.starts_random = not settings.get("init_lora_weights", True)
         self.copied = checks.items("modules_to_save", _names("modules_to_save", settings))
         self._token_ids = settings.get("trainable_token_indices")
         self._rank_pattern = {

@@ -39,6 +39,7 @@ class AdapterTokenizers:
 
     def __init__(self, model: ModelInfo) -> None:
         self._base, self._base_rows = model.tokenizer, model.vocab_size
+        self._base_settings = model.tokenizer_settings
         self._hf_config, self._lock = model.hf_config, threading.Lock()
         self._alive: WeakValueDictionary[str, Any] = WeakValueDictionary()
         self._recent: OrderedDict[str, Any] = OrderedDict()
@@ -95,7 +96,7 @@ class AdapterTokenizers:
                 own = _from_whole_files(files, base, self._hf_config)
                 _drop_final_eos(own, base)
             else:
-                own = _laid_over(base, files)
+                own = _laid_over(base, self._base_settings, files)
             own.decode(own.encode("a"))  # Some settings are first looked at here.
         except Exception as error:  # Malformed files raise many kinds.
             raise ValueError(
@@ -167,7 +168,7 @@ def _add_only(tokenizer: Any, start: list[int]) -> None:
     )
 
 
-def _laid_over(base: Any, files: Mapping[str, bytes]) -> Any:
+def _laid_over(base: Any, base_settings: Mapping[str, Any], files: Mapping[str, bytes]) -> Any:
     """The base tokenizer with the tokens, settings and templates of files with no vocabulary."""
     config, special, listed = (json.loads(files.get(name, b"{}")) for name in SETTINGS_FILES)
     for key in _BUILT_IN_SETTINGS:
@@ -182,7 +183,8 @@ def _laid_over(base: Any, files: Mapping[str, bytes]) -> Any:
             content = token["content"] if isinstance(token, dict) else token
             own.add_special_tokens({name: content})
     own.split_special_tokens = config.get("split_special_tokens", base.split_special_tokens)
-    if (adds_bos := config.get("add_bos_token")) is not None:
+    # The base's own value may be one that its tokenizer.json overrules.
+    if (adds_bos := config.get("add_bos_token")) not in (None, base_settings.get("add_bos_token")):
         _add_only(own, [own.bos_token_id] if adds_bos and own.bos_token else [])
     own.chat_template = _templates(config.get("chat_template"), files)
     return own

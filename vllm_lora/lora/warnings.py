@@ -14,6 +14,7 @@ from vllm_lora.storage.text import read_json_object
 
 _MOST_LISTED = 8
 _IN_HUB_CACHE = re.compile(r"(?:.*/)?models--[^/]*--([^/]+)(?:/snapshots/[^/]+)?")
+_DIGEST = re.compile(r"[0-9a-f]{32}")
 # The words by which a quantised or converted copy's name differs from the original's.
 _OF_A_COPY = re.compile(
     r"meta|hf|unsloth|bnb|awq|gptq|gguf|mlx|hqq|quanti[sz]ed|dynamic|[nf][fp]4|(mx|nv)fp4|fp8"
@@ -44,10 +45,12 @@ class BaseMatch:
         saved_as = read_json_object(model.files.config_path).get("_name_or_path") or self._name
         names = self._name, os.path.realpath(os.path.expanduser(self._name)), str(saved_as)
         self._bare_names = [_bare_name(name) for name in names]
+        # A store's model is served from a copy under a digest, which tells nothing.
+        self._is_nameless = all(_DIGEST.fullmatch("".join(name)) for name in self._bare_names)
 
     def warnings(self, files: AdapterFiles, settings: Mapping[str, Any]) -> Iterator[str]:
         named = settings.get("base_model_name_or_path")
-        if named and _bare_name(str(named)) not in self._bare_names:
+        if named and not self._is_nameless and _bare_name(str(named)) not in self._bare_names:
             yield (
                 f"It names {named!r} as its base model, and this one is {self._name!r}. Unless "
                 "they hold the same weights, its answers are not those that it was trained for."

@@ -23,6 +23,7 @@ class ModelInfo:
     hf_config: Any
     generation_config: Mapping[str, Any]
     tokenizer: Any  # None under skip_tokenizer_init.
+    tokenizer_settings: Mapping[str, Any]  # Its tokenizer_config.json.
     max_model_len: int
 
     @property
@@ -45,12 +46,14 @@ def describe_model(config: ModelConfig) -> ModelInfo:
     if config.max_model_len and config.max_model_len > longest:
         checks.reject("max_model_len", config.max_model_len, f"at most the model's {longest}")
     generation_path = files.find("generation_config.json")
+    tokenizer, tokenizer_settings = load_tokenizer(config, files, hf_config)
     return ModelInfo(
         files=files,
         model_class=model_class,
         hf_config=hf_config,
         generation_config=read_json_object(generation_path) if generation_path else {},
-        tokenizer=load_tokenizer(config, files, hf_config),
+        tokenizer=tokenizer,
+        tokenizer_settings=tokenizer_settings,
         max_model_len=config.max_model_len or longest,
     )
 

@@ -3,14 +3,14 @@
 import os
 import tempfile
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
 from transformers import AutoTokenizer
 
 from vllm_lora.config import ModelConfig
-from vllm_lora.exceptions import VLLMValidationError
+from vllm_lora.exceptions import SourceUnavailableError, VLLMValidationError
 from vllm_lora.models.files import ModelFiles
 from vllm_lora.storage.file_names import (
     MODEL_CONFIG_FILE,
@@ -20,15 +20,20 @@ from vllm_lora.storage.file_names import (
     tokenizer_files_in,
 )
 from vllm_lora.storage.hub import HubRepository
-from vllm_lora.storage.text import decode
+from vllm_lora.storage.text import decode, read_json_object
 
 
-def load_tokenizer(config: ModelConfig, files: ModelFiles, hf_config: Any) -> Any:
-    """The base model's tokenizer, or None under skip_tokenizer_init."""
+def load_tokenizer(
+    config: ModelConfig, files: ModelFiles, hf_config: Any
+) -> tuple[Any, Mapping[str, Any]]:
+    """The base model's tokenizer, or None under skip_tokenizer_init, and its saved settings."""
     if config.tokenizer is None:
-        return None
+        return None, {}
     try:
-        with _source(config.tokenizer, config, files) as (source, revision):
+        folder, source, revision = _locate(config.tokenizer, config, files)
+        rewritten = _rewritten(folder) if folder else {}
+        links = {path.name: path for path in folder.iterdir()} if folder and rewritten else {}
+        with staged(rewritten, links) if rewritten else nullcontext(source) as source:
             tokenizer = AutoTokenizer.from_pretrained(
                 source,
                 revision=revision,
@@ -43,6 +48,9 @@ def load_tokenizer(config: ModelConfig, files: ModelFiles, hf_config: Any) -> An
         if len(tokenizer) <= len(tokenizer.all_special_ids):
             raise ValueError("it has no tokenizer files")
         tokenizer.encode("a")  # Some settings are first looked at here.
+    except SourceUnavailableError as error:
+        message = f"Cannot load a tokenizer from {config.tokenizer!r}: {error}."
+        raise SourceUnavailableError(message, parameter="tokenizer") from error
     except Exception as error:  # transformers raises many kinds for missing or bad files.
         raise VLLMValidationError(
             f"Cannot load a tokenizer from {config.tokenizer!r}: {' '.join(str(error).split())}. "
@@ -50,7 +58,8 @@ def load_tokenizer(config: ModelConfig, files: ModelFiles, hf_config: Any) -> An
             "skip_tokenizer_init=True and give prompts as token ids.",
             parameter="tokenizer",
         ) from error
-    return tokenizer
+    settings = folder / SETTINGS_FILES[0] if folder else None
+    return tokenizer, read_json_object(settings) if settings and settings.is_file() else {}
 
 
 def start_tokens(tokenizer: Any) -> list[int]:
@@ -80,25 +89,22 @@ def staged(contents: Mapping[str, bytes], links: Mapping[str, Path]) -> Iterator
         yield folder
 
 
-@contextmanager
-def _source(name: str, config: ModelConfig, files: ModelFiles) -> Iterator[tuple[str, str | None]]:
-    """The folder or Hub id to give transformers, and its revision."""
-    folder: Path | None = Path(os.path.expanduser(name)).absolute()
-    source, revision = os.path.expanduser(name), config.tokenizer_revision
-    if not os.path.exists(source):
-        is_beside_model = (name, revision) == (files.name, config.revision)
-        repository = (is_beside_model and files.repository) or HubRepository(name, revision, config)
-        # transformers does without a file for which the Hub gave no answer, so fetch them first.
-        is_whole = repository.find(VOCABULARY_FILES[0]) is not None
-        repository.fetch_tokenizer("", SETTINGS_FILES if is_whole else TOKENIZER_FILES)
-        folder, revision = repository.snapshot, repository.revision
-        if is_whole and is_beside_model and not (config.trust_remote_code or config.slow_tokenizer):
-            source = str(folder)  # It has no more to ask the Hub.
-    if folder is not None and (rewritten := _rewritten(folder)):
-        with staged(rewritten, {path.name: path for path in folder.iterdir()}) as source:
-            yield source, None
-    else:
-        yield source, revision
+def _locate(
+    name: str, config: ModelConfig, files: ModelFiles
+) -> tuple[Path | None, str, str | None]:
+    """The folder with the tokenizer's files, and the path or Hub id and revision to load it by."""
+    path, revision = os.path.expanduser(name), config.tokenizer_revision
+    if os.path.exists(path):
+        return Path(path).absolute() if os.path.isdir(path) else None, path, None
+    is_beside_model = (name, revision) == (files.name, config.revision)
+    repository = (is_beside_model and files.repository) or HubRepository(name, revision, config)
+    # transformers does without a file for which the Hub gave no answer, so fetch them first. With
+    # no listing, ask for no more than it always does: its cache knows nothing of the others.
+    is_whole = repository.find(VOCABULARY_FILES[0]) is not None and repository.listing() is not None
+    repository.fetch_tokenizer("", TOKENIZER_FILES if is_whole else SETTINGS_FILES)
+    if is_whole and is_beside_model and not (config.trust_remote_code or config.slow_tokenizer):
+        return repository.snapshot, str(repository.snapshot), None  # It need not ask the Hub.
+    return repository.snapshot, name, repository.revision
 
 
 def _rewritten(folder: Path) -> dict[str, bytes]:

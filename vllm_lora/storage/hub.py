@@ -3,7 +3,6 @@
 import json
 import os
 import posixpath
-import uuid
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
@@ -18,6 +17,7 @@ from vllm_lora.config import ModelConfig
 from vllm_lora.exceptions import SourceUnavailableError
 from vllm_lora.storage.file_names import MORE_TEMPLATES, TEMPLATE_FILE
 from vllm_lora.storage.text import read_json_object
+from vllm_lora_kernels.cache_files import write_atomically
 
 _LISTINGS = "vllm-lora-listings"  # In the repository's folder in the Hub's cache.
 _LISTING_SECONDS = 10
@@ -53,9 +53,12 @@ class HubRepository:
                 local_files_only=constants.HF_HUB_OFFLINE,
             )
         except LocalEntryNotFoundError as error:
-            if self._is_absent(name):
+            cause = error.__cause__ or error
+            # A mirror's 404 may lack the header by which the client knows it.
+            is_plain_404 = self.snapshot and _status(cause) == 404 and self.listing() is None
+            if is_plain_404 or self._is_absent(name):
                 return None
-            raise _explained(name, error.__cause__ or error) from error
+            raise _explained(name, cause) from error
         except EntryNotFoundError:
             return None
         except Exception as error:  # The HTTP library's own vary with the release.
@@ -126,12 +129,9 @@ class HubRepository:
             return None
         if not siblings:
             return None
-        names, path = sorted(file.rfilename for file in siblings), self._listing_path()
+        names = sorted(file.rfilename for file in siblings)
         with suppress(OSError):  # The cache may be read-only.
-            path.parent.mkdir(parents=True, exist_ok=True)
-            draft = path.with_name(uuid.uuid4().hex)
-            draft.write_text(json.dumps({"files": names}))
-            draft.replace(path)
+            write_atomically(self._listing_path(), json.dumps({"files": names}).encode())
         return frozenset(names)
 
     def _stored_listing(self) -> frozenset[str] | None:
@@ -160,14 +160,18 @@ def _explained(name: str, error: BaseException) -> Exception:
 
 def _no_answer(wanted: str, cause: str) -> SourceUnavailableError:
     return SourceUnavailableError(
-        f"it was not found here, and {wanted} could not be fetched from the Hugging Face Hub "
-        f"({cause}). Check the path or try again; HF_HUB_OFFLINE=1 uses the cache as it is"
+        f"it is no folder here, the cache knows nothing of {wanted}, and the Hugging Face Hub gave "
+        f"no answer ({cause}). Check the path or try again; HF_HUB_OFFLINE=1 uses the cache "
+        "as it is"
     )
 
 
 def _is_refusal(error: BaseException) -> bool:
-    status = getattr(getattr(error, "response", None), "status_code", None)
-    return status in _REFUSALS or isinstance(error, HFValidationError)
+    return _status(error) in _REFUSALS or isinstance(error, HFValidationError)
+
+
+def _status(error: BaseException) -> int | None:
+    return getattr(getattr(error, "response", None), "status_code", None)
 
 
 def _in_one_line(error: BaseException) -> str:

@@ -31,7 +31,6 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "thinking_token_budget": (-1,),
     "reasoning_effort": ("none", ""),
     "verbosity": ("medium",),
-    "moderation": (),
     "guided_json": (),
     "web_search_options": (),
 } | dict.fromkeys(
@@ -39,20 +38,21 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
         *("tools", "functions", "audio", "suffix", "prompt_embeds"),
         *("structured_outputs", "structural_tag", "guided_decoding", "guided_regex"),
         *("guided_choice", "guided_grammar", "logits_processors", "logprob_token_ids"),
-        *("repetition_detection", "watermarking", "kv_transfer_params"),
+        *("repetition_detection", "watermarking", "kv_transfer_params", "moderation"),
         *("return_prompt_text", "return_token_offsets"),
     ),
     _NOTHING,
 )
 # Other servers choose an adapter with such fields, so ignoring one would give the base's answer.
-_ADAPTER_WORD = re.compile(r"(?<![a-z])(?i:[qd]?lora|adapt[eo]r|peft)|Lora|LoRA|Adapter")
+_ADAPTER_WORD = re.compile(r"(?i:lora|adapt[eo]r|peft)(?!tion|tory|do\b|l\b)")
 _MODEL_FIELD = re.compile(r"models?([_-]?(name|id|path))?", re.IGNORECASE)
+_MAX_DEPTH = 4  # Of the objects and lists in an unknown field that are searched for those.
 _LOAD_WORD = re.compile(r"scal(e|ing)|strength|alpha|revision|subfolder", re.IGNORECASE)
 
 
 class JsonBody(BaseModel):
     @classmethod
-    def advice_against(cls, name: str, fields: dict[str, Any]) -> str | None:
+    def advice_against(cls, name: str, value: Any, model: Any) -> str | None:
         """For an unknown field that must not be ignored: what to send instead."""
         return None
 
@@ -62,8 +62,8 @@ class ModelBody(JsonBody):
     lora_scale: float = 1.0
 
     @classmethod
-    def advice_against(cls, name: str, fields: dict[str, Any]) -> str | None:
-        if _ADAPTER_WORD.search(name) or (not fields.get("model") and _MODEL_FIELD.fullmatch(name)):
+    def advice_against(cls, name: str, value: Any, model: Any) -> str | None:
+        if _ADAPTER_WORD.search(name) or (_MODEL_FIELD.fullmatch(name) and value != model):
             return "Give the adapter's name as model, and its strength as lora_scale."
         return None
 
@@ -160,7 +160,7 @@ class LoadBody(UnloadBody):
     lora_int_id: Any = None  # The server gives its own.
 
     @classmethod
-    def advice_against(cls, name: str, fields: dict[str, Any]) -> str | None:
+    def advice_against(cls, name: str, value: Any, model: Any) -> str | None:
         if _ADAPTER_WORD.search(name) or _LOAD_WORD.search(name):
             return (
                 "A load takes lora_name and lora_path, which may be org/name/subfolder@revision. "
@@ -186,9 +186,11 @@ def read_body(kind: type[Body], content: bytes) -> Body:
     for name in sorted(fields.keys() & _UNSUPPORTED.keys()):
         if fields[name] not in _UNSUPPORTED[name]:
             checks.refuse(name)
-    for path, name in _unknown_fields(kind, fields):
-        if advice := kind.advice_against(name, fields):
-            checks.refuse(path, advice)
+    # OpenAI's `metadata` holds only labels.
+    unknown = {name: fields[name] for name in fields.keys() - {*kind.model_fields, "metadata"}}
+    for *outer, name, value in _set_fields(unknown, _MAX_DEPTH):
+        if advice := kind.advice_against(name, value, fields.get("model")):
+            checks.refuse(".".join([*outer, name])[:MAX_NAME_CHARACTERS], advice)
     if isinstance(stop := fields.get("stop"), str):
         fields["stop"] = [stop] if stop else []
     try:
@@ -201,17 +203,13 @@ def read_body(kind: type[Body], content: bytes) -> Body:
         raise VLLMValidationError(f"{name} is not valid: {problem}.", parameter=name) from None
 
 
-def _unknown_fields(kind: type[JsonBody], fields: dict[str, Any]) -> Iterator[tuple[str, str]]:
-    """The path and name of each that is set, also inside one such as `extra_body` or `parameters`.
-    OpenAI's `metadata` holds only labels."""
-    for name in sorted(fields.keys() - kind.model_fields.keys() - {"metadata"}):
-        value, shown = fields[name], name[:MAX_NAME_CHARACTERS]
-        if _is_set(value):
-            yield shown, shown
-        for inner in value if isinstance(value, dict) else ():
-            if _is_set(value[inner]):
-                yield f"{shown}.{inner[:MAX_NAME_CHARACTERS]}", inner
-
-
-def _is_set(value: Any) -> bool:
-    return type(value) in (int, float) or value not in _NOTHING  # 0 is an id, and a strength.
+def _set_fields(holder: Any, depth: int) -> Iterator[tuple[Any, ...]]:
+    """The names that lead to each field that is set, at any level, and then its value."""
+    if isinstance(holder, list) and depth:
+        for item in filter(lambda item: isinstance(item, dict | list), holder):
+            yield from _set_fields(item, depth - 1)
+    elif isinstance(holder, dict) and depth:
+        for name, value in sorted(holder.items()):
+            if type(value) in (int, float) or value not in _NOTHING:  # 0 is an id, and a strength.
+                yield name, value
+                yield from ((name, *inner) for inner in _set_fields(value, depth - 1))

@@ -13,6 +13,7 @@ def tokenize(body: TokenizeBody, prompts: PromptEncoder, templates: Templates) -
         checks.reject("prompt", body.prompt, "given, or else messages, but not both")
     tokenizer, is_chat = prompts.require_tokenizer("/tokenize"), body.prompt is None
     text = templates.render(body, prompts) if is_chat else body.prompt
+    text = text and checks.text("messages" if is_chat else "prompt", text)
     adds_special = not is_chat if body.add_special_tokens is None else body.add_special_tokens
     tokens = tokenizer.encode(text, add_special_tokens=adds_special, verbose=False)
     return {
