@@ -1,6 +1,7 @@
 """The tokenizer that a trainer left beside an adapter."""
 
 import copy
+import functools
 import hashlib
 import json
 import logging
@@ -107,7 +108,13 @@ class AdapterTokenizers:
         own.chat_template = own.chat_template or base.chat_template
         if own.eos_token is None:
             own.eos_token = base.eos_token
-        return base if _behaves_as(own, base) else own
+        # Only a fast tokenizer can show its whole pipeline.
+        is_base = own.is_fast and base.is_fast and _behaviour(own) == self._base_behaviour
+        return base if is_base else own
+
+    @functools.cached_property
+    def _base_behaviour(self) -> tuple[Any, ...]:
+        return _behaviour(self._base)
 
 
 def _read(paths: Mapping[str, Path]) -> dict[str, bytes]:
@@ -121,22 +128,18 @@ def _read(paths: Mapping[str, Path]) -> dict[str, bytes]:
     return files
 
 
-def _behaves_as(own: Any, base: Any) -> bool:
-    """Whether two tokenizers agree in all that decides ids and text. Only a fast one can show its
-    whole pipeline."""
-    return own.is_fast and base.is_fast and _behaviour(own) == _behaviour(base)
-
-
 def _behaviour(tokenizer: Any) -> tuple[Any, ...]:
-    pipeline = json.loads(tokenizer.backend_tokenizer.to_str())
-    # Each call sets the first two. The third only adds the tokens that `encode` shows.
-    for key in "truncation", "padding", "post_processor":
-        del pipeline[key]
+    """All that decides a fast tokenizer's ids and text. Each call sets truncation and padding, and
+    the post-processor only adds the tokens that `encode` shows."""
+    backend = tokenizer.backend_tokenizer
+    stages = backend.normalizer, backend.pre_tokenizer, backend.model, backend.decoder
+    saved = [None if stage is None else stage.__getstate__() for stage in stages]
+    added = {i: token.__getstate__() for i, token in backend.get_added_tokens_decoder().items()}
     named = dict(tokenizer.special_tokens_map)  # A template may write any of these.
     if "pad_token" not in str(tokenizer.chat_template):
         named.pop("pad_token", None)
     settings = tokenizer.split_special_tokens, tokenizer.clean_up_tokenization_spaces
-    return pipeline, tokenizer.encode("a"), named, tokenizer.chat_template, settings
+    return saved, added, tokenizer.encode("a"), named, tokenizer.chat_template, settings
 
 
 def _from_whole_files(files: Mapping[str, bytes], base: Any, hf_config: Any) -> Any:
