@@ -15,6 +15,7 @@ from vllm_lora.engine.vllm_args import RefusedArgs
 from vllm_lora.entrypoints import cli
 from vllm_lora.entrypoints.server import command
 from vllm_lora.exceptions import VLLMValidationError
+from vllm_lora.ray_data import plan, vLLMEngineProcessorConfig
 
 
 def each(default, names):
@@ -151,9 +152,6 @@ def from_yaml(settings, folder):
 
 
 def from_ray(settings, _):
-    pytest.importorskip("ray")
-    from vllm_lora.ray_data import plan, vLLMEngineProcessorConfig
-
     config = vLLMEngineProcessorConfig(model_source="m", engine_kwargs=settings)
     return plan._engine_args(config, [])
 

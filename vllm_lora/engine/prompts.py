@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 from vllm_lora import checks
 from vllm_lora.exceptions import VLLMValidationError
-from vllm_lora.models.tokenizer import start_tokens
 
 _PROMPT_KEYS = {"prompt", "prompt_token_ids", "cache_salt"}
 _TOKENIZATION_KEYS = {
@@ -97,6 +96,8 @@ class PromptEncoder:
 
     @functools.cached_property
     def _start_tokens(self) -> list[int]:
+        from vllm_lora.models.tokenizer import start_tokens  # Ray's driver needs no torch.
+
         return start_tokens(self.tokenizer)
 
     @functools.cached_property
