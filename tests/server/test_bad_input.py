@@ -103,6 +103,8 @@ def test_a_bad_value_is_named(server, fields, name):
         (COMPLETE, {"prompt": [5] * 250, "n": 2000, "echo": True, "logprobs": 20}, "limit"),
         (COMPLETE, {"prompt": ["a"] * 2000, "bad_words": ["b" * 1000] * 5}, "limit"),
         (CHAT, {"messages": [{"role": "user", "content": ["a"] * 200}] * 2}, "400 parts"),
+        (COMPLETE, {"prompt": "a", "notes": [{}] * 5000}, "unknown fields"),
+        (COMPLETE, {"prompt": "a"} | dict.fromkeys(map(str, range(5000)), 1), "unknown fields"),
         (CHAT, {}, "messages"),
         (CHAT, {"messages": []}, "messages"),
         (CHAT, {"messages": MESSAGES, "top_logprobs": 2}, "top_logprobs"),

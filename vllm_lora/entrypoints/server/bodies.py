@@ -3,6 +3,7 @@
 import re
 import reprlib
 from collections.abc import Iterator
+from itertools import islice
 from typing import Annotated, Any, Literal, TypeVar
 
 import pydantic_core
@@ -46,7 +47,8 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
 # Other servers choose an adapter with such fields, so ignoring one would give the base's answer.
 _ADAPTER_WORD = re.compile(r"(?i:lora|adapt[eo]r|peft)(?!tion|tory|do\b|l\b)")
 _MODEL_FIELD = re.compile(r"models?([_-]?(name|id|path))?", re.IGNORECASE)
-_MAX_DEPTH = 4  # Of the objects and lists in an unknown field that are searched for those.
+# Names, objects and lists in unknown fields. They are searched while other requests wait.
+_MAX_UNKNOWN = 4096
 _LOAD_WORD = re.compile(r"scal(e|ing)|strength|alpha|revision|subfolder", re.IGNORECASE)
 
 
@@ -186,11 +188,10 @@ def read_body(kind: type[Body], content: bytes) -> Body:
     for name in sorted(fields.keys() & _UNSUPPORTED.keys()):
         if fields[name] not in _UNSUPPORTED[name]:
             checks.refuse(name)
-    # OpenAI's `metadata` holds only labels.
-    unknown = {name: fields[name] for name in fields.keys() - {*kind.model_fields, "metadata"}}
-    for *outer, name, value in _set_fields(unknown, _MAX_DEPTH):
+    known = {*kind.model_fields, "metadata"}  # That one of OpenAI's holds only labels.
+    for path, name, value in _set_fields({k: v for k, v in fields.items() if k not in known}):
         if advice := kind.advice_against(name, value, fields.get("model")):
-            checks.refuse(".".join([*outer, name])[:MAX_NAME_CHARACTERS], advice)
+            checks.refuse(path, advice)
     if isinstance(stop := fields.get("stop"), str):
         fields["stop"] = [stop] if stop else []
     try:
@@ -203,13 +204,20 @@ def read_body(kind: type[Body], content: bytes) -> Body:
         raise VLLMValidationError(f"{name} is not valid: {problem}.", parameter=name) from None
 
 
-def _set_fields(holder: Any, depth: int) -> Iterator[tuple[Any, ...]]:
-    """The names that lead to each field that is set, at any level, and then its value."""
-    if isinstance(holder, list) and depth:
-        for item in filter(lambda item: isinstance(item, dict | list), holder):
-            yield from _set_fields(item, depth - 1)
-    elif isinstance(holder, dict) and depth:
-        for name, value in sorted(holder.items()):
-            if type(value) in (int, float) or value not in _NOTHING:  # 0 is an id, and a strength.
-                yield name, value
-                yield from ((name, *inner) for inner in _set_fields(value, depth - 1))
+def _set_fields(fields: dict[str, Any]) -> Iterator[tuple[str, str, Any]]:
+    """The path, name and value of each field that is set, at any level."""
+    found: list[tuple[str, Any]] = [("", fields)]
+    for outer, holder in found:
+        if isinstance(holder, list):
+            inner = (item for item in holder if type(item) in (dict, list))
+            found += ((outer, item) for item in islice(inner, _MAX_UNKNOWN))
+        elif isinstance(holder, dict):
+            for name, value in islice(holder.items(), _MAX_UNKNOWN):
+                path = (outer + name)[:MAX_NAME_CHARACTERS]
+                found.append((f"{path}.", value))
+                if type(value) in (int, float) or value not in _NOTHING:  # 0 is an id, or a scale.
+                    yield path, name[:MAX_NAME_CHARACTERS], value
+        if len(found) > _MAX_UNKNOWN:
+            raise VLLMValidationError(
+                f"The body's unknown fields hold {_MAX_UNKNOWN} or more parts. Leave them out."
+            )
