@@ -92,6 +92,12 @@ class Admission:
             return self._prompts
         return self._prompts.with_vocabulary(adapter.tokenizer, adapter.vocab_size)
 
+    def tokenizer_for(self, lora_request: LoRARequest | None) -> Any:
+        """The tokenizer that prompts go through. A call with padding or truncation changes one, so
+        callers get only a copy."""
+        adapter = self.resolve(lora_request) if self.has_lora else None
+        return self.prompts_for(adapter).require_tokenizer("get_tokenizer()")
+
     def check(
         self,
         request_id: str,

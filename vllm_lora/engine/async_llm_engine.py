@@ -201,7 +201,7 @@ class AsyncLLMEngine:
     def get_tokenizer(self, lora_request: LoRARequest | None = None) -> Any:
         """As `LLMEngine`'s. The result may also be awaited. An adapter that has not been loaded is
         read on the caller's thread."""
-        tokenizer = self.llm_engine.get_tokenizer(lora_request)
+        tokenizer = self.admission.tokenizer_for(lora_request)
         if tokenizer not in self._tokenizers:
             self._tokenizers[tokenizer] = awaitable_copy(tokenizer)
         return self._tokenizers[tokenizer]

@@ -6,7 +6,7 @@ from typing import Any
 
 
 def awaitable_copy(tokenizer: Any) -> Any:
-    """A tokenizer that gives itself when awaited."""
+    """A deep copy of a tokenizer, which gives itself when awaited."""
     plain = type(tokenizer)
 
     def itself(own: Any) -> Generator[None, None, Any]:

@@ -193,10 +193,8 @@ class LLMEngine:
         return Occupancy(running, waiting, num_used, scheduler.num_preemptions)
 
     def get_tokenizer(self, lora_request: LoRARequest | None = None) -> Any:
-        """The adapter's own tokenizer if it has one, and otherwise the base model's. It is a copy,
-        because a call with padding or truncation changes a tokenizer."""
-        adapter = self.admission.resolve(lora_request) if self.admission.has_lora else None
-        tokenizer = self.admission.prompts_for(adapter).require_tokenizer("get_tokenizer()")
+        """A copy of the adapter's own tokenizer if it has one, or else of the base model's."""
+        tokenizer = self.admission.tokenizer_for(lora_request)
         if (lent := self._lent_tokenizers.get(tokenizer)) is None:
             lent = self._lent_tokenizers.setdefault(tokenizer, copy.deepcopy(tokenizer))
         return lent
