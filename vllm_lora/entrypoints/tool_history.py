@@ -54,18 +54,16 @@ def _unless_garbled(
 ) -> str:
     """The text of `best`, unless that fails or shows `mark`, Python's spelling of one of its
     values, more often than the other's does."""
-    if best != other:
-        with suppress(Exception):  # A template can raise anything.
-            text = render(best)
-            with suppress(Exception):
-                if (
-                    mark
-                    and mark in text
-                    and (plain := render(other)).count(mark) < text.count(mark)
-                ):
-                    return plain
-            return text
-    return render(other)
+    if best == other:
+        return render(other)
+    try:
+        text = render(best)
+    except Exception:  # A template can raise anything.
+        return render(other)
+    if mark and mark in text:
+        with suppress(Exception):
+            return min(text, render(other), key=lambda rendered: rendered.count(mark))
+    return text
 
 
 def _with_arguments(

@@ -24,8 +24,13 @@ from vllm_lora.lora.layouts import Layouts, PlainContents
 from vllm_lora.lora.pacing import Pace
 from vllm_lora.lora.packing import Packer
 from vllm_lora.lora.peft_config import read_settings
-from vllm_lora.lora.reader import AdapterReader, lost_training_warnings
-from vllm_lora.lora.warnings import BaseMatch, absent_targets_warning, config_warnings
+from vllm_lora.lora.reader import AdapterReader
+from vllm_lora.lora.warnings import (
+    BaseMatch,
+    absent_targets_warning,
+    config_warnings,
+    lost_training_warnings,
+)
 from vllm_lora.mirror import redacted
 from vllm_lora.models.info import ModelInfo
 from vllm_lora_kernels.ops import LoraWeights

@@ -1,6 +1,6 @@
 """Read an adapter's files, and work out what PEFT would make of them on this model."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -14,7 +14,7 @@ from vllm_lora.lora.matching import MISMATCH, Matcher
 from vllm_lora.lora.naming import Namings
 from vllm_lora.lora.pacing import Pace
 from vllm_lora.lora.peft_config import CONVERT
-from vllm_lora.lora.tensor_file import bits, is_zero, read_tensors
+from vllm_lora.lora.tensor_file import read_tensors
 from vllm_lora.models.causal_lm import CausalLM
 
 
@@ -126,14 +126,3 @@ class AdapterReader:
 
 def _transpose(matrix: Tensor | None) -> Tensor | None:
     return None if matrix is None else matrix.T
-
-
-def lost_training_warnings(contents: Contents) -> Iterator[str]:
-    updates = contents.updates.values()
-    # An embedding starts with A at zero, and a linear layer with B.
-    factors = ((u.a, u.b) for u in updates if u.a is not None and u.b is not None)
-    if all(is_zero(bits(b)) or is_zero(bits(a)) for a, b in factors):
-        yield "Every lora_B in it is zero: its LoRA changes nothing."
-    biased = [update for update in updates if update.rank and update.part.has_bias]
-    if contents.config.trains_biases and any(update.bias is None for update in biased):
-        yield "It was trained with biases that were not saved. As in PEFT, the base model's apply."

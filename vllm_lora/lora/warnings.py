@@ -7,7 +7,9 @@ from typing import Any
 
 from vllm_lora.checks import listed
 from vllm_lora.lora.config_keys import unknown_keys
+from vllm_lora.lora.contents import Contents
 from vllm_lora.lora.folder import AdapterFiles
+from vllm_lora.lora.tensor_file import bits, is_zero
 from vllm_lora.models.info import ModelInfo, with_older_rope_keys
 from vllm_lora.storage.file_names import CONFIG_FILE, MODEL_CONFIG_FILE
 from vllm_lora.storage.text import read_json_object
@@ -35,6 +37,17 @@ def absent_targets_warning(modules: list[str]) -> str:
         f"target_modules names {len(modules)} modules that have no tensors in its file "
         f"({listed(modules, 2)}). As in PEFT, they stay as the base model has them."
     )
+
+
+def lost_training_warnings(contents: Contents) -> Iterator[str]:
+    updates = contents.updates.values()
+    # An embedding starts with A at zero, and a linear layer with B.
+    factors = ((u.a, u.b) for u in updates if u.a is not None and u.b is not None)
+    if all(is_zero(bits(b)) or is_zero(bits(a)) for a, b in factors):
+        yield "Every lora_B in it is zero: its LoRA changes nothing."
+    biased = [update for update in updates if update.rank and update.part.has_bias]
+    if contents.config.trains_biases and any(update.bias is None for update in biased):
+        yield "It was trained with biases that were not saved. As in PEFT, the base model's apply."
 
 
 class BaseMatch:

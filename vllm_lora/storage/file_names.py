@@ -1,5 +1,6 @@
 """The names under which transformers and PEFT save models, tokenizers and adapters."""
 
+import os
 from pathlib import Path
 
 MODEL_CONFIG_FILE = "config.json"
@@ -20,7 +21,7 @@ TOKENIZER_FILES = (*VOCABULARY_FILES, "merges.txt", *SETTINGS_FILES, TEMPLATE_FI
 
 def tokenizer_files_in(folder: Path) -> dict[str, Path]:
     """The folder's tokenizer files, by their names relative to it."""
-    held = {path.name for path in folder.iterdir()}
+    held = set(os.listdir(folder))
     names = [name for name in TOKENIZER_FILES if name in held]
     if MORE_TEMPLATES in held:
         more = sorted((folder / MORE_TEMPLATES).glob("*.jinja"))

@@ -41,8 +41,11 @@ class HubRepository:
 
     def find(self, name: str) -> Path | None:
         """The file in the cache, or None if it is known not to exist."""
-        if self.snapshot is not None and (self._is_cached(name) or self._is_absent(name)):
-            return self.snapshot / name if self._is_cached(name) else None
+        if self.snapshot is not None:  # The commit is known, so the cache is current.
+            if self._is_cached(name):
+                return self.snapshot / name
+            if self._is_absent(name):
+                return None
         try:
             path = huggingface_hub.hf_hub_download(
                 self.name,

@@ -38,8 +38,8 @@ def read_arguments(args: argparse.Namespace) -> tuple[AsyncEngineArgs, ServerArg
         given = read_config(args.config, parser) | given
     if not given.get("model"):
         raise ValueError("No model was given. Run `vllm-lora serve MODEL`, or pass --model.")
-    server_args = ServerArgs(**{name: given.pop(name) for name in _SERVER_NAMES & given.keys()})
-    engine_args = from_flags(AsyncEngineArgs, given)
+    server_args = from_flags(ServerArgs, given)
+    engine_args = from_flags(AsyncEngineArgs, given, skip=_SERVER_NAMES)
     return engine_args, server_args.checked(has_lora=engine_args.enable_lora)
 
 
