@@ -2,8 +2,8 @@
 
 import pytest
 
-from tests.beams import END_TOKENS, check_beams, copy_with_end_tokens
 from tests.support import random_prompts
+from tests.support.beams import END_TOKENS, check_beams, copy_with_end_tokens
 from tests_neuron.support import DEVICE, HOST, by_name, check_tokens, start, unscored
 from vllm_lora.exceptions import VLLMValidationError
 from vllm_lora.sampling_params import BeamSearchParams
@@ -20,7 +20,7 @@ def test_beams_are_recomputed(nxdi, model, oracle, adapters, tmp_path, overrides
     outputs = llm.beam_search(PROMPTS, params, by_name(chosen))
     check_beams(oracle, outputs, PROMPTS, chosen, params, END_TOKENS)
     check_tokens(oracle, llm.wait_for_completion(), adapters[2:])
-    assert llm.llm_engine._scheduler.num_preemptions == 0
+    assert llm.llm_engine.stats().num_preemptions == 0
 
 
 def test_transformers_neuronx(tnx, model, oracle):

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.families import rewrite_weights
 from tests.support import Oracle, copy_adapter, save_adapter, save_model
+from tests.support.families import rewrite_weights
 from tests_neuron.support import DEVICE, check_traffic, start
 from vllm_lora.lora.request import LoRARequest
 from vllm_lora_neuron import nxdi_config

@@ -9,8 +9,6 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoTokenizer
 
-from tests.families import rewrite_weights
-from tests.features import EMBED, GROUPS, HEAD, on, prompt_for, save_group
 from tests.support import (
     VOCAB_SIZE,
     Oracle,
@@ -21,6 +19,8 @@ from tests.support import (
     save_adapter,
     save_model,
 )
+from tests.support.families import rewrite_weights
+from tests.support.features import EMBED, GROUPS, HEAD, on, prompt_for, save_group
 from tests_neuron.support import by_name, check_traffic, start
 from vllm_lora import SamplingParams
 from vllm_lora.exceptions import LoRAAdapterNotFoundError

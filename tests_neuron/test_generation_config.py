@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.serving import Texts, check_error, lora_flags, on_a_thread
 from tests.support import Oracle, edit_json, random_prompts, tokens_of
+from tests.support.serving import Texts, check_error, lora_flags, on_a_thread
 from tests_neuron.support import DEVICE, by_name, check_shares, start
 
 SMALL = "--max-num-seqs=2", "--max-model-len=64"

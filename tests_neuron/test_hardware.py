@@ -4,8 +4,8 @@ from importlib.util import find_spec
 
 import pytest
 
-from tests.features import EMBED, HEAD, on
 from tests.support import Oracle, save_adapter, save_model
+from tests.support.features import EMBED, HEAD, on
 from tests_neuron.support import DEVICE, check_traffic, start
 from vllm_lora_neuron.platform import has_device
 

@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.families import WINDOW, rewrite_weights, save_family
 from tests.support import Oracle, edit_json, random_prompts, save_adapter, save_model
+from tests.support.families import WINDOW, rewrite_weights, save_family
 from tests_neuron.support import check_tokens, check_traffic, start, unscored
 
 NO_WINDOW = {"use_sliding_window": False}

@@ -4,7 +4,6 @@ import pytest
 import torch
 from transformers import TopPLogitsWarper
 
-from tests.families import rewrite_weights
 from tests.support import (
     VOCAB_SIZE,
     Oracle,
@@ -14,6 +13,7 @@ from tests.support import (
     save_model,
     tokens_of,
 )
+from tests.support.families import rewrite_weights
 from tests_neuron.support import DEVICE, HOST, by_name, check_shares, check_tokens, start, unscored
 from vllm_lora import LLM, SamplingParams
 

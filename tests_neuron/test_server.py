@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.serving import Texts, check_error, lora_flags, on_a_thread
+from tests.support.serving import Texts, check_error, lora_flags, on_a_thread
 
 SMALL = "--max-num-seqs=2", "--max-model-len=64"
 

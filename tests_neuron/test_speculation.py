@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from tests.families import rewrite_weights, save_family
 from tests.support import Oracle, random_prompts, save_model
+from tests.support.families import rewrite_weights, save_family
 from tests_neuron.support import check_tokens, check_traffic, start, unscored
 from vllm_lora import SamplingParams
 

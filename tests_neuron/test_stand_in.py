@@ -11,7 +11,6 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from tests.families import WINDOW, rewrite_weights, save_family
 from tests.support import (
     VOCAB_SIZE,
     Oracle,
@@ -21,6 +20,7 @@ from tests.support import (
     save_adapter,
     save_model,
 )
+from tests.support.families import WINDOW, rewrite_weights, save_family
 
 LENGTH = 64
 PROMPTS = random_prompts([20, 7, 14])

@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from tests.support import Oracle, greedy, random_prompts, save_model
+from tests.support import Oracle, check_idle, greedy, random_prompts, save_model
+from tests.support.internals import worker_of
 from vllm_lora import LLM, SamplingParams
 
 pytestmark = pytest.mark.parametrize("kernels", ["auto", "reference"])
@@ -60,10 +61,9 @@ def test_tiny_pool_eviction_shared_prefixes_and_warm_cache(make_llm, oracle, mix
     for _ in range(2):
         outputs = llm.generate(prompts, greedy(30), lora_request=mixed)
         oracle.check(outputs, mixed)
-    scheduler = llm.llm_engine._scheduler
-    assert scheduler.num_preemptions > 0
+    assert llm.llm_engine.stats().num_preemptions > 0
     assert any(output.num_cached_tokens for output in outputs)
-    scheduler.kv.pool.audit({})
+    check_idle(llm.llm_engine)
 
 
 def test_prefix_cache_is_shared_only_by_equal_adapter_and_salt(make_llm, oracle, adapters, kernels):
@@ -92,7 +92,7 @@ def test_samples_fork_from_one_prefill(make_llm, oracle, adapters, kernels, sett
     if not settings:
         rows = sum(count for step in steps for _, count in step)
         assert rows == sum(len(prompt) - 1 + 4 * 20 for prompt in prompts)
-    llm.llm_engine._scheduler.kv.pool.audit({})
+    check_idle(llm.llm_engine)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
@@ -102,7 +102,7 @@ def test_16_bit_checkpoints(tmp_path, mixed, kernels, dtype):
         llm = LLM(model, enable_lora=True, device="cpu", kernels=kernels, dtype=setting)
         outputs = llm.generate(random_prompts(LENGTHS), greedy(), lora_request=mixed)
         Oracle(model).check(outputs, mixed, tolerance)
-        cache = llm.llm_engine._worker._runner._cache.layers[0]
+        cache = worker_of(llm)._runner._cache.layers[0]
         assert cache.keys.dtype == (torch.float16 if setting == "auto" else torch.float32)
 
 

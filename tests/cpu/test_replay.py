@@ -3,8 +3,9 @@
 import pytest
 import torch
 
-from tests.families import save_family
 from tests.support import greedy, random_prompts
+from tests.support.families import save_family
+from tests.support.internals import worker_of
 from vllm_lora import LLM
 from vllm_lora.models.llama import LlamaBlock, LlamaModel
 from vllm_lora_cpu import replay
@@ -65,7 +66,7 @@ def test_these_families_are_replayed(family, tmp_path, replays):
 @pytest.mark.parametrize("uses", ["activations", "positions"])
 def test_blocks_that_use_torch_run_in_python(make_llm, oracle, replays, monkeypatch, uses):
     llm, forward = make_llm(), LlamaBlock.forward
-    table = llm.llm_engine._worker._runner._model.model.rotary.cos_sin(torch.arange(64))
+    table = worker_of(llm)._runner._model.model.rotary.cos_sin(torch.arange(64))
 
     def with_torch(block, residual, update, cos_sin, batch):
         if uses == "positions":
@@ -95,4 +96,4 @@ def test_inputs_that_a_recording_would_misread(llm, oracle, replays, monkeypatch
     monkeypatch.setattr(LlamaModel, "forward", forward)
     oracle.check(llm.generate(random_prompts([9, 4]), greedy()), [None, None])
     assert not replays
-    assert len(llm.llm_engine._worker._runner._replayer._programs) <= 8
+    assert len(worker_of(llm)._runner._replayer._programs) <= 8

@@ -10,6 +10,7 @@ from tests.cuda.interpreter import CUDA
 from tests.cuda.large_model import large_adapter, large_llm
 from tests.cuda.simulator import describe
 from tests.support import drain, greedy
+from tests.support.internals import worker_of
 from vllm_lora import SamplingParams
 
 pytestmark = CUDA
@@ -53,7 +54,7 @@ def test_a_graphs_work_is_the_same_for_every_step_it_serves(h100, tmp_path, rank
 
 
 def test_the_shrink_runs_beside_the_base_product(h100, tmp_path):
-    runner = large_llm(tmp_path, max_num_seqs=1).llm_engine._worker._runner
+    runner = worker_of(large_llm(tmp_path, max_num_seqs=1))._runner
     h100.calls.clear()
     with torch.inference_mode(), h100.recording() as calls:
         runner.capture(has_lora=True)

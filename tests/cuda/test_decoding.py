@@ -2,9 +2,9 @@
 
 import pytest
 
-from tests.beams import check_beams
 from tests.cuda.interpreter import CUDA, HAS_GPU
-from tests.support import greedy, random_prompts, tokens_of
+from tests.support import check_idle, greedy, random_prompts, tokens_of
+from tests.support.beams import check_beams
 from vllm_lora import SamplingParams
 from vllm_lora.sampling_params import BeamSearchParams
 
@@ -18,7 +18,7 @@ def test_beams_equal_a_plain_search(real_graphs, cuda_llm, oracle, adapters, rep
     params = BeamSearchParams(width, 12 if HAS_GPU else 4)
     check_beams(oracle, llm.beam_search(prompts, params, chosen), prompts, chosen, params)
     assert replays
-    llm.llm_engine._scheduler.kv.pool.audit({})
+    check_idle(llm.llm_engine)
 
 
 @pytest.mark.parametrize("is_eager", [False, True])

@@ -4,13 +4,13 @@ import pytest
 import torch
 
 from tests.cuda.interpreter import BFLOAT16, CUDA
-from tests.families import (
+from tests.support import Oracle, greedy, random_prompts
+from tests.support.families import (
     FAMILIES,
     check_phi_with_huge_scores,
     save_case,
     save_family,
 )
-from tests.support import Oracle, greedy, random_prompts
 from vllm_lora import LLM
 
 pytestmark = [*CUDA, pytest.mark.filterwarnings("ignore::RuntimeWarning")]

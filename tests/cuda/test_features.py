@@ -4,8 +4,9 @@ import pytest
 import torch
 
 from tests.cuda.interpreter import BFLOAT16, CUDA
-from tests.features import EMBED, GROUPS, HEAD, on, prompt_for, save_group, whole_batch
 from tests.support import Oracle, drain, greedy, save_adapter, scaled
+from tests.support.features import EMBED, GROUPS, HEAD, on, prompt_for, save_group, whole_batch
+from tests.support.internals import worker_of
 from vllm_lora import LLM
 from vllm_lora_kernels.cuda.pool import AdapterPool, PoolShape
 from vllm_lora_kernels.ops import LoraWeights, Stored
@@ -86,7 +87,7 @@ def test_a_step_with_features_waits_only_once(h100, tmp_path, steps):
 
 def test_a_pinned_adapter_keeps_its_pages_and_a_removed_one_frees_them(cuda_llm, adapters):
     llm = cuda_llm(max_loras=2, enforce_eager=True)
-    held = llm.llm_engine._worker._adapters
+    held = worker_of(llm)._adapters
     llm.add_lora(adapters[0])
     llm.pin_lora(1)
     [(digest, place)] = held._places.items()

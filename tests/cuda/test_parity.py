@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 from tests.cuda.interpreter import BFLOAT16, CUDA, needs_gpu
 from tests.support import (
     Oracle,
+    check_idle,
     copy_adapter,
     drain,
     greedy,
@@ -18,6 +19,7 @@ from tests.support import (
     save_model,
     tokens_of,
 )
+from tests.support.internals import worker_of
 from vllm_lora import LLM, SamplingParams
 from vllm_lora.exceptions import GenerationError
 from vllm_lora.lora.store import AdapterStore
@@ -135,8 +137,8 @@ def test_chunks_preemption_shared_prefixes_and_forks(cuda_llm, oracle, adapters)
     outputs = llm.generate(prompts, params, lora_request=chosen)
     oracle.check(outputs, chosen, is_greedy=False)
     assert outputs[1].num_cached_tokens == 8
-    assert llm.llm_engine._scheduler.num_preemptions > 0
-    llm.llm_engine._scheduler.kv.pool.audit({})
+    assert llm.llm_engine.stats().num_preemptions > 0
+    check_idle(llm.llm_engine)
 
 
 @pytest.mark.parametrize(
@@ -232,7 +234,7 @@ def test_the_driver_sees_one_synchronisation_in_a_step(cuda_llm, adapters, mixed
         torch.cuda.synchronize()
         torch.cuda.set_sync_debug_mode("error")
 
-    monkeypatch.setattr(engine._worker._gpu, "wait", wait)
+    monkeypatch.setattr(worker_of(engine)._gpu, "wait", wait)
     costly = {"top_p": 0.9, "repetition_penalty": 1.2, "logprobs": 2, "prompt_logprobs": 1}
     for index, (prompt, adapter) in enumerate(zip(random_prompts(LENGTHS), mixed, strict=True)):
         params = SamplingParams(top_k=index, max_tokens=4, ignore_eos=True, **costly)

@@ -7,6 +7,7 @@ from tests.cuda.interpreter import CUDA, needs_interpreter
 from tests.cuda.large_model import large_llm
 from tests.cuda.simulator import SimulatedCuda
 from tests.support import greedy, run_python
+from tests.support.internals import worker_of
 from vllm_lora import LLM
 from vllm_lora.lora.request import LoRARequest
 from vllm_lora.platforms.registry import survey
@@ -47,7 +48,7 @@ def test_what_is_missing_is_named_before_any_download(machine, make_llm, missing
     machine(**{missing: False})
     with pytest.raises(ValueError, match=f"'cuda' is not available: .*{message}.* here: cpu"):
         LLM("/no/such/model", device="cuda")
-    assert type(make_llm(device="auto").llm_engine._worker).__name__ == "CpuWorker"
+    assert type(worker_of(make_llm(device="auto"))).__name__ == "CpuWorker"
 
 
 def test_a_complete_machine_prefers_its_gpu(machine):
@@ -63,7 +64,7 @@ def test_a_bad_share_of_memory_is_refused_first(value):
 
 @needs_interpreter
 def test_the_interpreter_serves_only_when_named_and_not_in_bfloat16(make_llm):
-    assert type(make_llm(device="auto").llm_engine._worker).__name__ == "CpuWorker"
+    assert type(worker_of(make_llm(device="auto"))).__name__ == "CpuWorker"
     with pytest.raises(ValueError, match="bfloat16 under TRITON_INTERPRET"):
         make_llm(device="cuda", dtype="bfloat16")
 

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from tests.cuda.interpreter import CUDA, HAS_GPU
-from tests.features import save_group, whole_batch
 from tests.support import Oracle, greedy, save_adapter
+from tests.support.features import save_group, whole_batch
 from vllm_lora import LLM
 
 pytestmark = [

@@ -8,12 +8,16 @@ from contextlib import aclosing
 import pytest
 from transformers import AutoTokenizer
 
-from tests.beams import plain_search
-from tests.brakes import Brake, held_steps, wait_until
 from tests.support import EOS, copy_adapter, greedy, random_prompts, scaled
+from tests.support.beams import plain_search
+from tests.support.brakes import Brake, held_steps, wait_until
+from tests.support.internals import num_queued_calls, step_loop_of
 from vllm_lora import LLM, AsyncEngineArgs, AsyncLLMEngine, SamplingParams
+from vllm_lora.engine.prompts import PromptEncoder
 from vllm_lora.exceptions import EngineDeadError, GenerationError, LoRAAdapterNotFoundError
+from vllm_lora.lora.loader import AdapterLoader
 from vllm_lora.lora.request import LoRARequest
+from vllm_lora.runtime.runner import ModelRunner
 from vllm_lora.sampling_params import BeamSearchParams, RequestOutputKind
 
 
@@ -33,7 +37,8 @@ async def last(outputs):
 
 
 def is_empty(engine):
-    return engine.llm_engine.occupancy()[:3] == (set(), set(), 0)
+    stats = engine.stats()
+    return not (stats.running or stats.waiting or stats.num_used_blocks)
 
 
 def test_requests_get_pefts_results_from_any_event_loop(engine, oracle, adapters, steps):
@@ -46,9 +51,9 @@ def test_requests_get_pefts_results_from_any_event_loop(engine, oracle, adapters
                 for index, (prompt, adapter) in enumerate(zip(prompts, mixed, strict=True))
             ]
             await asyncio.to_thread(brake.wait)
-            waiting = engine.steps._calls.qsize
             await asyncio.to_thread(
-                wait_until, lambda: waiting() + engine.get_num_unfinished_requests() == 5
+                wait_until,
+                lambda: num_queued_calls(engine) + engine.get_num_unfinished_requests() == 5,
             )
         return await asyncio.gather(*tasks)
 
@@ -106,15 +111,14 @@ def test_steps_do_not_wait_for_a_reader(engine, kind):
 
 
 def test_a_slow_read_or_prompt_holds_up_no_other_request(engine, oracle, adapters, tmp_path):
-    warm, loader = adapters[0], engine.llm_engine.cache._loader
+    warm = adapters[0]
     cold = [copy_adapter(adapters[1], tmp_path / str(index)) for index in range(6)]
-    encoder = engine.admission.prompts_for(None)
 
     async def run():
         await engine.add_lora(warm)
         with (
-            Brake(loader, "read") as reads,
-            Brake(encoder, "_tokenize", lambda text, *_: text == "slow") as prompts,
+            Brake(AdapterLoader, "read") as reads,
+            Brake(PromptEncoder, "encode", lambda _, text, *__: text == "slow") as prompts,
         ):
             held = [engine.generate("a", greedy(), f"{i}", one) for i, one in enumerate(cold * 8)]
             tasks = [asyncio.create_task(last(outputs)) for outputs in held]
@@ -130,12 +134,11 @@ def test_a_slow_read_or_prompt_holds_up_no_other_request(engine, oracle, adapter
 
 
 def test_requests_that_come_together_read_their_adapter_once(engine, adapters, monkeypatch):
-    loader, reads = engine.llm_engine.cache._loader, []
-    read = loader.read
-    monkeypatch.setattr(loader, "read", lambda *given: reads.append(given) or read(*given))
+    reads, read = [], AdapterLoader.read
+    monkeypatch.setattr(AdapterLoader, "read", lambda *given: reads.append(given) or read(*given))
 
     async def run():
-        with Brake(loader, "read") as brake:
+        with Brake(AdapterLoader, "read") as brake:
             generators = (engine.generate("a", greedy(2), str(i), adapters[0]) for i in range(20))
             tasks = asyncio.gather(*map(last, generators))
             await asyncio.to_thread(brake.wait)
@@ -152,7 +155,7 @@ def test_abort_ends_the_generator_and_leaving_it_ends_the_request(engine, adapte
             await asyncio.to_thread(brake.allow, 3)
             with pytest.raises(ValueError, match="in use"):
                 refused = asyncio.create_task(last(engine.generate("a", greedy(), "aborted")))
-                await asyncio.to_thread(wait_until, engine.steps._calls.qsize)
+                await asyncio.to_thread(wait_until, lambda: num_queued_calls(engine))
                 await asyncio.to_thread(brake.allow)
                 await refused
             aborting = asyncio.create_task(engine.abort(["aborted", "unknown"]))
@@ -166,7 +169,7 @@ def test_abort_ends_the_generator_and_leaving_it_ends_the_request(engine, adapte
         await engine.list_loras()
         assert is_empty(engine)
 
-        with Brake(engine.llm_engine.cache._loader, "read") as reads:
+        with Brake(AdapterLoader, "read") as reads:
             early = asyncio.create_task(last(engine.generate("a", greedy(1), "b", adapters[0])))
             await asyncio.to_thread(reads.wait)
             await engine.abort("b")
@@ -182,7 +185,10 @@ def test_abort_ends_the_generator_and_leaving_it_ends_the_request(engine, adapte
         assert (await running).outputs[0].finish_reason == "abort"
 
     asyncio.run(run())
-    assert is_empty(engine) and not engine._unqueued and not engine.steps._streams
+    asyncio.run(engine.audit())
+    assert is_empty(engine)
+    for request_id in "aborted", "left", "b", "c":  # Each id is free again.
+        assert asyncio.run(last(engine.generate("a", greedy(1), request_id))).finished
 
 
 def test_bad_requests_raise_and_the_engine_goes_on(engine, oracle, adapters):
@@ -219,7 +225,7 @@ def test_when_it_stops_every_request_is_told(engine, monkeypatch, is_fault):
             tasks = [asyncio.create_task(last(engine.generate("a", greedy(99), i))) for i in "abc"]
             await asyncio.to_thread(brake.wait)
             if is_fault:
-                monkeypatch.setattr(engine.llm_engine._worker._runner, "run", lambda *_: 1 / 0)
+                monkeypatch.setattr(ModelRunner, "run", lambda *_: 1 / 0)
             else:
                 engine.shutdown(timeout=0)
         later = (
@@ -238,7 +244,7 @@ def test_when_it_stops_every_request_is_told(engine, monkeypatch, is_fault):
 
 def test_shutdown_waits_for_neither_a_step_nor_a_read_to_tell_requests(engine, adapters):
     async def run():
-        with held_steps(engine) as steps, Brake(engine.llm_engine.cache._loader, "read") as reads:
+        with held_steps(engine) as steps, Brake(AdapterLoader, "read") as reads:
             generators = [engine.generate("a", greedy(), str(a), a) for a in (None, adapters[0])]
             tasks = asyncio.gather(*map(last, generators), return_exceptions=True)
             await asyncio.to_thread(lambda: (steps.wait(), reads.wait()))
@@ -252,7 +258,7 @@ def test_a_reload_holds_up_no_request_for_the_same_files(engine, oracle, adapter
     async def run():
         await engine.add_lora(adapters[0])
         again = LoRARequest(adapters[0].name, 1, adapters[0].path, load_inplace=True)
-        with Brake(engine.llm_engine.cache._loader, "read") as reads:
+        with Brake(AdapterLoader, "read") as reads:
             reloading = asyncio.create_task(engine.add_lora(again))
             await asyncio.to_thread(reads.wait)
             warm = last(engine.generate("a", greedy(), "a", adapters[0]))
@@ -263,7 +269,9 @@ def test_a_reload_holds_up_no_request_for_the_same_files(engine, oracle, adapter
 
 
 def test_an_engine_that_is_dropped_ends_its_thread(model):
-    thread = AsyncLLMEngine.from_engine_args(AsyncEngineArgs(model, device="cpu")).steps.thread
+    thread = step_loop_of(
+        AsyncLLMEngine.from_engine_args(AsyncEngineArgs(model, device="cpu"))
+    ).thread
     gc.collect()
     assert not thread.is_alive()
 

@@ -8,11 +8,11 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from tests.beams import END_TOKENS, check_beams, copy_with_end_tokens, plain_search
 from tests.support import (
     EOS,
     VOCAB_SIZE,
     byte_level_tokenizer,
+    check_idle,
     copy_adapter,
     drain,
     greedy,
@@ -20,6 +20,7 @@ from tests.support import (
     save_adapter,
     scaled,
 )
+from tests.support.beams import END_TOKENS, check_beams, copy_with_end_tokens, plain_search
 from vllm_lora import LLM, SamplingParams
 from vllm_lora.exceptions import GenerationError, VLLMValidationError
 from vllm_lora.runtime.runner import ModelRunner
@@ -42,7 +43,7 @@ def chosen(adapters):
 def search(llm, oracle, adapters, params, prompts=PROMPTS, **options):
     outputs = llm.beam_search(prompts, params, adapters, **options)
     check_beams(oracle, outputs, prompts, adapters, params, END_TOKENS)
-    llm.llm_engine._scheduler.kv.pool.audit({})
+    check_idle(llm.llm_engine)
     return outputs
 
 
@@ -215,7 +216,7 @@ def test_tight_limits_change_no_beam(ending_llm, oracle, chosen, seed):
     )
     llm.enqueue(random_prompts([9, 2], seed), greedy(30))
     search(llm, oracle, chosen, BeamSearchParams(3, 12, ignore_eos=seed % 3 == 0))
-    assert llm.llm_engine._scheduler.num_preemptions > 0
+    assert llm.llm_engine.stats().num_preemptions > 0
     oracle.check(llm.wait_for_completion(), [None, None])
 
 
@@ -247,8 +248,7 @@ def test_an_abort_leaks_nothing(make_llm, oracle, adapters, num_steps):
     [kept] = [output for output in outputs if output.request_id == "b"] + drain(engine)
     expected = plain_search(oracle.model(adapters[1]), PROMPTS[1], params, ())
     assert [PROMPTS[1] + beam.token_ids for beam in kept.outputs] == [t for t, _, _ in expected]
-    engine._scheduler.kv.pool.audit({})
-    assert not engine._sequences
+    check_idle(engine)
 
 
 def test_steps_that_break_off_change_no_beam(make_llm, oracle, adapters, monkeypatch):
@@ -273,7 +273,7 @@ def test_steps_that_break_off_change_no_beam(make_llm, oracle, adapters, monkeyp
     expected = plain_search(oracle.model(adapters[0]), PROMPTS[0][:6], params, ())
     assert [beam.token_ids for beam in outputs[0].outputs] == [t[6:] for t, _, _ in expected]
     assert calls["failed"] == 4
-    engine._scheduler.kv.pool.audit({})
+    check_idle(engine)
 
 
 def test_a_failed_search_leaves_the_others(llm, oracle, adapters, tmp_path):
@@ -286,7 +286,7 @@ def test_a_failed_search_leaves_the_others(llm, oracle, adapters, tmp_path):
     [failed] = caught.value.outputs[0].sequences
     assert failed.finish_reason == "error" and "not finite" in failed.stop_reason
     check_beams(oracle, caught.value.outputs[1:], PROMPTS[1:2], adapters[1:2], params)
-    llm.llm_engine._scheduler.kv.pool.audit({})
+    check_idle(llm.llm_engine)
 
 
 def test_concurrency_limit_and_priority(ending_llm, oracle, chosen, steps):

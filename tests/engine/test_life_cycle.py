@@ -7,7 +7,7 @@ import threading
 
 import pytest
 
-from tests.support import copy_adapter, drain, greedy, random_prompts, save_adapter
+from tests.support import check_idle, copy_adapter, drain, greedy, random_prompts, save_adapter
 from vllm_lora.lora.loader import AdapterLoader
 from vllm_lora.lora.request import LoRARequest
 from vllm_lora.runtime.runner import ModelRunner
@@ -20,7 +20,7 @@ def under(lora_id, adapter, **fields):
 
 
 def in_memory(llm):
-    return len(llm.llm_engine.cache._weights)
+    return llm.llm_engine.stats().num_cached_adapters
 
 
 def finished(engine):
@@ -154,7 +154,8 @@ def test_a_pin_outlives_a_broken_step(llm, adapters, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(TypeError):
         patch.setattr(ModelRunner, "run", None)
         llm.generate(PROMPT, greedy())
-    assert len(llm.llm_engine._worker._adapters.resident) == 1
+    llm.llm_engine.audit()
+    assert llm.llm_engine.stats().num_resident_adapters == 1
 
 
 def test_steps_go_on_while_an_adapter_is_read_back(make_llm, oracle, adapters, monkeypatch):
@@ -208,9 +209,11 @@ def test_random_traffic(make_llm, oracle, adapters, seed):
                 outputs += engine.step()
         except ValueError as error:
             assert "Pinned ids" in str(error) or "add_lora first" in str(error)
-        assert pinned <= engine.list_loras() and len(engine._worker._adapters.resident) <= 2
+        engine.audit()
+        assert pinned <= engine.list_loras() and engine.stats().num_resident_adapters <= 2
     done = {o.request_id: o for o in outputs + drain(engine) if o.finished}
     oracle.check([done[request_id] for request_id in sent], sent.values())
     for lora_id in range(4):
         engine.remove_lora(lora_id)
-    assert not engine._worker._adapters.resident and not engine.cache._pinned
+    check_idle(engine)
+    assert not engine.stats().num_resident_adapters

@@ -4,7 +4,7 @@ import signal
 
 import pytest
 
-from tests.support import drain, greedy, random_prompts
+from tests.support import check_idle, drain, greedy, random_prompts
 from vllm_lora import EngineArgs, LLMEngine, SamplingParams
 from vllm_lora.engine.completion import Completion
 from vllm_lora.models.attention import Attention
@@ -51,7 +51,7 @@ def test_abort_at_any_stage_frees_everything(engine, oracle, adapters, num_steps
     outputs = drain(engine)
     assert {output.request_id for output in outputs} == {"kept"}
     oracle.check(finished(outputs), [None])
-    engine._scheduler.kv.pool.audit({})
+    check_idle(engine)
 
 
 def test_request_ids(engine):
@@ -124,7 +124,7 @@ def test_stepping_goes_on_after_ctrl_c(engine, oracle, adapters, monkeypatch, ca
     outputs = finished(outputs + drain(engine))
     oracle.check(outputs, adapters)
     assert [len(output.prompt_logprobs) for output in outputs] == [20, 40, 5]
-    engine._scheduler.kv.pool.audit({})
+    check_idle(engine)
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
 
 

@@ -6,7 +6,7 @@ from collections import Counter
 
 import pytest
 
-from tests.brakes import SECONDS
+from tests.support.brakes import SECONDS
 from vllm_lora.engine.shared_work import SharedWork
 
 

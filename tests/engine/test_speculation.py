@@ -8,16 +8,17 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from tests.beams import check_beams
 from tests.support import (
     EOS,
     byte_level_tokenizer,
+    check_idle,
     drain,
     greedy,
     random_prompts,
     save_model,
     tokens_of,
 )
+from tests.support.beams import check_beams
 from vllm_lora import LLM, SamplingParams
 from vllm_lora.exceptions import VLLMValidationError
 from vllm_lora.prompt_lookup import PromptLookup, spell
@@ -94,7 +95,7 @@ def test_no_setting_gives_other_output_than_without_guesses(guessing, make_llm, 
             assert (a.token_ids, a.text, a.stop_reason) == (b.token_ids, b.text, b.stop_reason)
             assert a.cumulative_logprob == pytest.approx(b.cumulative_logprob, abs=1e-3)
             assert list(map(list, a.logprobs)) == list(map(list, b.logprobs))
-    llm.llm_engine._scheduler.kv.pool.audit({})
+    check_idle(llm.llm_engine)
 
 
 def test_sampled_output_keeps_its_distribution(guessing, oracle, steps):
@@ -174,7 +175,7 @@ def test_a_stop_inside_a_run(counting_model, steps, kind, count):
     if kind != "end":
         assert sample.text == {"string": text[:-2], "token": text[:-1]}.get(kind, text)
     assert len(steps) == 2
-    llm.llm_engine._scheduler.kv.pool.audit({})
+    check_idle(llm.llm_engine)
 
 
 def test_min_tokens_counts_each_guessed_place(counting_model):

@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 from safetensors.torch import load_file, save_file
 
-from tests.features import GROUPS, MORE, save_group
 from tests.support import copy_adapter, edit_json, save_adapter, save_model
+from tests.support.features import GROUPS, MORE, save_group
 from vllm_lora.entrypoints.cli import main
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")

@@ -9,7 +9,16 @@ import pytest
 import torch
 from transformers import AutoTokenizer
 
-from tests.support import BOS, VOCAB_SIZE, drain, edit_json, greedy, random_prompts, tokens_of
+from tests.support import (
+    BOS,
+    VOCAB_SIZE,
+    check_idle,
+    drain,
+    edit_json,
+    greedy,
+    random_prompts,
+    tokens_of,
+)
 from vllm_lora import LLM, LLMEngine, SamplingParams, TextPrompt, TokensPrompt
 from vllm_lora.lora.request import LoRARequest
 
@@ -95,7 +104,7 @@ def test_ctrl_c_leaves_nothing_behind(make_llm, oracle, adapters, monkeypatch, m
     with pytest.raises(KeyboardInterrupt):
         llm.generate(prompts, [greedy(1), greedy(), greedy()], lora_request=adapters)
     assert not llm.llm_engine.has_unfinished_requests()
-    llm.llm_engine._scheduler.kv.pool.audit({})
+    check_idle(llm.llm_engine)
     oracle.check(llm.generate(prompts[1:], greedy(), lora_request=adapters[1:]), adapters[1:])
 
 

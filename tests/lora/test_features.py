@@ -13,19 +13,6 @@ from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
-from tests.families import FAMILIES, save_family
-from tests.features import (
-    EMBED,
-    FEWER,
-    GROUPS,
-    HEAD,
-    MORE,
-    TOKENS,
-    on,
-    prompt_for,
-    save_group,
-    whole_batch,
-)
 from tests.support import (
     VOCAB_SIZE,
     Oracle,
@@ -38,6 +25,20 @@ from tests.support import (
     tokens_of,
     train,
 )
+from tests.support.families import FAMILIES, save_family
+from tests.support.features import (
+    EMBED,
+    FEWER,
+    GROUPS,
+    HEAD,
+    MORE,
+    TOKENS,
+    on,
+    prompt_for,
+    save_group,
+    whole_batch,
+)
+from tests.support.internals import store_of
 from vllm_lora import LLM, SamplingParams
 from vllm_lora.exceptions import GenerationError
 from vllm_lora.lora.request import LoRARequest
@@ -63,7 +64,7 @@ def serve(model, **settings):
 
 def weights_of(llm, adapter):
     engine = llm.llm_engine
-    return engine.cache.fetch(engine.admission.resolve(adapter))
+    return store_of(engine).fetch(engine.admission.resolve(adapter))
 
 
 @pytest.mark.parametrize(("group", "name"), [(g, name) for g in GROUPS for name in GROUPS[g]])
@@ -204,7 +205,7 @@ def test_scales_share_memory_and_a_batch_but_no_cached_blocks(llm, oracle, adapt
     outputs = llm.generate(random_prompts([40]) * 5, greedy(), lora_request=chosen)
     oracle.check(outputs, [*chosen[:-1], None])
     assert [output.num_cached_tokens for output in outputs] == [0, 0, 0, 32, 0]
-    assert len(steps[0]) == 5 and len(llm.llm_engine.cache._weights) == 1
+    assert len(steps[0]) == 5 and llm.llm_engine.stats().num_cached_adapters == 1
 
 
 @pytest.mark.parametrize("scale", [float("nan"), float("inf"), "0.5", None, True])

@@ -6,8 +6,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from tests.brakes import wait_until
 from tests.support import greedy
+from tests.support.brakes import wait_until
+from tests.support.internals import store_of, worker_of
 from vllm_lora import AsyncEngineArgs, AsyncLLMEngine
 from vllm_lora.lora import pacing
 from vllm_lora.sampling_params import RequestOutputKind
@@ -42,9 +43,9 @@ def test_a_queue_of_loads_rests_no_longer_than_one(monkeypatch):
 def test_the_engine_tells_when_it_streams(model, adapters, monkeypatch, kind):
     monkeypatch.setattr(pacing, "_WORK_SECONDS", 0)
     engine = AsyncLLMEngine.from_engine_args(AsyncEngineArgs(model, enable_lora=True, device="cpu"))
-    is_quiet, rests, loaded = engine.llm_engine.cache._pacer._is_quiet, [], []
+    is_quiet, rests, loaded = store_of(engine)._pacer._is_quiet, [], []
     monkeypatch.setattr(is_quiet, "wait", rests.append)
-    execute = engine.llm_engine._worker.execute
+    execute = worker_of(engine).execute
 
     def load_in_a_step(step):
         if step.sequences[0].start and not loaded:
@@ -57,7 +58,7 @@ def test_the_engine_tells_when_it_streams(model, adapters, monkeypatch, kind):
                 if loaded:  # A stream is dropped half-way.
                     break
 
-    monkeypatch.setattr(engine.llm_engine._worker, "execute", load_in_a_step)
+    monkeypatch.setattr(worker_of(engine), "execute", load_in_a_step)
     asyncio.run(run())
     wait_until(is_quiet.is_set)
     engine.shutdown()

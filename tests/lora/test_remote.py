@@ -14,10 +14,10 @@ from fsspec.implementations.memory import MemoryFileSystem
 from s3fs import S3FileSystem
 from werkzeug import Response
 
-from tests.brakes import SECONDS, wait_until
-from tests.object_store import ObjectStore
-from tests.serving import Texts, check_error, on_a_thread
 from tests.support import ROOT, byte_level_tokenizer, copy_adapter, edit_json, greedy
+from tests.support.brakes import SECONDS, wait_until
+from tests.support.object_store import ObjectStore
+from tests.support.serving import Texts, check_error, on_a_thread
 from vllm_lora import LLM, mirror
 from vllm_lora.engine.arg_utils import EngineArgs
 from vllm_lora.exceptions import LoRAAdapterNotFoundError

@@ -6,6 +6,7 @@ import time
 import pytest
 
 from tests.support import copy_adapter, drain, edit_json, greedy, random_prompts, save_adapter
+from tests.support.internals import store_of
 from vllm_lora.lora.loader import AdapterLoader
 from vllm_lora.lora.request import LoRARequest
 
@@ -30,7 +31,7 @@ def test_equal_content_shares_memory_and_blocks(llm, adapters, tmp_path):
     twins = [adapters[0], LoRARequest("twin", 9, copy_adapter(adapters[0], tmp_path).path)]
     outputs = llm.generate([PROMPT] * 2, greedy(), lora_request=twins)
     assert [output.num_cached_tokens for output in outputs] == [0, 32]
-    assert len(llm.llm_engine._worker._adapters._store._weights) == 1
+    assert llm.llm_engine.stats().num_cached_adapters == 1
 
 
 @pytest.mark.parametrize("pause", [0, 0.05])
@@ -87,19 +88,20 @@ def test_idle_adapters_leave_memory_before_a_wanted_one(make_llm, adapters, read
 
 def test_host_memory_stays_within_its_bound(make_llm, oracle, adapters, reads):
     engine = make_llm(max_cpu_loras=2).llm_engine
-    store, outputs = engine._worker._adapters._store, []
+    outputs = []
     for index, adapter in enumerate(adapters * 2):
         engine.add_request(str(index), PROMPT, greedy(), lora_request=adapter)
     while engine.has_unfinished_requests():
         outputs += [output for output in engine.step() if output.finished]
-        assert len(store._weights.keys() | engine._worker._adapters.resident.keys()) <= 2
+        engine.audit()
+        assert max(engine.stats().num_cached_adapters, engine.stats().num_resident_adapters) <= 2
     assert len(reads) > 3
     oracle.check(sorted(outputs, key=lambda output: output.request_id), adapters * 2)
 
 
 def test_deleted_folders_are_forgotten(llm, adapters, tmp_path, monkeypatch):
     monkeypatch.setattr("vllm_lora.lora.store.is_settled", lambda _: True)
-    store = llm.llm_engine.cache
+    store = store_of(llm)
     store.resolve(adapters[1])
     for index in range(20):
         folder = shutil.copytree(adapters[0].path, tmp_path / str(index))

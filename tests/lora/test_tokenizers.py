@@ -10,7 +10,6 @@ from safetensors.torch import load_file, save_file
 from tokenizers import pre_tokenizers, processors
 from transformers import AutoTokenizer
 
-from tests.families import save_family
 from tests.support import (
     BOS,
     CHAT_TEMPLATE,
@@ -23,6 +22,8 @@ from tests.support import (
     greedy,
     save_adapter,
 )
+from tests.support.families import save_family
+from tests.support.internals import store_of
 from vllm_lora import LLM, SamplingParams
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -226,7 +227,7 @@ def test_tokenizers_are_shared_and_bounded(llm, adapters, tmp_path, monkeypatch)
         prompts = [llm.chat(HELLO, greedy(1), lora_request=one)[0].prompt for one in chosen]
         assert prompts == list("112345")
         gc.collect()
-        assert len(llm.llm_engine.cache._tokenizers._alive) == 2
+        assert len(store_of(llm)._tokenizers._alive) == 2
 
 
 def test_added_rows_with_no_tokenizer_get_a_warning(llm, chatty, tmp_path, caplog):

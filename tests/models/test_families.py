@@ -7,14 +7,14 @@ import torch
 from huggingface_hub import hf_hub_download
 from peft.utils import TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING as PEFT_TARGETS
 
-from tests.families import (
+from tests.support import Oracle, edit_json, greedy, random_prompts, save_adapter
+from tests.support.families import (
     FAMILIES,
     check_phi_with_huge_scores,
     rewrite_weights,
     save_case,
     save_family,
 )
-from tests.support import Oracle, edit_json, greedy, random_prompts, save_adapter
 from vllm_lora import LLM
 from vllm_lora.models import registry
 

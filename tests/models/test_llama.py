@@ -9,7 +9,6 @@ import sys
 import pytest
 import torch
 
-from tests.families import rewrite_weights
 from tests.support import (
     Oracle,
     edit_json,
@@ -19,6 +18,7 @@ from tests.support import (
     save_model,
     tokens_of,
 )
+from tests.support.families import rewrite_weights
 from vllm_lora import LLM
 
 ORIGINAL = {"original_max_position_embeddings": 64}

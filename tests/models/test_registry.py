@@ -8,8 +8,8 @@ import tomllib
 import pytest
 
 import vllm_lora
-from tests.families import FAMILIES, WINDOW, save_case
 from tests.support import ROOT, edit_json, greedy, random_prompts
+from tests.support.families import FAMILIES, WINDOW, save_case
 from vllm_lora import LLM, models
 from vllm_lora.entrypoints.cli import main
 from vllm_lora.models import registry

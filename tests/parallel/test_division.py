@@ -7,9 +7,9 @@ from collections import Counter
 
 import pytest
 
-from tests.families import FAMILIES, save_case
-from tests.features import GROUPS, save_group, whole_batch
 from tests.support import ROOT, Oracle, greedy, random_prompts, tokens_of
+from tests.support.families import FAMILIES, save_case
+from tests.support.features import GROUPS, save_group, whole_batch
 from vllm_lora import LLM, register_model
 from vllm_lora.exceptions import VLLMValidationError
 from vllm_lora.models import Linear, registry

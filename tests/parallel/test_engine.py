@@ -7,8 +7,9 @@ import threading
 
 import pytest
 
-from tests.beams import check_beams
 from tests.support import copy_adapter, drain, greedy, random_prompts, tokens_of
+from tests.support.beams import check_beams
+from tests.support.internals import worker_of
 from vllm_lora import SamplingParams
 from vllm_lora.exceptions import EngineDeadError, GenerationError, VLLMValidationError
 from vllm_lora.parallel import processes
@@ -113,7 +114,7 @@ def test_shards_of_an_adapter_that_left_before_any_step_are_dropped(two, threads
     for adapter in *adapters, *adapters:
         llm.add_lora(adapter)
         llm.pin_lora(adapter.lora_int_id)
-        llm.llm_engine._worker._shards.wait_briefly()
+        worker_of(llm)._shards.wait_briefly()
         llm.remove_lora(adapter.lora_int_id)
     oracle.check(llm.generate("a", greedy(3), lora_request=adapters[0]), adapters[:1])
     assert held(threads) == [(1, 0)] * 2
@@ -199,7 +200,7 @@ def test_a_forked_copy_sends_the_ranks_nothing(two, adapters, monkeypatch):
     llm, sent = two(), []
     monkeypatch.setattr(ShardSender, "_send", lambda _, arrival: sent.append(arrival))
     with monkeypatch.context() as child:
-        child.setattr(llm.llm_engine._worker._ranks, "_owner", -1)
+        child.setattr(worker_of(llm)._ranks, "_owner", -1)
         with pytest.raises(EngineDeadError, match="after a fork"):
             llm.generate("a", greedy(1), lora_request=adapters[0])
     assert not sent

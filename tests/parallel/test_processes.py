@@ -12,8 +12,9 @@ import threading
 import psutil
 import pytest
 
-from tests.features import save_group, whole_batch
 from tests.support import ROOT, Oracle, greedy, tokens_of
+from tests.support.features import save_group, whole_batch
+from tests.support.internals import step_loop_of, worker_of
 from vllm_lora import LLM, AsyncEngineArgs, AsyncLLMEngine
 from vllm_lora.exceptions import EngineDeadError
 from vllm_lora.parallel.channel import Channel
@@ -43,7 +44,7 @@ def test_two_ranks_match_peft_in_a_mixed_batch_and_end_with_the_llm(tmp_path):
     prompts, chosen = whole_batch("tied", plain, features, 6)
     llm = LLM(model, enable_lora=True, device="cpu", tensor_parallel_size=2)
     Oracle(model).check(llm.generate(prompts, greedy(4), lora_request=chosen), chosen)
-    ranks, folder = ranks_of(), llm.llm_engine._worker._ranks._folder
+    ranks, folder = ranks_of(), worker_of(llm)._ranks._folder
     addresses = {link.laddr.ip for rank in ranks for link in rank.net_connections("inet")}
     assert addresses  # Or the next line would show nothing.
     assert len(ranks) == 2 and addresses <= {"127.0.0.1", "::1"} and os.path.isdir(folder)
@@ -82,7 +83,7 @@ def test_an_idle_async_engine_notices_a_dead_rank(model):
     )
     first, second = ranks_of()
     first.kill()
-    engine.steps.thread.join(PATIENCE)
+    step_loop_of(engine).thread.join(PATIENCE)
     with pytest.raises(EngineDeadError) as caught:
         asyncio.run(engine.check_health())
     assert "Rank 0 has died" in str(caught.value.__cause__) and not second.is_running()

@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import pytest
 
-from tests.beams import check_beams
 from tests.support import ROOT, greedy, random_prompts
+from tests.support.beams import check_beams
 from vllm_lora import LLM, SamplingParams
 from vllm_lora.platforms.registry import survey
 from vllm_lora.sampling_params import BeamSearchParams

@@ -10,8 +10,8 @@ import psutil
 import pytest
 
 from benchmarks.local_ray import local_ray
-from tests.object_store import ObjectStore
 from tests.ray_data.expected import GREEDY, check_against_peft
+from tests.support.object_store import ObjectStore
 from vllm_lora.ray_data import build_llm_processor, build_processor, vLLMEngineProcessorConfig
 
 ERROR = "__inference_error__"

@@ -101,7 +101,7 @@ def test_a_seeded_draw_does_not_depend_on_the_batch(make_llm, adapters, kernels)
         [params(None), params(1), params(7, n=3)],
         lora_request=[adapters[0], None, adapters[1]],
     )
-    assert crowded.llm_engine._scheduler.num_preemptions > 0
+    assert crowded.llm_engine.stats().num_preemptions > 0
     assert tokens_of(outputs[2:]) == alone
     assert len(set(map(tuple, alone))) == 3
 

@@ -5,7 +5,7 @@ import socket
 import struct
 import time
 
-from tests.brakes import SECONDS
+from tests.support.brakes import SECONDS
 
 STAGES = ["sending", "sent", "waiting", "headers", "streaming", "streaming"]
 

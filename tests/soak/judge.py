@@ -4,9 +4,9 @@ from types import SimpleNamespace
 
 import torch
 
-from tests.beams import plain_search
-from tests.serving import Texts
 from tests.support import EOS
+from tests.support.beams import plain_search
+from tests.support.serving import Texts
 from vllm_lora.sampling_params import BeamSearchParams
 
 TOLERANCE = 1e-3

@@ -1,7 +1,7 @@
 """Requests that the server must refuse, each at a different depth."""
 
-from tests.serving import JSON, check_error, events
 from tests.soak.questions import CHAT, COMPLETE
+from tests.support.serving import JSON, check_error, events
 
 MAX_BODY_BYTES = 20_000
 LOAD, UNLOAD = "/v1/load_lora_adapter", "/v1/unload_lora_adapter"

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from tests.serving import events
+from tests.support.serving import events
 
 COMPLETE, CHAT = "/v1/completions", "/v1/chat/completions"
 # Prompts share these, so that a prefix cached under one adapter is there to be misused by another.

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import psutil
 
-from tests.brakes import wait_until
+from tests.support.brakes import wait_until
 
 MIB = 2**20
 # Python's table of interned strings doubles once, by 3.7 MiB, after some 60,000 new path names.

@@ -5,8 +5,6 @@ import re
 from collections import Counter
 from contextlib import contextmanager
 
-from tests.brakes import wait_until
-from tests.serving import as_a_process
 from tests.soak import resources
 from tests.soak.judge import Judge
 from tests.soak.mistakes import MAX_BODY_BYTES
@@ -14,6 +12,8 @@ from tests.soak.names import Name
 from tests.soak.questions import MOST_CHOICES
 from tests.soak.traffic import Traffic
 from tests.soak.versions import Versions
+from tests.support.brakes import wait_until
+from tests.support.serving import as_a_process
 
 KEY = "soak"
 # So few blocks and places for adapters that requests are preempted and wait for room.

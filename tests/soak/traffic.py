@@ -7,9 +7,9 @@ import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
-from tests.serving import check_error, receive
 from tests.soak import hang_ups, mistakes, questions
 from tests.soak.names import GONE, FolderName, Name, Slot
+from tests.support.serving import check_error, receive
 
 NUM_CLIENTS, NUM_LOADED, NUM_IN_FOLDER = 48, 6, 3
 

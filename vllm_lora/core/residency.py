@@ -31,6 +31,9 @@ class Residency:
     def holds(self, digest: str) -> bool:
         return digest in self._sizes
 
+    def digests(self) -> set[str]:
+        return set(self._sizes)
+
     def fits(self, sizes: Mapping[str, int]) -> bool:
         """Whether adapters of these sizes, by digest, could be resident together."""
         num_bytes = sum(map(self._in_pages, sizes.values()))

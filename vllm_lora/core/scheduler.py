@@ -1,6 +1,7 @@
 """Continuous batching: which tokens of which sequences run in the next step."""
 
 from bisect import bisect_left, insort
+from collections import Counter
 from operator import attrgetter
 
 from vllm_lora.core.guesser import Guesser
@@ -66,6 +67,12 @@ class Scheduler:
             self._continue_running(step, only_prefill=False)
         self._fork_followers()
         return step
+
+    def audit(self, live: set[Sequence]) -> None:
+        """Raise `AssertionError` unless just these are queued, and they hold every used block."""
+        queued = [*self.running, *self.waiting]
+        assert live == {one for first in queued for one in (first, *first.followers)}
+        self.kv.pool.audit(Counter(block for one in self.running for block in one.block_table))
 
     def _continue_running(self, step: Step, only_prefill: bool) -> int:
         """Returns the token budget that is left."""

@@ -24,6 +24,7 @@ from vllm_lora.engine.arg_utils import EngineArgs
 from vllm_lora.engine.awaitable_tokenizer import awaitable_copy
 from vllm_lora.engine.helper_threads import HelperThreads
 from vllm_lora.engine.llm_engine import LLMEngine, id_in_use
+from vllm_lora.engine.observer import EngineStats
 from vllm_lora.engine.output_stream import OutputStream
 from vllm_lora.engine.snapshots import snapshot
 from vllm_lora.engine.step_loop import StepLoop
@@ -208,6 +209,13 @@ class AsyncLLMEngine:
 
     def get_num_unfinished_requests(self) -> int:
         return self.llm_engine.get_num_unfinished_requests() if self.is_running else 0
+
+    def stats(self) -> EngineStats:
+        return self.llm_engine.stats()
+
+    async def audit(self) -> None:
+        """`LLMEngine.audit`, once every earlier call has taken effect."""
+        await self._between_steps(self.llm_engine.audit)
 
     async def check_health(self) -> None:
         if not self.is_running:

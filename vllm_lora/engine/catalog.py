@@ -3,7 +3,7 @@
 import dataclasses
 import logging
 from collections import Counter, OrderedDict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from vllm_lora import checks
 from vllm_lora.core.residency import Residency
@@ -112,6 +112,11 @@ class AdapterCatalog:
             logger.error("Adapter ids %s are no longer pinned. %s", sorted(lost), cause)
             self._pinned_ids -= lost
             self._update_pins()
+
+    def audit(self, in_use: Iterable[Adapter | None]) -> None:
+        assert self._users == Counter(adapter.digest for adapter in in_use if adapter)
+        wanted = {*self._users, *self._residency.pinned}
+        assert self._keeps_idle or self._residency.digests() <= wanted
 
     def _check_pin(self, lora_id: int, adapter: Adapter) -> None:
         """Every request that was accepted must still be able to run."""

@@ -19,7 +19,7 @@ from vllm_lora.engine.beam_state import BeamState
 from vllm_lora.engine.catalog import AdapterCatalog
 from vllm_lora.engine.defaults import default_sampling
 from vllm_lora.engine.interrupts import Deferral, deferred_interrupt
-from vllm_lora.engine.observer import Observer, Occupancy, State
+from vllm_lora.engine.observer import EngineStats, Observer, State
 from vllm_lora.engine.request_state import RequestState
 from vllm_lora.exceptions import VLLMValidationError
 from vllm_lora.host_memory import return_freed_memory
@@ -28,7 +28,7 @@ from vllm_lora.lora.request import LoRARequest
 from vllm_lora.models.info import ModelInfo, describe_model
 from vllm_lora.openmp import release_team
 from vllm_lora.outputs import RequestOutput
-from vllm_lora.platforms.interface import AdapterCache, HealthChecker, RequestChecker
+from vllm_lora.platforms.interface import AdapterCache, Auditable, HealthChecker, RequestChecker
 from vllm_lora.platforms.registry import select_platform
 from vllm_lora.quick_imports import quick_imports
 from vllm_lora.request import Adapter, Request
@@ -184,13 +184,29 @@ class LLMEngine:
     def get_num_unfinished_requests(self) -> int:
         return len(self._requests) + sum(output.finished for output in self._outbox)
 
-    def occupancy(self) -> Occupancy:
-        """Unlike the other methods, this may be called while another thread runs a step."""
+    def stats(self) -> EngineStats:
+        """The queues and the memory in use. Any thread may call it, also during a step."""
         scheduler = self._scheduler
         running = {sequence.request for sequence in scheduler.running.copy()}
-        waiting = {state.request for state in self._requests.copy().values()} - running
-        num_used = self.capacity.num_blocks - scheduler.kv.pool.num_free
-        return Occupancy(running, waiting, num_used, scheduler.num_preemptions)
+        return EngineStats(
+            running=running,
+            waiting={state.request for state in self._requests.copy().values()} - running,
+            num_used_blocks=self.capacity.num_blocks - scheduler.kv.pool.num_free,
+            num_preemptions=scheduler.num_preemptions,
+            num_resident_adapters=len(self._residency.digests()),
+            num_cached_adapters=getattr(self.cache, "num_adapters", 0),
+        )
+
+    def audit(self) -> None:
+        """Raise `AssertionError` if a KV block, a sequence or an adapter is lost or leaked."""
+        states = self._requests.values()
+        live = {sequence for state in states for sequence in state.live_sequences()}
+        assert live == set(self._sequences.values())
+        self._scheduler.audit(live)
+        self.catalog.audit(state.request.adapter for state in states)
+        for holder in self._worker, self.cache:
+            if isinstance(holder, Auditable):
+                holder.audit(self._residency.digests())
 
     def get_tokenizer(self, lora_request: LoRARequest | None = None) -> Any:
         """A copy of the adapter's own tokenizer if it has one, or else of the base model's."""

@@ -25,8 +25,12 @@ class Observer(Protocol):
         """The worker took this long to bring in an adapter that it did not hold."""
 
 
-class Occupancy(NamedTuple):
+class EngineStats(NamedTuple):
+    """The engine's queues and memory at one moment."""
+
     running: set[Request]
     waiting: set[Request]
     num_used_blocks: int
     num_preemptions: int
+    num_resident_adapters: int  # On the device, or on their way there.
+    num_cached_adapters: int  # In host memory.

@@ -85,6 +85,15 @@ class AdapterStore:
         """While somebody reads tokens as they come, loads make way for steps on the same cores."""
         self._pacer.set_streaming(is_streaming and self._shares_cores)
 
+    @property
+    def num_adapters(self) -> int:
+        return len(self._weights)
+
+    def audit(self, resident: set[str]) -> None:
+        with self._lock:
+            assert self._num_bytes == sum(one.data.nbytes for one in self._weights.values())
+            assert self._pinned <= resident and not self._is_over_limit()
+
     def holds(self, digest: str) -> bool:
         return digest in self._weights
 

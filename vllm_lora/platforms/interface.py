@@ -78,6 +78,14 @@ class HealthChecker(Protocol):
 
 
 @runtime_checkable
+class Auditable(Protocol):
+    """A worker or an `AdapterCache` that can check its own bookkeeping, for `LLMEngine.audit`."""
+
+    def audit(self, resident: set[str]) -> None:
+        """Raise `AssertionError` unless it agrees that these adapters are on the device."""
+
+
+@runtime_checkable
 class ResourceUser(Protocol):
     """What a platform also offers if an engine needs more of a Ray cluster than CPUs."""
 

@@ -59,6 +59,9 @@ class ResidentAdapters:
         for adapter in [adapter for adapter in self._loading if adapter.digest == digest]:
             self._loading.pop(adapter).cancel()
 
+    def digests(self) -> set[str]:
+        return {*self.resident, *(adapter.digest for adapter in self._loading)}
+
     def wait_briefly(self) -> None:
         self._survive_fork()
         wait(self._loading.values(), _IDLE_WAIT_SECONDS, FIRST_COMPLETED)

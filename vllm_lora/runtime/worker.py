@@ -30,6 +30,9 @@ class TorchWorker:
             adapters.report_loads(result)
         return result
 
+    def audit(self, resident: set[str]) -> None:
+        assert resident == (self._adapters.digests() if self._adapters else set())
+
     def close(self) -> None:
         if self._adapters:
             self._adapters.close()

@@ -164,7 +164,7 @@ class Metrics:
                 yield twin
 
     def _read_now(self) -> Iterator[Metric]:
-        now, capacity = self._engine.occupancy(), self._engine.capacity
+        now, capacity = self._engine.stats(), self._engine.capacity
         gauge, usage = GaugeMetricFamily, now.num_used_blocks / capacity.num_blocks
         for kind, name, text, value in (
             (gauge, "num_requests_running", "Requests that hold KV blocks.", len(now.running)),

@@ -4,8 +4,8 @@ import peft
 import pytest
 from packaging.version import Version
 
-from tests.families import save_family
 from tests.support import VOCAB_SIZE, random_prompts, save_adapter, scaled
+from tests.support.families import save_family
 
 EMBED, HEAD = "embed_tokens", "lm_head"
 MORE, FEWER = VOCAB_SIZE + 5, VOCAB_SIZE - 20

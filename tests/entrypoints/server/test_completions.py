@@ -3,9 +3,9 @@ import json
 import pytest
 import torch
 
-from tests.beams import plain_search
-from tests.serving import check_error, events, on_a_thread
 from tests.support import EOS, greedy, random_prompts, scaled
+from tests.support.beams import plain_search
+from tests.support.serving import check_error, events, on_a_thread
 from vllm_lora import SamplingParams
 from vllm_lora.sampling_params import BeamSearchParams
 

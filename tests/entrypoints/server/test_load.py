@@ -6,9 +6,11 @@ import socket
 
 import pytest
 
-from tests.brakes import Brake, held_steps, wait_until
-from tests.serving import check_error, lora_flags, on_a_thread, receive
+from tests.support.brakes import Brake, held_steps, wait_until
+from tests.support.internals import num_queued_calls
+from tests.support.serving import check_error, lora_flags, on_a_thread, receive
 from vllm_lora.entrypoints.server import gate
+from vllm_lora.lora.loader import AdapterLoader
 
 LONG = {"model": "rank3", "prompt": "a", "max_tokens": 250, "ignore_eos": True}
 
@@ -29,7 +31,7 @@ def test_a_hang_up_frees_the_blocks_before_the_next_step(server, route, fields):
         steps.allow(2)
         assert server.metric("kv_cache_usage_perc") > 0
         connection.close()
-        wait_until(server.engine.steps._calls.qsize)
+        wait_until(lambda: num_queued_calls(server.engine))
         steps._permits.release()
         server.wait_until_idle()
         assert steps.num_reached == 3
@@ -40,7 +42,7 @@ def test_a_full_queue_gets_429_and_a_hang_up_makes_room(model, peft, adapters):
     with on_a_thread(model, *flags) as server:
         one = {"prompt": "a", "max_tokens": 1}
         check_error(server.call("/v1/completions", one | {"n": 5}), 400, "--max-num-queued-reqs")
-        with Brake(server.engine.llm_engine.cache._loader, "read") as reads:
+        with Brake(AdapterLoader, "read") as reads:
             waiting = server.send("/v1/completions", LONG | {"n": 3})
             reads.wait()
             assert server.call("/v1/completions", one).status == 200

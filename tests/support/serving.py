@@ -16,8 +16,8 @@ import torch
 from prometheus_client.parser import text_string_to_metric_families
 from transformers import AutoTokenizer
 
-from tests.brakes import SECONDS, wait_until
 from tests.support import ROOT
+from tests.support.brakes import SECONDS, wait_until
 from vllm_lora.entrypoints import cli
 from vllm_lora.entrypoints.server import command, listener
 from vllm_lora.entrypoints.server.assembly import assemble

@@ -3,8 +3,8 @@ import hmac
 import openai
 import pytest
 
-from tests.serving import JSON, check_error, on_a_thread
 from tests.support import copy_adapter
+from tests.support.serving import JSON, check_error, on_a_thread
 from vllm_lora.entrypoints.server.keys import Keys
 
 KEYS = """

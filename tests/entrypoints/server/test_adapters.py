@@ -1,3 +1,4 @@
+import asyncio
 import json
 import os
 import shutil
@@ -7,11 +8,13 @@ import huggingface_hub
 import openai
 import pytest
 
-from tests.brakes import Brake, held_steps, wait_until
-from tests.serving import check_error, lora_flags, on_a_thread, receive
 from tests.support import copy_adapter, edit_json
+from tests.support.brakes import Brake, held_steps, wait_until
+from tests.support.internals import num_queued_calls
+from tests.support.serving import check_error, lora_flags, on_a_thread, receive
 from vllm_lora.entrypoints.server import models
 from vllm_lora.entrypoints.server.lora_dir import LoraDir
+from vllm_lora.lora.loader import AdapterLoader
 
 REQUEST = {"prompt": "the fox", "temperature": 0, "max_tokens": 8}
 
@@ -23,8 +26,8 @@ def empty(model):
 
 
 def num_in_memory(server):
-    server.engine.steps.call(lambda: None).result()
-    return len(server.engine.llm_engine.cache._weights)
+    asyncio.run(server.engine.audit())
+    return server.engine.stats().num_cached_adapters
 
 
 def test_models_lists_the_base_first_and_two_names_may_share_a_path(model, peft, adapters):
@@ -104,8 +107,8 @@ def test_requests_finish_on_the_version_they_began_with(
                 steps.allow(2)
                 new = copy_adapter(adapters[1], tmp_path / ("old" if is_same_folder else "new"))
                 replaced = pool.submit(server.load, "rank3", new.path, load_inplace=True)
-                wait_until(lambda: len(engine.llm_engine.cache._weights) == 2)
-                wait_until(engine.steps._calls.qsize)
+                wait_until(lambda: engine.stats().num_cached_adapters == 2)
+                wait_until(lambda: num_queued_calls(engine))
                 steps.__exit__()
                 assert replaced.result().status == 200
             assert server.text("rank3") == peft(adapters[1])
@@ -180,7 +183,7 @@ def test_slow_listings_and_downloads_hold_up_no_folder(model, peft, adapters, tm
 
 def test_of_two_loads_under_one_name_one_wins(empty, peft, adapters):
     with ThreadPoolExecutor() as pool:
-        with Brake(empty.engine.llm_engine.cache._loader, "read") as reads:
+        with Brake(AdapterLoader, "read") as reads:
             loads = [pool.submit(empty.load, "a", adapter.path) for adapter in adapters[:2]]
             reads.wait(2)
         statuses = [load.result().status for load in loads]
@@ -250,7 +253,7 @@ def test_the_names_of_deleted_folders_are_forgotten(model, peft, adapters, tmp_p
             passing = copy_adapter(adapters[1], tmp_path / str(number)).path
             assert server.text(str(number)) == peft(adapters[1])
             shutil.rmtree(passing)
-        ids = server.engine.steps.call(server.engine.llm_engine.list_loras).result()
+        ids = asyncio.run(server.engine.list_loras())
         assert 1 in ids and len(ids) <= 4
 
 

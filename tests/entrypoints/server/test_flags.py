@@ -2,7 +2,7 @@ import dataclasses
 
 import pytest
 
-from tests.serving import read_arguments
+from tests.support.serving import read_arguments
 from vllm_lora import AsyncEngineArgs
 
 CONFIG = """\

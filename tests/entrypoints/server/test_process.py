@@ -12,8 +12,10 @@ import sys
 import psutil
 import pytest
 
-from tests.brakes import SECONDS, held_steps, wait_until
-from tests.serving import (
+from tests.support import copy_adapter, edit_json, save_adapter
+from tests.support.brakes import SECONDS, held_steps, wait_until
+from tests.support.internals import worker_of
+from tests.support.serving import (
     JSON,
     as_a_process,
     check_error,
@@ -23,7 +25,6 @@ from tests.serving import (
     read_arguments,
     receive,
 )
-from tests.support import copy_adapter, edit_json, save_adapter
 from vllm_lora import __version__
 from vllm_lora.entrypoints.cli import main
 from vllm_lora.entrypoints.server import listener, process
@@ -126,7 +127,7 @@ def test_unloaded_adapters_memory_goes_back_to_the_system(model, tmp_path):
 def test_health_fails_once_the_engine_has_died(model, monkeypatch):
     monkeypatch.setattr(process, "_GRACE_SECONDS", SECONDS)
     with on_a_thread(model) as server:
-        monkeypatch.setattr(server.engine.llm_engine._worker, "execute", lambda _: 1 / 0)
+        monkeypatch.setattr(worker_of(server.engine), "execute", lambda _: 1 / 0)
         check_error(server.call(ROUTE, REQUEST), 500, "ZeroDivisionError")
         check_error(server.call("/health"), 503)
 

@@ -3,7 +3,7 @@ import random
 
 import pytest
 
-from tests.serving import JSON, check_error, events, on_a_thread, receive
+from tests.support.serving import JSON, check_error, events, on_a_thread, receive
 from vllm_lora.entrypoints.server import bodies
 
 COMPLETE, CHAT = "/v1/completions", "/v1/chat/completions"

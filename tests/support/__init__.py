@@ -28,7 +28,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 from vllm_lora import SamplingParams
 from vllm_lora.lora.request import LoRARequest
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 VOCAB_SIZE = 333
 BOS, EOS = 0, 1
 LLAMA_SIZES = {  # They fill no vector register evenly.
@@ -157,6 +157,13 @@ def drain(engine):
     while engine.has_unfinished_requests():
         outputs += engine.step()
     return outputs
+
+
+def check_idle(engine):
+    """Nothing is queued, and no block or adapter has leaked."""
+    engine.audit()
+    stats = engine.stats()
+    assert not (stats.running or stats.waiting or stats.num_used_blocks)
 
 
 def run_python(*words, **variables):

@@ -3,6 +3,8 @@
 import threading
 import time
 
+from tests.support.internals import worker_of
+
 SECONDS = 60  # Only a test that fails waits this long.
 
 
@@ -24,7 +26,7 @@ class Brake:
 
     def __enter__(self):
         self._original = getattr(self._owner, self._name)
-        setattr(self._owner, self._name, self._call)
+        setattr(self._owner, self._name, lambda *given, **named: self._call(*given, **named))
         return self
 
     def __exit__(self, *_):
@@ -50,4 +52,4 @@ class Brake:
 
 
 def held_steps(engine):
-    return Brake(engine.llm_engine._worker, "execute")
+    return Brake(worker_of(engine), "execute")

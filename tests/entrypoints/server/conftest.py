@@ -9,14 +9,14 @@ if not all(map(find_spec, ["fastapi", "uvicorn", "prometheus_client", "openai"])
 
 @pytest.fixture(scope="session")
 def peft(model, oracle):
-    from tests.serving import Texts
+    from tests.support.serving import Texts
 
     return Texts(model, oracle)
 
 
 @pytest.fixture(scope="module")
 def server(model, adapters):
-    from tests.serving import lora_flags, on_a_thread
+    from tests.support.serving import lora_flags, on_a_thread
 
     with on_a_thread(model, *lora_flags(adapters)) as endpoint:
         yield endpoint

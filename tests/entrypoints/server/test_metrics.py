@@ -2,8 +2,9 @@ import time
 
 import pytest
 
-from tests.brakes import held_steps, wait_until
-from tests.serving import lora_flags, on_a_thread, receive
+from tests.support.brakes import held_steps, wait_until
+from tests.support.internals import num_queued_calls
+from tests.support.serving import lora_flags, on_a_thread, receive
 from vllm_lora.entrypoints.server import metrics
 
 ROUTE = "/v1/completions"
@@ -54,7 +55,7 @@ def test_the_adapters_in_use_now_even_during_a_step(model, adapters):
             connections = [server.send(ROUTE, REQUEST | {"model": "rank3"})]
             steps.wait()
             connections += [server.send(ROUTE, REQUEST | {"model": n}) for n in (odd, "rank40")]
-            wait_until(lambda: server.engine.steps._calls.qsize() == 2)
+            wait_until(lambda: num_queued_calls(server.engine) == 2)
             steps.allow()
             [info] = [s for s in server.samples() if s.name == "vllm:lora_requests_info"]
             assert info.labels == {
