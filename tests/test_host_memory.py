@@ -1,7 +1,7 @@
 import psutil
 import pytest
 
-from vllm_lora.host_memory import available_host_bytes
+from vllm_lora.host.memory import available_host_bytes
 
 V2 = {
     "proc/self/cgroup": "0::/pod/app\n",

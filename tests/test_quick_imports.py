@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from vllm_lora.quick_imports import quick_imports
+from vllm_lora.host.imports import quick_imports
 
 
 @pytest.mark.parametrize("is_enabled", [True, False])

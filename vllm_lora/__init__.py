@@ -3,9 +3,9 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from vllm_lora.host.imports import quick_imports
 from vllm_lora.inputs import PromptType, TextPrompt, TokensPrompt
 from vllm_lora.outputs import CompletionOutput, RequestOutput
-from vllm_lora.quick_imports import quick_imports
 from vllm_lora.sampling_params import SamplingParams
 from vllm_lora.version import __version__
 

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from transformers import AutoModelForCausalLM, LlamaConfig
 
+from vllm_lora.model_loader.weights import RandomWeights
 from vllm_lora.models.llama import LlamaForCausalLM
-from vllm_lora.runtime.weights import RandomWeights
 from vllm_lora_kernels.reference import ReferenceOps
 
 

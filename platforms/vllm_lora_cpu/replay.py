@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from vllm_lora.models.batch import Batch
+from vllm_lora.layers.batch import Batch
 
 if TYPE_CHECKING:
     from vllm_lora_kernels.cpu.program import Program

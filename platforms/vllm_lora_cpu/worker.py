@@ -7,14 +7,14 @@ import torch
 
 from vllm_lora.config import EngineConfig
 from vllm_lora.exceptions import VLLMValidationError
-from vllm_lora.host_memory import available_host_bytes
-from vllm_lora.models.info import ModelInfo
-from vllm_lora.models.share import ALONE, Rank
+from vllm_lora.host.memory import available_host_bytes
+from vllm_lora.layers.shard import ALONE, Rank
+from vllm_lora.model_loader.info import ModelInfo
+from vllm_lora.model_loader.weights import load_model, serving_type
 from vllm_lora.prompt_lookup import read_prompt_lookup
 from vllm_lora.runtime.adapters import AdapterSource, HostAdapters
 from vllm_lora.runtime.kv_cache import KVSpec
 from vllm_lora.runtime.runner import ModelRunner
-from vllm_lora.runtime.weights import load_model, serving_type
 from vllm_lora.runtime.worker import TorchWorker
 from vllm_lora.step import Capacity
 from vllm_lora_cpu.replay import Replayer

@@ -14,7 +14,7 @@ from vllm_lora.prompt_lookup import read_prompt_lookup
 
 if TYPE_CHECKING:
     from vllm_lora.lora.store import AdapterStore
-    from vllm_lora.models.info import ModelInfo
+    from vllm_lora.model_loader.info import ModelInfo
     from vllm_lora.parallel.messages import Seat
     from vllm_lora.runtime.adapters import AdapterSource
     from vllm_lora_kernels.cuda.gpu import Gpu

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from vllm_lora.config import SamplingConfig
-from vllm_lora.models.batch import Batch
+from vllm_lora.layers.batch import Batch
+from vllm_lora.layers.overrides import in_body
 from vllm_lora.models.causal_lm import CausalLM
-from vllm_lora.models.changes import in_body
 from vllm_lora.runtime.kv_cache import PagedCache
 from vllm_lora.runtime.runner import ModelRunner
 from vllm_lora_kernels.cuda import attention_plan, lora_plan

@@ -8,17 +8,17 @@ import torch
 from vllm_lora import checks
 from vllm_lora.config import EngineConfig
 from vllm_lora.exceptions import VLLMValidationError
-from vllm_lora.models.attention import Attention
-from vllm_lora.models.info import ModelInfo
-from vllm_lora.models.share import ALONE, Rank
+from vllm_lora.layers.attention import Attention
+from vllm_lora.layers.shard import ALONE, Rank
+from vllm_lora.model_loader.info import ModelInfo
+from vllm_lora.model_loader.weights import load_model, serving_type
 from vllm_lora.prompt_lookup import read_prompt_lookup
 from vllm_lora.runtime.adapters import AdapterSource, HostAdapters
 from vllm_lora.runtime.kv_cache import KVSpec
 from vllm_lora.runtime.runner import ModelRunner
-from vllm_lora.runtime.weights import load_model, serving_type
 from vllm_lora.runtime.worker import TorchWorker
 from vllm_lora.step import Capacity, Step, StepResult
-from vllm_lora_cuda import rehearsal
+from vllm_lora_cuda import dummy_run
 from vllm_lora_cuda.adapters import DeviceAdapters
 from vllm_lora_cuda.budget import Budget
 from vllm_lora_kernels.cuda.gpu import Gpu, Memory
@@ -136,10 +136,10 @@ class CudaWorker(TorchWorker):
         for num_seqs, num_tokens, rank in steps:
             # Only the reference kernels take more memory for a longer context.
             context = 0 if self._is_tuned else longest
-            step = rehearsal.largest_step(
+            step = dummy_run.largest_step(
                 self._kv, num_seqs, num_tokens, longest, context, shape is not None
             )
-            runner.run(step, {rehearsal.ADAPTER: PooledAdapter(0, rank, adapted=-1)})
+            runner.run(step, {dummy_run.ADAPTER: PooledAdapter(0, rank, adapted=-1)})
 
     def _build_runner(
         self, num_blocks: int, pool: AdapterPool | None, captures: bool

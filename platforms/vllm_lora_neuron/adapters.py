@@ -9,11 +9,11 @@ import torch
 from safetensors.torch import save_file
 
 from vllm_lora.config import EngineConfig
-from vllm_lora.lora.derivation import resized
 from vllm_lora.lora.loader import AdapterLoader, naming_the_adapter, readable_limit
+from vllm_lora.lora.packing.derive import resized
+from vllm_lora.lora.peft_format.tokenizers import AdapterTokenizers
 from vllm_lora.lora.request import LoRARequest
-from vllm_lora.lora.tokenizers import AdapterTokenizers
-from vllm_lora.models.info import ModelInfo
+from vllm_lora.model_loader.info import ModelInfo
 from vllm_lora.request import Adapter
 from vllm_lora.storage.file_names import CONFIG_FILE, WEIGHTS_FILES
 from vllm_lora_neuron.conversion import Converted, Converter, Factors

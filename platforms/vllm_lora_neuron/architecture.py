@@ -5,9 +5,9 @@ import json
 from typing import Any, NamedTuple
 
 from vllm_lora import checks
+from vllm_lora.model_loader.info import ModelInfo
 from vllm_lora.models import Attention, Rotary
 from vllm_lora.models.causal_lm import CausalLM
-from vllm_lora.models.info import ModelInfo
 from vllm_lora.models.llama import LlamaForCausalLM
 from vllm_lora.models.mistral import MistralForCausalLM
 from vllm_lora.models.qwen2 import Qwen2ForCausalLM

@@ -15,10 +15,10 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import save_file
 
-from vllm_lora.lora.base_weights import BaseWeights
+from vllm_lora.layers.overrides import HEAD
+from vllm_lora.model_loader.base_weights import BaseWeights
+from vllm_lora.model_loader.checkpoint import Checkpoint
 from vllm_lora.models.causal_lm import CausalLM
-from vllm_lora.models.changes import HEAD
-from vllm_lora.models.checkpoint import Checkpoint
 from vllm_lora_neuron.architecture import Architecture
 from vllm_lora_neuron.cache import Cache
 from vllm_lora_neuron.conversion import EMBEDDING, Tables

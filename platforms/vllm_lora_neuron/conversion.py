@@ -5,10 +5,10 @@ from typing import NamedTuple, NoReturn
 import torch
 from torch import Tensor
 
-from vllm_lora.lora.base_weights import BaseWeights
-from vllm_lora.lora.contents import Contents
-from vllm_lora.lora.derivation import Derived, derive, resized
-from vllm_lora.models.changes import HEAD
+from vllm_lora.layers.overrides import HEAD
+from vllm_lora.lora.packing.derive import Derived, derive, resized
+from vllm_lora.lora.peft_format.checked import Contents
+from vllm_lora.model_loader.base_weights import BaseWeights
 
 EMBEDDING, _FINAL_NORM = "model.embed_tokens", "model.norm"
 # Every adapter is padded to the highest rank among them, so an unasked-for one must stay modest.

@@ -8,8 +8,8 @@ import torch
 
 from vllm_lora import checks
 from vllm_lora.config import EngineConfig
-from vllm_lora.models.info import ModelInfo, describe_model
-from vllm_lora.runtime.weights import serving_type
+from vllm_lora.model_loader.info import ModelInfo, describe_model
+from vllm_lora.model_loader.weights import serving_type
 from vllm_lora_neuron.adapters import RegisteredAdapters, stage_adapter, target_modules
 from vllm_lora_neuron.architecture import Architecture, check_for_lora, check_targets, describe
 from vllm_lora_neuron.cache import Cache

@@ -11,7 +11,7 @@ from vllm_lora_neuron import sdk
 from vllm_lora_neuron.settings import read_settings
 
 if TYPE_CHECKING:
-    from vllm_lora.models.info import ModelInfo
+    from vllm_lora.model_loader.info import ModelInfo
     from vllm_lora_neuron.adapters import RegisteredAdapters
     from vllm_lora_neuron.loading import Loader
 

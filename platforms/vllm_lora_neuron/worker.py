@@ -8,7 +8,7 @@ import torch
 
 from vllm_lora.exceptions import VLLMValidationError
 from vllm_lora.request import Adapter, Request
-from vllm_lora.runtime.sampler import Sampler
+from vllm_lora.runtime.sampling.sampler import Sampler
 from vllm_lora.step import Capacity, SequenceResult, SequenceStep, Step, StepResult
 from vllm_lora_kernels.transfers import Transfers
 from vllm_lora_neuron.compiled import Rows

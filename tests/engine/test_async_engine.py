@@ -13,7 +13,7 @@ from tests.support.beams import plain_search
 from tests.support.brakes import Brake, held_steps, wait_until
 from tests.support.internals import num_queued_calls, step_loop_of
 from vllm_lora import LLM, AsyncEngineArgs, AsyncLLMEngine, SamplingParams
-from vllm_lora.engine.prompts import PromptEncoder
+from vllm_lora.engine.inputs.prompts import PromptEncoder
 from vllm_lora.exceptions import EngineDeadError, GenerationError, LoRAAdapterNotFoundError
 from vllm_lora.lora.loader import AdapterLoader
 from vllm_lora.lora.request import LoRARequest

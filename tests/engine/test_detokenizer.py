@@ -5,7 +5,7 @@ import random
 import pytest
 
 from tests.support import BOS, byte_fallback_tokenizer, byte_level_tokenizer
-from vllm_lora.engine.detokenizer import Detokenizer
+from vllm_lora.engine.outputs.detokenizer import Detokenizer
 
 PIECES = ["the", " ", "  ", " fox", "é", "日本語", "🙂", "👩‍👩‍👧", "\n", " .", "\ufffd"]
 

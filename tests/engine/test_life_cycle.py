@@ -141,7 +141,7 @@ def test_load_inplace_sees_a_change_that_the_file_system_hides(
 ):
     live, other = copy_adapter(adapters[0], tmp_path / "a"), save_adapter(model, tmp_path / "b", 7)
     frozen = (("file", 0, 0, 0, 1),)
-    monkeypatch.setattr("vllm_lora.lora.folder.AdapterFiles.fingerprint", lambda _: frozen)
+    monkeypatch.setattr("vllm_lora.lora.sources.local.AdapterFiles.fingerprint", lambda _: frozen)
     llm.generate(PROMPT, greedy(), lora_request=live)
     copy_adapter(other, tmp_path / "a")
     for request in under(1, live, load_inplace=True), live:

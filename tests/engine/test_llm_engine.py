@@ -6,8 +6,8 @@ import pytest
 
 from tests.support import check_idle, drain, greedy, random_prompts
 from vllm_lora import EngineArgs, LLMEngine, SamplingParams
-from vllm_lora.engine.completion import Completion
-from vllm_lora.models.attention import Attention
+from vllm_lora.engine.outputs.completion import Completion
+from vllm_lora.layers.attention import Attention
 from vllm_lora.sampling_params import RequestOutputKind
 from vllm_lora_cpu import replay
 from vllm_lora_kernels.cpu.program import Program

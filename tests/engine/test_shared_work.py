@@ -7,7 +7,7 @@ from collections import Counter
 import pytest
 
 from tests.support.brakes import SECONDS
-from vllm_lora.engine.shared_work import SharedWork
+from vllm_lora.engine.thread_pools import SharedWork
 
 
 @pytest.mark.parametrize("seed", range(4))

@@ -22,7 +22,7 @@ from tests.support.beams import check_beams
 from vllm_lora import LLM, SamplingParams
 from vllm_lora.exceptions import VLLMValidationError
 from vllm_lora.prompt_lookup import PromptLookup, spell
-from vllm_lora.runtime import guesses
+from vllm_lora.runtime.sampling import verify
 from vllm_lora.sampling_params import BeamSearchParams, RequestOutputKind
 
 NGRAM = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_max": 3}
@@ -68,8 +68,8 @@ def test_greedy_output_is_that_of_transformers(guessing, oracle, steps, kernels)
 
 @pytest.mark.parametrize("seed", range(15))
 def test_no_setting_gives_other_output_than_without_guesses(guessing, make_llm, monkeypatch, seed):
-    rng, runs, keep_agreed = random.Random(seed), [], guesses.keep_agreed
-    monkeypatch.setattr(guesses, "keep_agreed", lambda *a: (keep_agreed(*a), runs.append(a[-1])))
+    rng, runs, keep_agreed = random.Random(seed), [], verify.keep_agreed
+    monkeypatch.setattr(verify, "keep_agreed", lambda *a: (keep_agreed(*a), runs.append(a[-1])))
     options = [
         {"temperature": 0},
         {"n": 3, "top_p": 0.9},

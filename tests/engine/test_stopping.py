@@ -7,7 +7,7 @@ import pytest
 
 from tests.support import EOS, drain, edit_json
 from vllm_lora import LLM, SamplingParams
-from vllm_lora.runtime.sampler import Sampler
+from vllm_lora.runtime.sampling.sampler import Sampler
 from vllm_lora.sampling_params import RequestOutputKind
 
 

@@ -10,10 +10,10 @@ import yaml
 
 from tests.support import greedy
 from vllm_lora import LLM, AsyncEngineArgs, EngineArgs
-from vllm_lora.engine.flags import add_flags, from_flags
-from vllm_lora.engine.vllm_args import RefusedArgs
+from vllm_lora.engine.args.compat import RefusedArgs
+from vllm_lora.engine.args.flags import add_flags, from_flags
 from vllm_lora.entrypoints import cli
-from vllm_lora.entrypoints.server import command
+from vllm_lora.entrypoints.cli import serve
 from vllm_lora.exceptions import VLLMValidationError
 from vllm_lora.ray_data import plan, vLLMEngineProcessorConfig
 
@@ -129,7 +129,7 @@ def as_flags(settings):
 
 
 def serve_args(*words):
-    return command.read_arguments(cli._parse(["serve", "m", *words]))
+    return serve.read_arguments(cli._parse(["serve", "m", *words]))
 
 
 def from_keywords(settings, _):

@@ -97,10 +97,13 @@ def test_all_features_in_one_batch(saved, group, settings):
 
 
 def test_blocks_of_rows_and_tokens_join_up(saved, monkeypatch):
-    for name, size in ("models.changes._BLOCK_VALUES", 150), ("models.changes._BLOCK_TOKENS", 4):
+    for name, size in (
+        ("layers.overrides._BLOCK_VALUES", 150),
+        ("layers.overrides._BLOCK_TOKENS", 4),
+    ):
         monkeypatch.setattr(f"vllm_lora.{name}", size)
-    monkeypatch.setattr("vllm_lora.lora.maths._BLOCK_VALUES", 500)
-    monkeypatch.setattr("vllm_lora.lora.derivation._COMPARED_ROWS", 50)
+    monkeypatch.setattr("vllm_lora.lora.packing.derive._BLOCK_VALUES", 500)
+    monkeypatch.setattr("vllm_lora.lora.packing.derive._COMPARED_ROWS", 50)
     model, oracle, plain, features = saved("untied")
     prompts, chosen = whole_batch("untied", plain, features, 6)
     oracle.check(serve(model).generate(prompts, greedy(2), lora_request=chosen), chosen)

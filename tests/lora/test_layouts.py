@@ -9,11 +9,11 @@ from safetensors.torch import load_file, save_file
 
 from tests.support import copy_adapter, edit_json
 from vllm_lora.engine.arg_utils import EngineArgs
-from vllm_lora.lora import folder
 from vllm_lora.lora.layouts import PlainContents
 from vllm_lora.lora.loader import AdapterLoader, readable_limit
-from vllm_lora.lora.tensor_file import bits
-from vllm_lora.models.info import describe_model
+from vllm_lora.lora.peft_format.tensor_file import bits
+from vllm_lora.lora.sources import local
+from vllm_lora.model_loader.info import describe_model
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 KEY = "base_model.model.model.layers.1.self_attn.v_proj.lora_B.weight"
@@ -31,7 +31,7 @@ def make_loader(model):
 
 
 def load(loader, path):
-    contents = loader.read(folder.locate(path), iter)
+    contents = loader.read(local.locate(path), iter)
     return contents, loader.pack(contents, iter)
 
 

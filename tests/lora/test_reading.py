@@ -22,7 +22,7 @@ from tests.support import (
     save_model,
 )
 from vllm_lora.exceptions import LoRAAdapterNotFoundError, VLLMValidationError
-from vllm_lora.lora.peft_config import PeftConfig
+from vllm_lora.lora.peft_format.peft_config import PeftConfig
 from vllm_lora.lora.request import LoRARequest
 
 CONFIG, WEIGHTS, BIN = "adapter_config.json", "adapter_model.safetensors", "adapter_model.bin"

@@ -18,12 +18,13 @@ from tests.support import ROOT, byte_level_tokenizer, copy_adapter, edit_json, g
 from tests.support.brakes import SECONDS, wait_until
 from tests.support.object_store import ObjectStore
 from tests.support.serving import Texts, check_error, on_a_thread
-from vllm_lora import LLM, mirror
+from vllm_lora import LLM
 from vllm_lora.engine.arg_utils import EngineArgs
 from vllm_lora.exceptions import LoRAAdapterNotFoundError
-from vllm_lora.lora import remote
 from vllm_lora.lora.inspection import inspect_adapter
 from vllm_lora.lora.request import LoRARequest
+from vllm_lora.lora.sources import remote
+from vllm_lora.storage import remote as remote_storage
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 # Without the package's own imports, which take seconds. Says when it has listed the folder.
@@ -31,14 +32,14 @@ FETCH = f"""
 import sys, types
 sys.modules["vllm_lora"] = package = types.ModuleType("vllm_lora")
 package.__path__ = [{str(ROOT / "vllm_lora")!r}]
-from vllm_lora import mirror
+from vllm_lora.storage import remote as remote_storage
 
 def choose(store):
     files = store.list(store.root).files
     print("listed", flush=True)
     return {{name: files[name] for name in ({CONFIG!r}, {WEIGHTS!r})}}
 
-print(mirror.download(*sys.argv[1:], choose))
+print(remote_storage.download_folder(*sys.argv[1:], choose))
 """
 
 
@@ -333,14 +334,14 @@ def test_a_refused_password_is_not_repeated(llm, start):
     with pytest.raises(ValueError) as of_adapter:
         llm.generate("a", lora_request=LoRARequest(url, 1, url))
     with pytest.raises(ValueError) as of_model:
-        mirror.download_model(url, None)
+        remote_storage.download_model(url, None)
     config = EngineArgs(model="none", enable_lora=True).create_engine_config()
     for text in map(str, (of_adapter.value, of_model.value, inspect_adapter(url, config, False))):
         assert f"{start}:***@a/b" in text and "sec" not in text
 
 
 def test_a_password_with_a_slash_is_hidden_too():
-    assert mirror.redacted("s3://key:ab/cd@bucket/x") == "s3://key:***@bucket/x"
+    assert remote_storage.redacted("s3://key:ab/cd@bucket/x") == "s3://key:***@bucket/x"
 
 
 def test_other_stores(llm, memory, oracle, adapters, tmp_path):
@@ -370,9 +371,9 @@ def test_a_base_model_is_mirrored(s3, model, oracle, cache):
     url = s3.upload(model, "base")
     for stray in "pytorch_model.bin", "original/params.json":
         s3.put(f"base/{stray}", b"large")
-    copy = mirror.download_model(url, str(cache))
-    assert mirror.download_model(url, str(cache)) == copy
+    copy = remote_storage.download_model(url, str(cache))
+    assert remote_storage.download_model(url, str(cache)) == copy
     assert sorted(s3.downloads) == [f"base/{name}" for name in sorted(os.listdir(model))]
     oracle.check(LLM(str(copy), device="cpu").generate("hello", greedy(4)), [None])
     with pytest.raises(ValueError, match=r"Cannot load model 's3://.*config\.json was not found"):
-        mirror.download_model(f"{url}/original", str(cache))
+        remote_storage.download_model(f"{url}/original", str(cache))

@@ -218,7 +218,7 @@ def test_a_broken_template_fails_only_chat(llm, oracle, adapters, tmp_path, temp
 
 
 def test_tokenizers_are_shared_and_bounded(llm, adapters, tmp_path, monkeypatch):
-    monkeypatch.setattr("vllm_lora.lora.tokenizers._KEPT", 2)
+    monkeypatch.setattr("vllm_lora.lora.peft_format.tokenizers._KEPT", 2)
     chosen = [copy_adapter(adapters[0], tmp_path / str(index)) for index in range(6)]
     for index, adapter in enumerate(chosen):
         (Path(adapter.path) / "chat_template.jinja").write_text(f"{{{{ {max(index, 1)} }}}}")

@@ -8,9 +8,10 @@ import pytest
 from peft import LoraConfig
 
 from tests.support import copy_adapter, edit_json, greedy
-from vllm_lora import LLM, mirror
-from vllm_lora.lora.config_keys import unknown_keys
+from vllm_lora import LLM
+from vllm_lora.lora.peft_format.config_keys import unknown_keys
 from vllm_lora.lora.request import LoRARequest
+from vllm_lora.storage import remote as remote_storage
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -104,7 +105,7 @@ def test_another_base_model(model, adapter, tmp_path, warnings):
 
 
 def test_a_copy_of_a_stores_model_has_no_name_to_compare(model, adapter, tmp_path, warnings):
-    copy = mirror.download_model(f"file://{model}", str(tmp_path))
+    copy = remote_storage.download_model(f"file://{model}", str(tmp_path))
     assert not warnings(LLM(copy, enable_lora=True), adapter)
 
 

@@ -9,9 +9,10 @@ from huggingface_hub import constants
 from transformers import AutoTokenizer
 
 from tests.support import CHAT_TEMPLATE, edit_json, greedy
-from vllm_lora import LLM, SamplingParams, mirror
+from vllm_lora import LLM, SamplingParams
 from vllm_lora.exceptions import SourceUnavailableError
 from vllm_lora.lora.request import LoRARequest
+from vllm_lora.storage import remote as remote_storage
 
 HELLO = [{"role": "user", "content": "naïve\ncafé"}]
 END = 7  # An end token that only generation_config.json knows.
@@ -74,7 +75,7 @@ def test_a_model_with_an_adapter_in_its_folder(
     shutil.copy(Path(adapters[0].path, "adapter_config.json"), folder)
     check(LLM(folder))  # A merge leaves the config behind.
     shutil.copy(Path(adapters[0].path, "adapter_model.safetensors"), folder / weights)
-    copy = mirror.download_model(f"file://{folder}", str(tmp_path))
+    copy = remote_storage.download_model(f"file://{folder}", str(tmp_path))
     for load in (lambda: LLM(folder)), (lambda: LLM(copy)), from_hub:
         with pytest.raises(ValueError, match=r"both a model's weights and an adapter.*LoRARequest"):
             load()

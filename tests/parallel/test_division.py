@@ -12,10 +12,10 @@ from tests.support.families import FAMILIES, save_case
 from tests.support.features import GROUPS, save_group, whole_batch
 from vllm_lora import LLM, register_model
 from vllm_lora.exceptions import VLLMValidationError
+from vllm_lora.model_loader.weights import StoredWeights
 from vllm_lora.models import Linear, registry
 from vllm_lora.models.llama import LlamaAttention, LlamaForCausalLM, LlamaMLP
 from vllm_lora.parallel import processes
-from vllm_lora.runtime.weights import StoredWeights
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 

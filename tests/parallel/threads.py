@@ -6,7 +6,7 @@ import threading
 from collections import Counter, defaultdict
 from contextlib import suppress
 
-from vllm_lora.models.share import Rank
+from vllm_lora.layers.shard import Rank
 from vllm_lora.parallel import collectives, processes, rank
 from vllm_lora.parallel.channel import Channel
 

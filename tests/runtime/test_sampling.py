@@ -10,7 +10,7 @@ import transformers
 from tests.support import EOS, VOCAB_SIZE, greedy, random_prompts, tokens_of
 from vllm_lora import SamplingParams
 from vllm_lora.exceptions import GenerationError
-from vllm_lora.runtime.truncation import truncate
+from vllm_lora.runtime.sampling.top_k_top_p import truncate
 from vllm_lora_kernels.transfers import Transfers
 
 [PROMPT] = random_prompts([12])

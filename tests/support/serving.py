@@ -19,10 +19,11 @@ from transformers import AutoTokenizer
 from tests.support import ROOT
 from tests.support.brakes import SECONDS, wait_until
 from vllm_lora.entrypoints import cli
-from vllm_lora.entrypoints.server import command, listener
-from vllm_lora.entrypoints.server.assembly import assemble
-from vllm_lora.entrypoints.server.keys import Keys
-from vllm_lora.entrypoints.server.process import Server
+from vllm_lora.entrypoints.cli import serve
+from vllm_lora.entrypoints.server import launcher
+from vllm_lora.entrypoints.server.app import assemble
+from vllm_lora.entrypoints.server.auth import Keys
+from vllm_lora.entrypoints.server.launcher import Server
 from vllm_lora.entrypoints.server.settings import UPDATING_VARIABLE
 
 JSON = {"Content-Type": "application/json"}
@@ -115,7 +116,7 @@ def lora_flags(adapters):
 
 
 def read_arguments(*words):
-    return command.read_arguments(cli._parse(["serve", *map(str, words)]))
+    return serve.read_arguments(cli._parse(["serve", *map(str, words)]))
 
 
 @contextmanager
@@ -127,7 +128,7 @@ def on_a_thread(model, *flags, key=None, updating=True, device="cpu"):
         patch.setenv(UPDATING_VARIABLE, str(updating))
         engine_args, settings = read_arguments(model, *words, *named)
         service = assemble(engine_args, settings, Keys(settings.api_key, settings.api_keys_file))
-    with listener.bind(settings) as bound:
+    with launcher.bind(settings) as bound:
         server, port = Server(service, settings), None if settings.uds else bound.getsockname()[1]
         thread = threading.Thread(target=server.run, args=[[bound]], daemon=True)
         thread.start()

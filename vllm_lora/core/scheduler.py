@@ -4,7 +4,7 @@ from bisect import bisect_left, insort
 from collections import Counter
 from operator import attrgetter
 
-from vllm_lora.core.guesser import Guesser
+from vllm_lora.core.drafts import Guesser
 from vllm_lora.core.kv_manager import KVManager
 from vllm_lora.core.residency import AdapterState, Residency
 from vllm_lora.core.sequence import Sequence

@@ -16,10 +16,10 @@ from vllm_lora.config import (
     SamplingConfig,
     SchedulerConfig,
 )
-from vllm_lora.engine.flags import add_flags, from_flags, option
-from vllm_lora.engine.preregistration import parse_lora_modules
-from vllm_lora.engine.speculative_args import SpeculativeArgs
-from vllm_lora.engine.vllm_args import InertArgs, RefusedArgs
+from vllm_lora.engine.args.compat import InertArgs, RefusedArgs
+from vllm_lora.engine.args.flags import add_flags, from_flags, option
+from vllm_lora.engine.args.lora_modules import parse_lora_modules
+from vllm_lora.engine.args.speculative import SpeculativeArgs
 
 _DTYPES = {
     "auto": "auto",

@@ -22,12 +22,12 @@ from vllm_lora import checks
 from vllm_lora.config import EngineConfig
 from vllm_lora.engine.arg_utils import EngineArgs
 from vllm_lora.engine.awaitable_tokenizer import awaitable_copy
-from vllm_lora.engine.helper_threads import HelperThreads
+from vllm_lora.engine.inputs.snapshots import snapshot
 from vllm_lora.engine.llm_engine import LLMEngine, id_in_use
 from vllm_lora.engine.observer import EngineStats
-from vllm_lora.engine.output_stream import OutputStream
-from vllm_lora.engine.snapshots import snapshot
+from vllm_lora.engine.outputs.output_stream import OutputStream
 from vllm_lora.engine.step_loop import StepLoop
+from vllm_lora.engine.thread_pools import HelperThreads
 from vllm_lora.exceptions import EngineDeadError
 from vllm_lora.inputs import PromptType
 from vllm_lora.lora.request import LoRARequest

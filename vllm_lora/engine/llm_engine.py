@@ -13,24 +13,24 @@ from vllm_lora.config import EngineConfig
 from vllm_lora.core.residency import Residency
 from vllm_lora.core.scheduler import Scheduler
 from vllm_lora.core.sequence import Sequence
-from vllm_lora.engine.admission import Admission
 from vllm_lora.engine.arg_utils import EngineArgs
-from vllm_lora.engine.beam_state import BeamState
 from vllm_lora.engine.catalog import AdapterCatalog
-from vllm_lora.engine.defaults import default_sampling
+from vllm_lora.engine.inputs.defaults import default_sampling
+from vllm_lora.engine.inputs.processor import Admission
 from vllm_lora.engine.interrupts import Deferral, deferred_interrupt
 from vllm_lora.engine.observer import EngineStats, Observer, State
-from vllm_lora.engine.request_state import RequestState
+from vllm_lora.engine.outputs.beam_state import BeamState
+from vllm_lora.engine.outputs.request_state import RequestState
 from vllm_lora.exceptions import VLLMValidationError
-from vllm_lora.host_memory import return_freed_memory
+from vllm_lora.host.imports import quick_imports
+from vllm_lora.host.memory import return_freed_memory
+from vllm_lora.host.openmp import release_team
 from vllm_lora.inputs import PromptType
 from vllm_lora.lora.request import LoRARequest
-from vllm_lora.models.info import ModelInfo, describe_model
-from vllm_lora.openmp import release_team
+from vllm_lora.model_loader.info import ModelInfo, describe_model
 from vllm_lora.outputs import RequestOutput
 from vllm_lora.platforms.interface import AdapterCache, Auditable, HealthChecker, RequestChecker
 from vllm_lora.platforms.registry import select_platform
-from vllm_lora.quick_imports import quick_imports
 from vllm_lora.request import Adapter, Request
 from vllm_lora.sampling_params import BeamSearchParams, SamplingParams
 from vllm_lora.step import StepResult

@@ -2,8 +2,8 @@
 
 from typing import NamedTuple, Protocol
 
-from vllm_lora.engine.beam_state import BeamState
-from vllm_lora.engine.request_state import RequestState
+from vllm_lora.engine.outputs.beam_state import BeamState
+from vllm_lora.engine.outputs.request_state import RequestState
 from vllm_lora.request import Request
 from vllm_lora.step import Step, StepResult
 

@@ -1,59 +1,24 @@
 """Adapters that are named when the engine starts, so that requests can choose them by name."""
 
-import json
 import logging
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from vllm_lora import checks
 from vllm_lora.config import LoraModule
-from vllm_lora.exceptions import LoRAAdapterNotFoundError, VLLMValidationError
+from vllm_lora.exceptions import LoRAAdapterNotFoundError
 from vllm_lora.lora.request import LoRARequest
 
 logger = logging.getLogger(__name__)
 
-_ENTRY = "{'name': NAME, 'path': PATH} or 'NAME=PATH'"
 _HOW = "lora_modules=[{'name': ..., 'path': ...}]"
 _FIXED = (
     "This device compiles its adapters into the model, so all must be preregistered when the "
     f"engine starts, with {_HOW}"
 )
 _MOST_LISTED = 20
-
-
-def parse_lora_modules(*lists: Any) -> tuple[LoraModule, ...]:
-    paths: dict[str, str] = {}
-    for entries in lists:
-        for entry in checks.items("lora_modules", entries) if entries is not None else ():
-            name, path, _ = parse_lora_module(entry)
-            if paths.setdefault(name, path) != path:
-                checks.reject("lora_modules", name, "a list in which each name has one path")
-    return tuple(map(LoraModule._make, paths.items()))
-
-
-def parse_lora_module(entry: Any) -> tuple[str, str, Any]:
-    """Its name, its path and any `base_model_name`."""
-    fields = entry
-    if isinstance(entry, str) and entry.lstrip().startswith("{"):
-        try:
-            fields = json.loads(entry)
-        except (ValueError, RecursionError) as error:
-            checks.reject("lora_modules", entry, f"a list of {_ENTRY} (as JSON: {error})")
-    elif isinstance(entry, str):
-        fields = dict(zip(("name", "path"), entry.split("=", 1), strict=False))
-    elif not isinstance(entry, Mapping):
-        fields = {key: getattr(entry, key, None) for key in ("name", "path")}
-    for key in fields.keys() - {"name", "path", "base_model_name"}:
-        if fields[key] is not None and fields[key] is not False:
-            message = f"The key {key!r} in lora_modules is not supported. Give {_ENTRY}."
-            raise VLLMValidationError(message, parameter="lora_modules")
-    name, path = fields.get("name"), fields.get("path")
-    path = os.fspath(path) if isinstance(path, os.PathLike) else path
-    if not all(isinstance(text, str) and text.strip() for text in (name, path)):
-        checks.reject("lora_modules", entry, f"a list of {_ENTRY}")
-    return str(name), str(path), fields.get("base_model_name")
 
 
 class Preregistered:

@@ -12,7 +12,7 @@ from contextlib import suppress
 from typing import Any, TypeVar
 
 from vllm_lora.engine.llm_engine import LLMEngine
-from vllm_lora.engine.output_stream import OutputStream
+from vllm_lora.engine.outputs.output_stream import OutputStream
 from vllm_lora.exceptions import EngineDeadError
 from vllm_lora.outputs import RequestOutput
 from vllm_lora.platforms.interface import LoadPacer

@@ -14,14 +14,14 @@ from tqdm.auto import tqdm
 from vllm_lora import checks
 from vllm_lora.beam_search import BeamSearchOutput
 from vllm_lora.engine.arg_utils import EngineArgs
+from vllm_lora.engine.inputs.prompts import PromptEncoder
 from vllm_lora.engine.interrupts import deferred_interrupt
 from vllm_lora.engine.llm_engine import LLMEngine
-from vllm_lora.engine.prompts import PromptEncoder
 from vllm_lora.entrypoints import beams, chat
 from vllm_lora.exceptions import GenerationError, VLLMValidationError
+from vllm_lora.host.openmp import release_team
 from vllm_lora.inputs import PromptType
 from vllm_lora.lora.request import LoRARequest
-from vllm_lora.openmp import release_team
 from vllm_lora.outputs import RequestOutput
 from vllm_lora.request import Adapter, Request
 from vllm_lora.sampling_params import BeamSearchParams, RequestOutputKind, SamplingParams

@@ -9,21 +9,21 @@ from torch import Tensor
 
 from vllm_lora.config import EngineConfig, ModelConfig
 from vllm_lora.exceptions import VLLMValidationError
-from vllm_lora.lora import folder, sources
-from vllm_lora.lora.folder import AdapterFiles
-from vllm_lora.lora.keys import Key, parse_keys
+from vllm_lora.layers.base import Part
+from vllm_lora.layers.overrides import HEAD
+from vllm_lora.lora import sources
 from vllm_lora.lora.loader import FAULTS, AdapterLoader, as_sentence, readable_limit
-from vllm_lora.lora.matching import LORA_ROLES, MISMATCH, Matcher
-from vllm_lora.lora.naming import Namings
-from vllm_lora.lora.peft_config import read_settings
-from vllm_lora.lora.tensor_file import read_tensors
-from vllm_lora.lora.tokenizers import AdapterTokenizers
-from vllm_lora.lora.warnings import config_warnings
-from vllm_lora.mirror import redacted
-from vllm_lora.models.changes import HEAD
-from vllm_lora.models.info import ModelInfo, describe_model
-from vllm_lora.models.layers import Part
+from vllm_lora.lora.peft_format.files import AdapterFiles
+from vllm_lora.lora.peft_format.keys import Key, Namings, parse_keys
+from vllm_lora.lora.peft_format.matching import LORA_ROLES, MISMATCH, Matcher
+from vllm_lora.lora.peft_format.peft_config import read_settings
+from vllm_lora.lora.peft_format.tensor_file import read_tensors
+from vllm_lora.lora.peft_format.tokenizers import AdapterTokenizers
+from vllm_lora.lora.peft_format.warnings import config_warnings
+from vllm_lora.lora.sources import local
+from vllm_lora.model_loader.info import ModelInfo, describe_model
 from vllm_lora.storage.file_names import TOKENIZER_FILES
+from vllm_lora.storage.remote import redacted
 
 _FEATURES_BY_SETTING = {
     "use_rslora": "rslora",
@@ -65,7 +65,7 @@ def inspect_adapter(path: str, config: EngineConfig, has_model: bool) -> Report:
     info = _describe(config.model, report) if has_model else None
     limit = readable_limit()
     try:
-        files = folder.locate(
+        files = local.locate(
             sources.download(path, config.model, limit) if sources.is_downloaded(path) else path
         )
         report.weights_file, report.file_bytes = str(files.weights), files.weights.stat().st_size

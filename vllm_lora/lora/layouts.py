@@ -16,12 +16,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from vllm_lora.lora.contents import Contents, digest_of
-from vllm_lora.lora.folder import AdapterFiles, SizeLimit
-from vllm_lora.lora.keys import canonical
 from vllm_lora.lora.pacing import Pace
-from vllm_lora.lora.peft_config import meaning_of
-from vllm_lora.lora.tensor_file import bits, fits, is_zero, read_header
+from vllm_lora.lora.peft_format.checked import Contents, digest_of
+from vllm_lora.lora.peft_format.files import AdapterFiles, SizeLimit
+from vllm_lora.lora.peft_format.keys import canonical
+from vllm_lora.lora.peft_format.peft_config import meaning_of
+from vllm_lora.lora.peft_format.tensor_file import bits, fits, is_zero, read_header
 from vllm_lora_kernels.memory import allocate
 from vllm_lora_kernels.ops import LoraWeights
 

@@ -15,24 +15,25 @@ from vllm_lora.exceptions import (
     SourceUnavailableError,
     VLLMValidationError,
 )
-from vllm_lora.host_memory import available_host_bytes
-from vllm_lora.lora import folder, sources
-from vllm_lora.lora.base_weights import BaseWeights
-from vllm_lora.lora.contents import Contents
-from vllm_lora.lora.folder import AdapterFiles, SizeLimit
+from vllm_lora.host.memory import available_host_bytes
+from vllm_lora.lora import sources
 from vllm_lora.lora.layouts import Layouts, PlainContents
 from vllm_lora.lora.pacing import Pace
-from vllm_lora.lora.packing import Packer
-from vllm_lora.lora.peft_config import read_settings
-from vllm_lora.lora.reader import AdapterReader
-from vllm_lora.lora.warnings import (
+from vllm_lora.lora.packing.pack import Packer
+from vllm_lora.lora.peft_format.checked import Contents
+from vllm_lora.lora.peft_format.files import AdapterFiles, SizeLimit
+from vllm_lora.lora.peft_format.peft_config import read_settings
+from vllm_lora.lora.peft_format.reader import AdapterReader
+from vllm_lora.lora.peft_format.warnings import (
     BaseMatch,
     absent_targets_warning,
     config_warnings,
     lost_training_warnings,
 )
-from vllm_lora.mirror import redacted
-from vllm_lora.models.info import ModelInfo
+from vllm_lora.lora.sources import local
+from vllm_lora.model_loader.base_weights import BaseWeights
+from vllm_lora.model_loader.info import ModelInfo
+from vllm_lora.storage.remote import redacted
 from vllm_lora_kernels.ops import LoraWeights
 
 logger = logging.getLogger(__name__)
@@ -69,10 +70,10 @@ class AdapterLoader:
     def locate(self, path: str, refresh: bool = False) -> AdapterFiles:
         """A Hub id or an address keeps the version that it first gave, until a `refresh`."""
         if not sources.is_downloaded(path):
-            return folder.locate(path)
+            return local.locate(path)
         if refresh or self.needs_download(path):
             self._downloads[path] = sources.download(path, self._model_config, self._file_limit)
-        return folder.locate(self._downloads[path])
+        return local.locate(self._downloads[path])
 
     def needs_download(self, path: str) -> bool:
         known = self._downloads.get(path)

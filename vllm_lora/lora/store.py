@@ -12,12 +12,12 @@ from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
 from vllm_lora.config import EngineConfig
-from vllm_lora.lora.folder import AdapterFiles, Fingerprint, SizeLimit, is_settled
 from vllm_lora.lora.loader import FAULTS, AdapterLoader, as_sentence, naming_the_adapter
 from vllm_lora.lora.pacing import Pacer
+from vllm_lora.lora.peft_format.files import AdapterFiles, Fingerprint, SizeLimit, is_settled
+from vllm_lora.lora.peft_format.tokenizers import AdapterTokenizers
 from vllm_lora.lora.request import LoRARequest
-from vllm_lora.lora.tokenizers import AdapterTokenizers
-from vllm_lora.models.info import ModelInfo
+from vllm_lora.model_loader.info import ModelInfo
 from vllm_lora.request import Adapter
 from vllm_lora_kernels.ops import LoraWeights
 

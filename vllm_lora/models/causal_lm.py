@@ -6,8 +6,11 @@ from typing import Any, ClassVar
 import torch
 from torch import nn
 
-from vllm_lora.models.changes import HEAD
-from vllm_lora.models.layers import Embedding, Head, Layer, Linear, Norm, Part, WeightSource
+from vllm_lora.layers.base import Layer, Part, WeightSource
+from vllm_lora.layers.embedding import Embedding, Head
+from vllm_lora.layers.linear import Linear
+from vllm_lora.layers.norm import Norm
+from vllm_lora.layers.overrides import HEAD
 from vllm_lora_kernels.ops import Ops
 
 

@@ -6,10 +6,11 @@ from typing import Any
 from torch import Tensor, nn
 
 from vllm_lora import checks
-from vllm_lora.models.attention import Attention, window_of
-from vllm_lora.models.batch import Batch
+from vllm_lora.layers.attention import Attention, window_of
+from vllm_lora.layers.batch import Batch
+from vllm_lora.layers.embedding import Head
+from vllm_lora.layers.norm import RMSNorm
 from vllm_lora.models.causal_lm import CausalLM
-from vllm_lora.models.layers import Head, RMSNorm
 from vllm_lora.models.llama import LlamaAttention, LlamaMLP, LlamaModel
 
 

@@ -6,11 +6,13 @@ from typing import Any
 from torch import Tensor, nn
 
 from vllm_lora import checks
-from vllm_lora.models.activation import Activation
-from vllm_lora.models.attention import Attention
-from vllm_lora.models.batch import Batch
+from vllm_lora.layers.activation import Activation
+from vllm_lora.layers.attention import Attention
+from vllm_lora.layers.batch import Batch
+from vllm_lora.layers.embedding import Embedding, Head
+from vllm_lora.layers.linear import Linear
+from vllm_lora.layers.norm import LayerNorm
 from vllm_lora.models.causal_lm import CausalLM
-from vllm_lora.models.layers import Embedding, Head, LayerNorm, Linear
 
 
 class GPT2Attention(nn.Module):

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import nn
 
-from vllm_lora.models.attention import Attention, window_of
+from vllm_lora.layers.attention import Attention, window_of
 from vllm_lora.models.llama import LlamaAttention, LlamaBlock, LlamaForCausalLM, LlamaMLP
 
 

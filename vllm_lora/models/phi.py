@@ -8,12 +8,15 @@ from typing import Any, NoReturn
 from torch import Tensor, nn
 
 from vllm_lora import checks
-from vllm_lora.models.activation import Activation
-from vllm_lora.models.attention import Attention
-from vllm_lora.models.batch import Batch
+from vllm_lora.layers.activation import Activation
+from vllm_lora.layers.attention import Attention
+from vllm_lora.layers.base import WeightSource
+from vllm_lora.layers.batch import Batch
+from vllm_lora.layers.embedding import Embedding, Head
+from vllm_lora.layers.linear import Linear
+from vllm_lora.layers.norm import LayerNorm
+from vllm_lora.layers.rotary import Rotary
 from vllm_lora.models.causal_lm import CausalLM
-from vllm_lora.models.layers import Embedding, Head, LayerNorm, Linear, WeightSource
-from vllm_lora.models.rotary import Rotary
 from vllm_lora_kernels.ops import Ops
 
 

@@ -5,10 +5,11 @@ from typing import Any
 
 from torch import Tensor
 
-from vllm_lora.models.attention import Attention
-from vllm_lora.models.batch import Batch
+from vllm_lora.layers.attention import Attention
+from vllm_lora.layers.batch import Batch
+from vllm_lora.layers.embedding import Head
+from vllm_lora.layers.linear import Linear
 from vllm_lora.models.causal_lm import CausalLM
-from vllm_lora.models.layers import Head, Linear
 from vllm_lora.models.llama import LlamaAttention, LlamaBlock, LlamaMLP, LlamaModel
 
 

@@ -4,9 +4,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from vllm_lora.models.attention import Attention, window_of
-from vllm_lora.models.batch import Batch
-from vllm_lora.models.layers import RMSNorm
+from vllm_lora.layers.attention import Attention, window_of
+from vllm_lora.layers.batch import Batch
+from vllm_lora.layers.norm import RMSNorm
 from vllm_lora.models.llama import LlamaAttention, LlamaBlock, LlamaForCausalLM, LlamaMLP
 
 

@@ -7,7 +7,7 @@ import sys
 import threading
 import time
 
-from vllm_lora.quick_imports import quick_imports
+from vllm_lora.host.imports import quick_imports
 
 _WATCH_SECONDS = 0.5
 

@@ -7,7 +7,7 @@ from datetime import timedelta
 import torch
 from torch import Tensor, distributed
 
-from vllm_lora.models.share import Rank
+from vllm_lora.layers.shard import Rank
 from vllm_lora.parallel.messages import Seat
 
 # Only for a rank that is alive and slow, as on a slow disk. The engine sees a dead one at once.

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple, TypeVar
 
 from vllm_lora.config import EngineConfig
-from vllm_lora.models.info import ModelInfo
+from vllm_lora.model_loader.info import ModelInfo
 from vllm_lora.platforms.interface import Worker
 from vllm_lora.request import Adapter, SamplingRules
 from vllm_lora.runtime.adapters import AdapterSource

@@ -9,7 +9,7 @@ from typing import NoReturn
 
 import torch
 
-from vllm_lora.host_memory import return_freed_memory
+from vllm_lora.host.memory import return_freed_memory
 from vllm_lora.parallel.channel import Channel
 from vllm_lora.parallel.messages import Failure, Order, Start, StepDecoder
 from vllm_lora.parallel.shards import ShardInbox

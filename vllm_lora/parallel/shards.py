@@ -10,7 +10,7 @@ from functools import partial
 
 import torch
 
-from vllm_lora.lora.sharding import Sharder
+from vllm_lora.lora.packing.shard import Sharder
 from vllm_lora.lora.store import AdapterStore
 from vllm_lora.parallel.channel import Channel
 from vllm_lora.parallel.messages import Arrival

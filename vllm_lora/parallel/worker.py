@@ -9,13 +9,13 @@ import torch
 
 from vllm_lora.config import EngineConfig
 from vllm_lora.exceptions import EngineDeadError
-from vllm_lora.lora.folder import SizeLimit
-from vllm_lora.lora.sharding import Sharder
+from vllm_lora.layers.shard import Rank
+from vllm_lora.lora.packing.shard import Sharder
+from vllm_lora.lora.peft_format.files import SizeLimit
 from vllm_lora.lora.store import AdapterStore
+from vllm_lora.model_loader.info import ModelInfo
 from vllm_lora.models.causal_lm import CausalLM
-from vllm_lora.models.division import divide, is_divided
-from vllm_lora.models.info import ModelInfo
-from vllm_lora.models.share import Rank
+from vllm_lora.models.tensor_parallel import divide, is_divided
 from vllm_lora.parallel.messages import BuildRank, Order, Seat, Start, StepEncoder
 from vllm_lora.parallel.processes import RankProcesses
 from vllm_lora.parallel.shards import ShardSender

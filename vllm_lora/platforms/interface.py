@@ -8,7 +8,7 @@ from vllm_lora.step import AdapterHost, Capacity, Step, StepResult
 
 if TYPE_CHECKING:
     from vllm_lora.lora.request import LoRARequest
-    from vllm_lora.models.info import ModelInfo
+    from vllm_lora.model_loader.info import ModelInfo
 
 
 class AdapterResolver(Protocol):

@@ -12,7 +12,6 @@ from collections.abc import AsyncIterator, Mapping
 from contextlib import AbstractAsyncContextManager, nullcontext
 from typing import Any
 
-from vllm_lora import mirror
 from vllm_lora.entrypoints.chat import Probes
 from vllm_lora.exceptions import EngineDeadError
 from vllm_lora.lora.request import LoRARequest
@@ -21,6 +20,7 @@ from vllm_lora.ray_data.plan import Plan
 from vllm_lora.ray_data.rows import Row
 from vllm_lora.request import Adapter, Request
 from vllm_lora.sampling_params import RequestOutputKind, SamplingParams
+from vllm_lora.storage.remote import download_model, is_remote
 
 logger = logging.getLogger(__name__)
 
@@ -39,8 +39,8 @@ class LoraEngineActor:
 
         torch.set_num_threads(num_threads)
         arguments = dataclasses.replace(plan.engine_args, device=device)
-        if mirror.is_remote(arguments.model):
-            arguments.model = str(mirror.download_model(arguments.model, arguments.download_dir))
+        if is_remote(arguments.model):
+            arguments.model = str(download_model(arguments.model, arguments.download_dir))
         self._plan, self._engine = plan, AsyncLLMEngine.from_engine_args(arguments)
         limit = plan.max_pending_requests
         if limit is None:

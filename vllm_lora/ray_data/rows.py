@@ -7,14 +7,14 @@ from collections.abc import Mapping
 from typing import Any
 
 from vllm_lora import checks
-from vllm_lora.engine.prompts import PromptEncoder
+from vllm_lora.engine.inputs.prompts import PromptEncoder
 from vllm_lora.entrypoints import chat
 from vllm_lora.exceptions import VLLMValidationError
 from vllm_lora.logprobs import Logprob
-from vllm_lora.mirror import is_remote, redacted
 from vllm_lora.outputs import RequestOutput
 from vllm_lora.ray_data.plan import Plan
 from vllm_lora.sampling_params import SamplingParams
+from vllm_lora.storage.remote import is_remote, redacted
 
 Row = dict[str, Any]
 

@@ -7,10 +7,10 @@ from functools import partial
 from typing import Any, Protocol
 
 from vllm_lora.config import EngineConfig
-from vllm_lora.host_memory import available_host_bytes
+from vllm_lora.host.memory import available_host_bytes
+from vllm_lora.host.openmp import beside_steps
 from vllm_lora.lora.store import AdapterStore
-from vllm_lora.models.info import ModelInfo
-from vllm_lora.openmp import beside_steps
+from vllm_lora.model_loader.info import ModelInfo
 from vllm_lora.request import Adapter
 from vllm_lora.step import StepResult
 from vllm_lora_kernels.ops import LoraWeights

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 
 from vllm_lora.config import CacheConfig
-from vllm_lora.models.attention import Attention
+from vllm_lora.layers.attention import Attention
 from vllm_lora.models.causal_lm import CausalLM
 from vllm_lora_kernels.ops import KVCache, Ops
 

@@ -8,12 +8,13 @@ import torch
 from torch import Tensor
 
 from vllm_lora.config import SamplingConfig
-from vllm_lora.models.batch import Batch
+from vllm_lora.layers.batch import Batch
+from vllm_lora.layers.overrides import in_body
 from vllm_lora.models.causal_lm import CausalLM
-from vllm_lora.models.changes import in_body
-from vllm_lora.runtime import batching, guesses
+from vllm_lora.runtime import batching
 from vllm_lora.runtime.kv_cache import PagedCache
-from vllm_lora.runtime.sampler import Sampler
+from vllm_lora.runtime.sampling import verify
+from vllm_lora.runtime.sampling.sampler import Sampler
 from vllm_lora.step import SequenceResult, SequenceStep, Step
 from vllm_lora_kernels.ops import Ops, PagedLayout, Segment
 from vllm_lora_kernels.transfers import Transfers
@@ -70,11 +71,11 @@ class ModelRunner:
             if sequence.scored_positions:
                 yield from self._score_prompt(hidden[first_row:], adapters, sequence, result)
             if sequence.num_guessed:
-                places, found = guesses.split(sequence)
+                places, found = verify.split(sequence)
                 sampling += places
                 outcomes += found
                 sampled_rows += range(end - len(places), end)
-                verdicts.append(partial(guesses.keep_agreed, sequence, found, result))
+                verdicts.append(partial(verify.keep_agreed, sequence, found, result))
             elif sequence.samples:
                 sampling.append(sequence)
                 outcomes.append(result)

@@ -5,7 +5,7 @@ import pytest
 
 from tests.support import copy_adapter
 from tests.support.serving import JSON, check_error, on_a_thread
-from vllm_lora.entrypoints.server.keys import Keys
+from vllm_lora.entrypoints.server.auth import Keys
 
 KEYS = """
 [[keys]]

@@ -12,7 +12,7 @@ from tests.support import copy_adapter, edit_json
 from tests.support.brakes import Brake, held_steps, wait_until
 from tests.support.internals import num_queued_calls
 from tests.support.serving import check_error, lora_flags, on_a_thread, receive
-from vllm_lora.entrypoints.server import models
+from vllm_lora.entrypoints.server import served_models
 from vllm_lora.entrypoints.server.lora_dir import LoraDir
 from vllm_lora.lora.loader import AdapterLoader
 
@@ -245,7 +245,7 @@ def test_lora_dir_follows_its_folders(model, peft, adapters, tmp_path, monkeypat
 
 
 def test_the_names_of_deleted_folders_are_forgotten(model, peft, adapters, tmp_path, monkeypatch):
-    monkeypatch.setattr(models, "_FIRST_SWEEP", 4)
+    monkeypatch.setattr(served_models, "_FIRST_SWEEP", 4)
     copy_adapter(adapters[0], tmp_path / "stays")
     with on_a_thread(model, "--enable-lora", f"--lora-dir={tmp_path}") as server:
         assert server.text("stays") == peft(adapters[0])

@@ -4,7 +4,7 @@ import random
 import pytest
 
 from tests.support.serving import JSON, check_error, events, on_a_thread, receive
-from vllm_lora.entrypoints.server import bodies
+from vllm_lora.entrypoints.server.protocol import requests
 
 COMPLETE, CHAT = "/v1/completions", "/v1/chat/completions"
 MESSAGES = [{"role": "user", "content": "a"}]
@@ -194,11 +194,11 @@ ODD += [{"include_usage": True}, {"self": 1}, {"messages": 1}, {"add_generation_
 ODD += [[{"role": "", "content": None}], [{"role": "a", "tool_calls": 1}], [{"role": "a"}]]
 ODD += [[{"role": "a", "content": value}] for value in (5, 0, {}, {"a": 1}, [1], [{"text": 1}])]
 STARTS = {
-    COMPLETE: (bodies.CompletionBody, {"prompt": "a", "max_tokens": 2}),
-    CHAT: (bodies.ChatBody, {"messages": MESSAGES, "max_tokens": 2}),
-    "/generate": (bodies.CompletionBody, {"prompt": "a", "max_tokens": 2}),
-    "/tokenize": (bodies.TokenizeBody, {"messages": MESSAGES}),
-    "/detokenize": (bodies.DetokenizeBody, {"tokens": [5]}),
+    COMPLETE: (requests.CompletionBody, {"prompt": "a", "max_tokens": 2}),
+    CHAT: (requests.ChatBody, {"messages": MESSAGES, "max_tokens": 2}),
+    "/generate": (requests.CompletionBody, {"prompt": "a", "max_tokens": 2}),
+    "/tokenize": (requests.TokenizeBody, {"messages": MESSAGES}),
+    "/detokenize": (requests.DetokenizeBody, {"tokens": [5]}),
 }
 MODES = [{}, {"stream": True}, BEAMS, {"echo": True, "logprobs": 1}, {"model": "rank3"}]
 

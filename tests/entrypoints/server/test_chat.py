@@ -9,7 +9,7 @@ from tests.support import EOS, byte_level_tokenizer, copy_adapter, edit_json
 from tests.support.beams import plain_search
 from tests.support.serving import check_error, lora_flags, on_a_thread
 from vllm_lora.entrypoints import chat as rendering
-from vllm_lora.entrypoints.server.logprobs import LogprobWriter
+from vllm_lora.entrypoints.server.protocol.logprobs import LogprobWriter
 from vllm_lora.logprobs import Logprob
 from vllm_lora.sampling_params import BeamSearchParams
 

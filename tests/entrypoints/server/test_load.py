@@ -9,7 +9,7 @@ import pytest
 from tests.support.brakes import Brake, held_steps, wait_until
 from tests.support.internals import num_queued_calls
 from tests.support.serving import check_error, lora_flags, on_a_thread, receive
-from vllm_lora.entrypoints.server import gate
+from vllm_lora.entrypoints.server import middleware
 from vllm_lora.lora.loader import AdapterLoader
 
 LONG = {"model": "rank3", "prompt": "a", "max_tokens": 250, "ignore_eos": True}
@@ -78,7 +78,7 @@ def test_a_client_that_does_not_read_holds_up_nobody_and_loses_nothing(server, p
 
 
 def test_a_client_that_never_reads_loses_its_places_in_the_end(model, adapters, monkeypatch):
-    monkeypatch.setattr(gate, "_STALL_SECONDS", 0.2)
+    monkeypatch.setattr(middleware, "_STALL_SECONDS", 0.2)
     with on_a_thread(model, *lora_flags(adapters), "--max-num-queued-reqs=8") as server:
         connection, _ = send_without_reading(server)
         wait_until(lambda: server.call("/v1/completions", LONG | {"max_tokens": 1}).status == 200)

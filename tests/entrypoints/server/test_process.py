@@ -27,7 +27,7 @@ from tests.support.serving import (
 )
 from vllm_lora import __version__
 from vllm_lora.entrypoints.cli import main
-from vllm_lora.entrypoints.server import listener, process
+from vllm_lora.entrypoints.server import launcher
 
 ROUTE = "/v1/completions"
 REQUEST = {"prompt": "the fox", "temperature": 0, "max_tokens": 8}
@@ -125,7 +125,7 @@ def test_unloaded_adapters_memory_goes_back_to_the_system(model, tmp_path):
 
 
 def test_health_fails_once_the_engine_has_died(model, monkeypatch):
-    monkeypatch.setattr(process, "_GRACE_SECONDS", SECONDS)
+    monkeypatch.setattr(launcher, "_GRACE_SECONDS", SECONDS)
     with on_a_thread(model) as server:
         monkeypatch.setattr(worker_of(server.engine), "execute", lambda _: 1 / 0)
         check_error(server.call(ROUTE, REQUEST), 500, "ZeroDivisionError")
@@ -136,7 +136,7 @@ def test_health_fails_once_the_engine_has_died(model, monkeypatch):
     ("seconds", "signals"), [(0, [signal.SIGTERM]), (999, [signal.SIGINT] * 2)]
 )
 def test_a_drain_has_a_time_limit(model, monkeypatch, seconds, signals):
-    monkeypatch.setattr(process, "_GRACE_SECONDS", 1)
+    monkeypatch.setattr(launcher, "_GRACE_SECONDS", 1)
     with on_a_thread(model, f"--shutdown-timeout={seconds}") as server:
         unfinished = server.send(ROUTE, b"{", JSON | {"Content-Length": "100"})
         with held_steps(server.engine) as steps:
@@ -172,25 +172,25 @@ def test_a_drain_has_a_time_limit(model, monkeypatch, seconds, signals):
     ],
 )
 def test_a_bad_start_is_one_line(model, capsys, monkeypatch, flags, message):
-    monkeypatch.setattr(process, "_set_up_logging", lambda: None)
+    monkeypatch.setattr(launcher, "_set_up_logging", lambda: None)
     assert main(["serve", model, "--port=0", *flags]) == 1
     [line] = capsys.readouterr().err.splitlines()
     assert message in line
 
 
 def test_a_busy_port_shows_before_the_model_is_looked_for(server, capsys, monkeypatch):
-    monkeypatch.setattr(process, "_set_up_logging", lambda: None)
+    monkeypatch.setattr(launcher, "_set_up_logging", lambda: None)
     assert main(["serve", "/no/such/model", "--port", str(server.port)]) == 1
     assert f"port {server.port}" in capsys.readouterr().err
 
 
 def test_it_listens_on_loopback_and_warns_of_other_addresses_with_no_key(caplog):
-    with listener.bind(read_arguments("m", "--port=0")[1]) as bound:
+    with launcher.bind(read_arguments("m", "--port=0")[1]) as bound:
         assert bound.getsockname()[0] == "127.0.0.1"
     for address, has_keys in ("127.0.0.1", False), ("::1", False), ("0.0.0.0", True):
-        listener.warn_if_open(address, has_keys)
+        launcher.warn_if_open(address, has_keys)
     assert not caplog.text
-    listener.warn_if_open("0.0.0.0", False)
+    launcher.warn_if_open("0.0.0.0", False)
     assert "0.0.0.0 with no API key" in caplog.text
 
 
@@ -217,7 +217,7 @@ def test_a_unix_socket_is_taken_over_only_if_it_is_stale(model, tmp_path, monkey
         connection.request("GET", "/health")
         assert receive(connection).status == 200
         with pytest.raises(ValueError, match="--uds"):
-            listener.bind(read_arguments(model, "--uds=socket")[1])
+            launcher.bind(read_arguments(model, "--uds=socket")[1])
 
 
 @pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl to make a certificate")

@@ -10,7 +10,7 @@ from tokenizers import normalizers, processors
 from tests.support import BOS, EOS, byte_fallback_tokenizer, byte_level_tokenizer, greedy
 from tests.support.serving import events, on_a_thread
 from vllm_lora import LLM, SamplingParams
-from vllm_lora.runtime.sampler import Sampler
+from vllm_lora.runtime.sampling.sampler import Sampler
 from vllm_lora.sampling_params import BeamSearchParams
 
 LLAMA2 = byte_fallback_tokenizer()

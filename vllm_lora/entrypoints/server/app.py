@@ -1,6 +1,7 @@
-"""The routes."""
+"""The FastAPI application: its engine, its served models, its metrics and its routes."""
 
-from typing import Any
+import asyncio
+from typing import Any, NamedTuple
 
 from fastapi import FastAPI, Request, Response
 from fastapi.middleware.cors import CORSMiddleware
@@ -9,21 +10,73 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
 
 from vllm_lora import checks
+from vllm_lora.engine.arg_utils import AsyncEngineArgs
+from vllm_lora.engine.args.lora_modules import parse_lora_module
 from vllm_lora.engine.async_llm_engine import AsyncLLMEngine
-from vllm_lora.entrypoints.server import bodies, tokenization
-from vllm_lora.entrypoints.server.errors import HttpError, JsonResponse
-from vllm_lora.entrypoints.server.gate import Call, Gate
+from vllm_lora.entrypoints.server.auth import Keys
+from vllm_lora.entrypoints.server.chat import Templates, detokenize, tokenize
 from vllm_lora.entrypoints.server.generation import Generation
-from vllm_lora.entrypoints.server.intake import Intake
-from vllm_lora.entrypoints.server.keys import Keys
+from vllm_lora.entrypoints.server.limits import Intake
 from vllm_lora.entrypoints.server.metrics import Metrics
-from vllm_lora.entrypoints.server.models import Models, unknown_model
-from vllm_lora.entrypoints.server.sampling import Sampling
-from vllm_lora.entrypoints.server.settings import UPDATING_VARIABLE, ServerArgs
-from vllm_lora.entrypoints.server.templates import Templates
+from vllm_lora.entrypoints.server.middleware import Call, Gate
+from vllm_lora.entrypoints.server.protocol.errors import HttpError, JsonResponse
+from vllm_lora.entrypoints.server.protocol.requests import (
+    Body,
+    ChatBody,
+    CompletionBody,
+    DetokenizeBody,
+    LoadBody,
+    Sampling,
+    TokenizeBody,
+    UnloadBody,
+    read_body,
+)
+from vllm_lora.entrypoints.server.served_models import BaseModel, Models, unknown_model
+from vllm_lora.entrypoints.server.settings import UPDATING_VARIABLE, ServerArgs, allows_updating
+from vllm_lora.sampling_params import SamplingParams
 from vllm_lora.version import __version__
 
 _NO_TELEMETRY: Any = dict.fromkeys(("tracing", "metrics", "logs", "auto_configure"), False)
+
+
+class Service(NamedTuple):
+    engine: AsyncLLMEngine
+    app: FastAPI
+
+
+def assemble(engine_args: AsyncEngineArgs, settings: ServerArgs, keys: Keys) -> Service:
+    config, is_updating = engine_args.create_engine_config(), allows_updating()
+    names = list(dict.fromkeys(settings.served_model_name or [config.model.model]))
+    for name, _ in config.lora.modules if config.lora else ():
+        if name in names:
+            raise ValueError(f"The adapter {name!r} has the base model's name. Rename one of them.")
+    modules = map(parse_lora_module, engine_args.lora_modules or ())
+    parents = {name: parent for name, _, parent in modules}
+
+    engine = AsyncLLMEngine(config, engine_args.logs_requests)
+    try:
+        asyncio.run(_warm_up(engine))
+        inner = engine.llm_engine
+        metrics = Metrics(inner, names[0], config.cache.prefix_caching)
+        base = BaseModel(names, config.model.model)
+        models = Models(engine, metrics, base, parents, settings.lora_dir)
+    except BaseException:
+        engine.shutdown()
+        raise
+    inner.observer = metrics
+    sampling = Sampling(config.sampling, inner.default_sampling, engine.admission.max_model_len)
+    return Service(
+        engine, build_app(engine, models, metrics, sampling, keys, settings, is_updating)
+    )
+
+
+async def _warm_up(engine: AsyncLLMEngine) -> None:
+    """Kernels compile at their first use, which should not be a client's."""
+    first = list(engine.admission.preregistered.requests.values())[:1]
+    params = SamplingParams(temperature=0, max_tokens=2, ignore_eos=True)
+    for lora_request in None, *first:
+        async for _ in engine.generate([0], params, "warm-up", lora_request):
+            pass
 
 
 def build_app(
@@ -81,32 +134,30 @@ def build_app(
 
     @app.post("/v1/completions")
     async def complete(request: Request) -> Response:
-        return await generation.complete(_call(request), _body(request, bodies.CompletionBody))
+        return await generation.complete(_call(request), _body(request, CompletionBody))
 
     @app.post("/v1/chat/completions")
     async def chat(request: Request) -> Response:
-        return await generation.chat(_call(request), _body(request, bodies.ChatBody))
+        return await generation.chat(_call(request), _body(request, ChatBody))
 
     @app.post("/generate")
     async def generate(request: Request) -> Response:
         call = _call(request)
         if "origin" in request.headers:  # vLLM's examples, unlike web pages, send no content type.
             _require_json(request)
-        return await generation.generate(call, bodies.read_body(bodies.CompletionBody, call.body))
+        return await generation.generate(call, read_body(CompletionBody, call.body))
 
     @app.post("/tokenize")
-    async def tokenize(request: Request) -> Response:
-        body = _body(request, bodies.TokenizeBody)
+    async def tokenize_route(request: Request) -> Response:
+        body = _body(request, TokenizeBody)
         prompts = await intake.vocabulary(_call(request), body.model)
-        return JsonResponse(
-            await engine.helpers.run(tokenization.tokenize, body, prompts, templates)
-        )
+        return JsonResponse(await engine.helpers.run(tokenize, body, prompts, templates))
 
     @app.post("/detokenize")
-    async def detokenize(request: Request) -> Response:
-        body = _body(request, bodies.DetokenizeBody)
+    async def detokenize_route(request: Request) -> Response:
+        body = _body(request, DetokenizeBody)
         prompts = await intake.vocabulary(_call(request), body.model)
-        return JsonResponse(await engine.helpers.run(tokenization.detokenize, body, prompts))
+        return JsonResponse(await engine.helpers.run(detokenize, body, prompts))
 
     def require_updating(request: Request) -> None:
         _require_administrator(request)
@@ -118,7 +169,7 @@ def build_app(
     @app.post("/v1/load_lora_adapter")
     async def load(request: Request) -> Response:
         require_updating(request)
-        body = _body(request, bodies.LoadBody)
+        body = _body(request, LoadBody)
         if body.is_3d_lora_weight:
             checks.refuse("is_3d_lora_weight")
         await models.load(body.lora_name, body.lora_path, body.load_inplace)
@@ -127,7 +178,7 @@ def build_app(
     @app.post("/v1/unload_lora_adapter")
     async def unload(request: Request) -> Response:
         require_updating(request)
-        body = _body(request, bodies.UnloadBody)
+        body = _body(request, UnloadBody)
         await models.unload(body.lora_name)
         return PlainTextResponse(f"Success: LoRA adapter '{body.lora_name}' removed successfully.")
 
@@ -138,9 +189,9 @@ def _call(request: Request) -> Call:
     return request.scope["call"]
 
 
-def _body(request: Request, kind: type[bodies.Body]) -> bodies.Body:
+def _body(request: Request, kind: type[Body]) -> Body:
     _require_json(request)
-    return bodies.read_body(kind, _call(request).body)
+    return read_body(kind, _call(request).body)
 
 
 def _require_json(request: Request) -> None:

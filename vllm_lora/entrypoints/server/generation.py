@@ -10,18 +10,22 @@ from starlette.responses import Response, StreamingResponse
 
 from vllm_lora import checks
 from vllm_lora.engine.async_llm_engine import AsyncLLMEngine
-from vllm_lora.engine.output_stream import OutputStream
-from vllm_lora.engine.prompts import PromptEncoder
-from vllm_lora.entrypoints.server import copies
-from vllm_lora.entrypoints.server.answers import Answer, ChatAnswer, CompletionAnswer
-from vllm_lora.entrypoints.server.bodies import ChatBody, CompletionBody, GenerationBody
-from vllm_lora.entrypoints.server.errors import HttpError, JsonResponse, to_json
-from vllm_lora.entrypoints.server.gate import Call
-from vllm_lora.entrypoints.server.intake import Intake
-from vllm_lora.entrypoints.server.offsets import echo_of
-from vllm_lora.entrypoints.server.sampling import Sampling
+from vllm_lora.engine.inputs.prompts import PromptEncoder
+from vllm_lora.engine.outputs.output_stream import OutputStream
+from vllm_lora.entrypoints.server import limits
+from vllm_lora.entrypoints.server.chat import Templates
+from vllm_lora.entrypoints.server.limits import Intake
+from vllm_lora.entrypoints.server.middleware import Call
+from vllm_lora.entrypoints.server.protocol.errors import HttpError, JsonResponse, to_json
+from vllm_lora.entrypoints.server.protocol.offsets import echo_of
+from vllm_lora.entrypoints.server.protocol.requests import (
+    ChatBody,
+    CompletionBody,
+    GenerationBody,
+    Sampling,
+)
+from vllm_lora.entrypoints.server.protocol.responses import Answer, ChatAnswer, CompletionAnswer
 from vllm_lora.entrypoints.server.settings import ServerArgs
-from vllm_lora.entrypoints.server.templates import Templates
 from vllm_lora.exceptions import VLLMValidationError
 from vllm_lora.request import Request
 from vllm_lora.sampling_params import BeamSearchParams, SamplingParams
@@ -136,7 +140,7 @@ class Generation:
         """Check all the prompts and queue them, until the call ends. In between, `begin` gets the
         model's name and the requests."""
         arrival_time, admission = time.time(), self._engine.admission
-        copies.check_lists(body, len(prompts) * body.n)
+        limits.check_lists(body, len(prompts) * body.n)
         model = await self._intake.admit(call, body.model, len(prompts) * body.n)
         lora_request = model.lora_request
         if lora_request:
@@ -160,7 +164,7 @@ class Generation:
             except VLLMValidationError as error:
                 error.args = (f"Prompt {len(requests)}: {error}",) if prompts[1:] else error.args
                 raise
-            copies.check_prompts(requests, body.n, encoder.vocab_size)
+            limits.check_prompts(requests, body.n, encoder.vocab_size)
             begin(model.name, requests)
             return requests
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from vllm_lora.exceptions import LoRAAdapterNotFoundError
-from vllm_lora.lora.folder import locate
+from vllm_lora.lora.sources.local import locate
 
 logger = logging.getLogger(__name__)
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from vllm_lora import checks
-from vllm_lora.engine.flags import option
+from vllm_lora.engine.args.flags import option
 from vllm_lora.entrypoints import chat
 
 UPDATING_VARIABLE = "VLLM_ALLOW_RUNTIME_LORA_UPDATING"

@@ -1,0 +1,1 @@
+"""Command-line flags, and vLLM's spellings of the engine's arguments."""

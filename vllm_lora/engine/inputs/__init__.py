@@ -1,0 +1,1 @@
+"""Input processing: from a prompt and its parameters to a checked `Request`."""

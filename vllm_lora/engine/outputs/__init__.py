@@ -1,0 +1,1 @@
+"""Output processing: from a `StepResult` to a `RequestOutput`."""

@@ -1,0 +1,119 @@
+"""Thread pools for the work that neither the step loop nor the event loop may wait on."""
+
+import asyncio
+import threading
+import time
+from collections.abc import Callable, Hashable
+from concurrent.futures import Future, InvalidStateError, ThreadPoolExecutor
+from contextlib import suppress
+from functools import partial
+from typing import Any, TypeVar
+
+from vllm_lora.engine.inputs.processor import Admission
+from vllm_lora.host.openmp import beside_steps
+from vllm_lora.lora.request import LoRARequest
+from vllm_lora.lora.sources import is_downloaded
+from vllm_lora.platforms.interface import AdapterCache
+from vllm_lora.request import Adapter
+
+T = TypeVar("T")
+_Caller = tuple[Callable[[], Any], "Future[Any]"]
+_TEXT_THREADS = 8
+# Each may hold twice its adapter's size while it reads.
+_READING_THREADS = 4
+
+
+class SharedWork:
+    """The work for a key takes one thread at a time. Callers who come before a run begins share it,
+    so no result is older than its call, and a run whose callers have all left is skipped."""
+
+    def __init__(self, num_threads: int, name: str) -> None:
+        self._pool = ThreadPoolExecutor(num_threads, name)
+        self._lock = threading.RLock()  # The garbage collector may `close` it on any thread.
+        self._waiting: dict[Hashable, list[_Caller]] = {}
+        self._running: dict[Hashable, list[_Caller]] = {}
+        self._refusal: Callable[[], Exception] | None = None
+
+    async def run(self, key: Hashable, work: Callable[[], T]) -> T:
+        """From any event loop. Of the callers who share a run, one's `work` is called."""
+        own: Future[T] = Future()
+        with self._lock:
+            if self._refusal:
+                raise self._refusal()
+            if key not in self._waiting and key not in self._running:
+                self._pool.submit(self._take_turn, key)
+            self._waiting.setdefault(key, []).append((work, own))
+        return await asyncio.wrap_future(own)
+
+    def close(self, refusal: Callable[[], Exception]) -> None:
+        """Callers get this error at once, now and later."""
+        with self._lock:
+            self._refusal = refusal
+            for callers in *self._waiting.values(), *self._running.values():
+                _answer(callers, None, refusal())
+            self._pool.shutdown(wait=False, cancel_futures=True)
+
+    def _take_turn(self, key: Hashable) -> None:
+        with self._lock:
+            callers = [caller for caller in self._waiting.pop(key) if not caller[1].done()]
+            self._running[key] = callers
+        try:
+            if callers:
+                _answer(callers, callers[0][0](), None)
+        except BaseException as error:
+            _answer(callers, None, error)
+        with self._lock:
+            del self._running[key]
+            if key in self._waiting and not self._refusal:
+                self._pool.submit(self._take_turn, key)
+
+
+def _answer(callers: list[_Caller], result: Any, error: BaseException | None) -> None:
+    for _, future in callers:
+        with suppress(InvalidStateError):  # It has left, or was refused.
+            future.set_result(result) if error is None else future.set_exception(error)
+
+
+class HelperThreads:
+    """Prompts, folders and downloads each have their own, so that none waits for a slower kind."""
+
+    def __init__(self, admission: Admission) -> None:
+        self._admission = admission
+        self._text = ThreadPoolExecutor(_TEXT_THREADS, "text")
+        self._reads = SharedWork(_READING_THREADS, "adapter-reader")
+        self._downloads = SharedWork(_READING_THREADS, "adapter-downloader")
+
+    async def run(self, work: Callable[..., T], *arguments: Any) -> T:
+        """For tokenising, templates and quick looks at the file system."""
+        return await asyncio.wrap_future(self._text.submit(work, *arguments))
+
+    async def fetch(self, cache: AdapterCache, adapter: Adapter) -> None:
+        await self._reads.run(adapter, partial(beside_steps, cache.fetch, adapter))
+
+    async def resolve(self, lora_request: LoRARequest) -> tuple[Adapter, float | None]:
+        """The adapter that its files hold now, and the seconds that reading them took. Of requests
+        that share a read, only one is told the seconds."""
+        admission, seconds = self._admission, None
+        path = (admission.look_up(lora_request) or lora_request).path
+
+        def read() -> Adapter | None:
+            nonlocal seconds
+            if known := admission.recall(lora_request):  # The run before this one has read it.
+                return known
+            began = time.monotonic()
+            adapter = beside_steps(admission.resolve, lora_request)
+            seconds = time.monotonic() - began
+            return adapter
+
+        adapter, is_remote = await self.run(
+            lambda: (admission.recall(lora_request), is_downloaded(path))
+        )
+        if adapter is None:
+            key = str(lora_request.name), path, bool(lora_request.load_inplace)
+            adapter = await (self._downloads if is_remote else self._reads).run(key, read)
+        assert adapter is not None
+        return adapter, seconds
+
+    def stop_reading(self, refusal: Callable[[], Exception]) -> None:
+        self._reads.close(refusal)
+        self._downloads.close(refusal)

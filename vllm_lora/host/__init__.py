@@ -1,0 +1,1 @@
+"""The host process: its memory, its OpenMP threads and its garbage collector."""

@@ -1,0 +1,1 @@
+"""The layers that every architecture is built from. Adapters are applied here and nowhere else."""

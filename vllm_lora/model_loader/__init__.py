@@ -1,0 +1,1 @@
+"""The base model's files: its config, its tokenizer and its checkpoint."""
