@@ -24,14 +24,14 @@ _STEPS_IN_A_ROUND = 96
 class _Traffic(NamedTuple):
     prompt_lengths: range = range(64, 193)
     replaced: int = 0  # In every step, so many requests end and as many arrive.
-    seats: int = _RUNNING
+    max_num_seqs: int = _RUNNING
 
 
 _TRAFFIC = {
     "all decode": _Traffic(),
     "all decode, and fill a block in the same step": _Traffic(prompt_lengths=range(128, 129)),
     "4 end and 4 start in every step": _Traffic(replaced=4),
-    "seats are free, but there is no room for adapters": _Traffic(seats=2 * _RUNNING),
+    "sequences could start, but there is no room for adapters": _Traffic(max_num_seqs=2 * _RUNNING),
 }
 
 
@@ -63,7 +63,7 @@ class _Load:
         capacity = Capacity(
             block_size=16,
             num_blocks=2**20,
-            max_num_seqs=traffic.seats,
+            max_num_seqs=traffic.max_num_seqs,
             max_num_batched_tokens=2**16,
             max_adapters=_RUNNING,
         )

@@ -10,20 +10,20 @@ from typing import Any, NoReturn
 from vllm_lora.exceptions import VLLMValidationError
 
 
-def reject(name: str, value: object, requirement: str) -> NoReturn:
+def invalid(name: str, value: object, requirement: str) -> NoReturn:
     message = f"{name} must be {requirement}, got {reprlib.repr(value)}."
     raise VLLMValidationError(message, parameter=name)
 
 
-def refuse(name: str, advice: str = "Leave it unset.") -> NoReturn:
+def unsupported(name: str, advice: str = "Leave it unset.") -> NoReturn:
     raise VLLMValidationError(f"{name} is not supported. {advice}", parameter=name)
 
 
 def integer(name: str, value: Any, low: float = -math.inf, high: float = math.inf) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
-        reject(name, value, "an integer")
+        invalid(name, value, "an integer")
     if not low <= int(value) <= high:
-        reject(name, value, _range(low, high))
+        invalid(name, value, _range(low, high))
     return int(value)
 
 
@@ -35,21 +35,21 @@ def number(name: str, value: Any, low: float = -math.inf, high: float = math.inf
     """A real number that fp32 can hold."""
     is_real = isinstance(value, numbers.Real) and not isinstance(value, bool)
     if not is_real or not abs(value) < 3e38:
-        reject(name, value, "a finite number")
+        invalid(name, value, "a finite number")
     if not low <= float(value) <= high:
-        reject(name, value, _range(low, high))
+        invalid(name, value, _range(low, high))
     return float(value)
 
 
 def positive(name: str, value: Any, high: float = math.inf) -> float:
     if number(name, value, high=high) <= 0:
-        reject(name, value, "above 0")
+        invalid(name, value, "above 0")
     return float(value)
 
 
 def choice(name: str, value: Any, options: Collection[str]) -> str:
     if not isinstance(value, str) or value not in options:
-        reject(name, value, "one of " + ", ".join(map(repr, options)))
+        invalid(name, value, "one of " + ", ".join(map(repr, options)))
     return value
 
 
@@ -58,18 +58,18 @@ def items(name: str, value: Any) -> list[Any]:
     if hasattr(value, "tolist"):
         value = value.tolist()
     if isinstance(value, str | bytes | Mapping) or not isinstance(value, Iterable):
-        reject(name, value, "a list")
+        invalid(name, value, "a list")
     return list(value)
 
 
 def text(name: str, value: Any) -> str:
     """A non-empty string that has a UTF-8 form."""
     if not isinstance(value, str) or not value:
-        reject(name, value, "a non-empty string")
+        invalid(name, value, "a non-empty string")
     try:
         value.encode()
     except UnicodeEncodeError as error:
-        reject(name, value, f"valid Unicode (character {error.start} is a lone surrogate)")
+        invalid(name, value, f"valid Unicode (character {error.start} is a lone surrogate)")
     return value
 
 
@@ -77,9 +77,9 @@ def path_or_name(name: str, value: Any) -> str:
     return os.fspath(value) if isinstance(value, os.PathLike) else text(name, value)
 
 
-def listed(names: list[str], most: int) -> str:
+def listed(names: list[str], max_listed: int) -> str:
     """For an error's text."""
-    return ", ".join(map(repr, names[:most])) + ", ..." * (len(names) > most)
+    return ", ".join(map(repr, names[:max_listed])) + ", ..." * (len(names) > max_listed)
 
 
 def _range(low: float, high: float) -> str:

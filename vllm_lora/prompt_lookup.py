@@ -20,9 +20,9 @@ class PromptLookup:
     # Of the ending that is looked for, in tokens.
     shortest: int
     longest: int
-    most_sequences: int | None = None  # With more running, nothing is guessed.
+    max_sequences: int | None = None  # With more running, nothing is guessed.
 
-    def guess(self, token_ids: list[int], spelling: str, limit: int) -> list[int]:
+    def propose(self, token_ids: list[int], spelling: str, limit: int) -> list[int]:
         """What followed the latest earlier match of the longest ending that has one."""
         length = len(token_ids)
 
@@ -57,18 +57,18 @@ def read_prompt_lookup(config: SpeculativeConfig | None) -> PromptLookup | None:
             parameter=config.argument,
         )
     if config.model not in (None, *NGRAM_NAMES):
-        checks.reject(f"The model of {config.argument}", config.model, "unset with method 'ngram'")
+        checks.invalid(f"The model of {config.argument}", config.model, "unset with method 'ngram'")
     if config.num_tokens is None:
-        checks.reject("num_speculative_tokens", None, "given with the speculative method 'ngram'")
+        checks.invalid("num_speculative_tokens", None, "given with the speculative method 'ngram'")
     others = dict(config.other_settings)
-    shortest, longest, most_sequences = (
+    shortest, longest, max_sequences = (
         checks.optional_integer(key, others.pop(key, None), 1)
         for key in ("prompt_lookup_min", "prompt_lookup_max", "disable_by_batch_size")
     )
     for key in others.keys() - _INERT_KEYS:
-        checks.refuse(f"speculative_config[{key!r}]")
+        checks.unsupported(f"speculative_config[{key!r}]")
     shortest = shortest or longest or _DEFAULT_SIZE
     longest = longest or shortest
     if shortest > longest:
-        checks.reject("prompt_lookup_min", shortest, f"at most prompt_lookup_max ({longest})")
-    return PromptLookup(config.num_tokens, shortest, longest, most_sequences)
+        checks.invalid("prompt_lookup_min", shortest, f"at most prompt_lookup_max ({longest})")
+    return PromptLookup(config.num_tokens, shortest, longest, max_sequences)

@@ -75,9 +75,9 @@ class SamplingParams:
     def __post_init__(self) -> None:
         for name in _UNSUPPORTED:
             if getattr(self, name):
-                checks.refuse(name)
+                checks.unsupported(name)
         if self.best_of not in (None, 1, self.n):
-            checks.refuse("best_of", "Ask for n samples with logprobs=0 and pick among them.")
+            checks.unsupported("best_of", "Ask for n samples with logprobs=0 and pick among them.")
         self._check_draw()
         self._check_token_rules()
         self._check_stopping()
@@ -108,7 +108,7 @@ class SamplingParams:
         if self.temperature > 0:
             self.temperature = max(self.temperature, 0.01)
         elif self.n > 1:
-            checks.reject("n", self.n, "1 when temperature is 0 (greedy samples are all equal)")
+            checks.invalid("n", self.n, "1 when temperature is 0 (greedy samples are all equal)")
         else:
             self.top_p, self.top_k, self.min_p = 1.0, 0, 0.0
 
@@ -120,10 +120,10 @@ class SamplingParams:
         if self.allowed_token_ids is not None:
             self.allowed_token_ids = _token_ids("allowed_token_ids", self.allowed_token_ids)
             if not self.allowed_token_ids:
-                checks.reject("allowed_token_ids", [], "None or a non-empty list")
+                checks.invalid("allowed_token_ids", [], "None or a non-empty list")
         if self.logit_bias is not None:
             if not isinstance(self.logit_bias, Mapping):
-                checks.reject("logit_bias", self.logit_bias, "a dict from token id to bias")
+                checks.invalid("logit_bias", self.logit_bias, "a dict from token id to bias")
             # JSON can only carry the ids as strings.
             keys = [
                 int(key) if isinstance(key, str) and key.isdecimal() and len(key) < 20 else key
@@ -139,11 +139,11 @@ class SamplingParams:
         self.max_tokens = checks.optional_integer("max_tokens", self.max_tokens, 1)
         self.min_tokens = checks.integer("min_tokens", self.min_tokens, 0)
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
-            checks.reject("min_tokens", self.min_tokens, f"at most max_tokens ({self.max_tokens})")
+            checks.invalid("min_tokens", self.min_tokens, f"at most max_tokens ({self.max_tokens})")
         self.stop = _strings("stop", self.stop)
         self.stop_token_ids = _token_ids("stop_token_ids", self.stop_token_ids)
         if self.stop and not self.detokenize:
-            checks.reject("detokenize", self.detokenize, "True when stop strings are given")
+            checks.invalid("detokenize", self.detokenize, "True when stop strings are given")
 
     def _check_output(self) -> None:
         for name in ("logprobs", "prompt_logprobs"):
@@ -177,7 +177,7 @@ class BeamSearchParams:
     def __post_init__(self) -> None:
         for name in ("structured_outputs", "watermarking"):
             if getattr(self, name):
-                checks.refuse(name)
+                checks.unsupported(name)
         self.beam_width = checks.integer("beam_width", self.beam_width, 1, MAX_SAMPLES)
         self.length_penalty = checks.number("length_penalty", self.length_penalty)
         self.allowed_token_ids = params_of_a_beam(self).allowed_token_ids

@@ -12,7 +12,7 @@ from typing import Any
 
 from benchmarks.contenders import Engine, Peft, Remote
 from benchmarks.gpu.model import llama_3_8b, transformers_twin
-from benchmarks.gpu.peers import MOST_ERROR_OVER_PEFT, check_accuracy, compare_throughput
+from benchmarks.gpu.peers import MAX_ERROR_OVER_PEFT, check_accuracy, compare_throughput
 from benchmarks.speculation import compare_speculation, random_cases
 from benchmarks.workloads import write_adapters
 from vllm_lora_cuda import platform
@@ -69,7 +69,7 @@ def run(gpu: Gpu, config: Any, parts: list[str], rounds: int) -> bool:
             peft = Peft(folders, partial(transformers_twin, config, gpu.device))
             compare_throughput(ours.generate, peft.generate, "PEFT", config, rounds)
             if not (is_accurate := check_accuracy(ours, peft, config)):
-                print(f"FAILED: the error is more than {MOST_ERROR_OVER_PEFT} times PEFT's.")
+                print(f"FAILED: the error is more than {MAX_ERROR_OVER_PEFT} times PEFT's.")
             del peft
         if "vllm" in parts and find_spec("vllm") is None:
             print("vLLM is not installed.")

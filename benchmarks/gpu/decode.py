@@ -13,8 +13,8 @@ from benchmarks.report import print_table
 from benchmarks.workloads import WORKLOADS, Job, fresh_job
 from vllm_lora.sampling_params import RequestOutputKind
 
-LEAST_SHARE_OF_LIMIT = 0.7
-MOST_OVER_BASE = {"identical": 1.15, "distinct": 1.35}
+MIN_SHARE_OF_LIMIT = 0.7
+MAX_OVER_BASE = {"identical": 1.15, "distinct": 1.35}
 
 
 def time_decode_steps(ours: Engine, config: Any, bandwidth: float, rounds: int) -> None:
@@ -28,7 +28,7 @@ def time_decode_steps(ours: Engine, config: Any, bandwidth: float, rounds: int) 
     steps, rows = {name: statistics.median(found[1:]) for name, found in medians.items()}, []
     for name, step in steps.items():
         share, ratio = limits[name] / step, step / steps["base"]
-        is_met = share >= LEAST_SHARE_OF_LIMIT and ratio <= MOST_OVER_BASE.get(name, ratio)
+        is_met = share >= MIN_SHARE_OF_LIMIT and ratio <= MAX_OVER_BASE.get(name, ratio)
         figures = f"{step * 1e3:.2f}", f"{limits[name] * 1e3:.2f}", f"{share:.0%}", f"{ratio:.2f}"
         rows.append([name, *figures, "met" if is_met else "MISSED"])
     print_table(["Decode step", "ms", "Limit, ms", "Of limit", "Over base", "Targets"], rows)

@@ -14,7 +14,7 @@ from benchmarks.workloads import WORKLOADS, Job, fresh_job, tokens_per_second
 
 # A workload gets no further round once it has taken this long. One of PEFT's can take a minute.
 _WORKLOAD_SECONDS = 30
-MOST_ERROR_OVER_PEFT = 1.25
+MAX_ERROR_OVER_PEFT = 1.25
 
 Generate = Callable[[Job], list[list[int]]]
 
@@ -62,7 +62,7 @@ def check_accuracy(ours: Engine, peft: Peft, config: Any) -> bool:
         ["Log-probability error", "Root mean square", "Largest"],
         [[name, f"{typical[name]:.4f}", f"{errors[name].abs().max():.4f}"] for name in errors],
     )
-    return bool(typical["vllm-lora"] <= MOST_ERROR_OVER_PEFT * typical["PEFT"])
+    return bool(typical["vllm-lora"] <= MAX_ERROR_OVER_PEFT * typical["PEFT"])
 
 
 def _speed(generate: Generate, job: Job) -> float:

@@ -40,14 +40,14 @@ class LoraWeights:
 
     Module `m` starts at `offsets[m]` with A as [rank, in], followed by B transposed, as
     [rank, out]. A module that the adapter leaves alone has rank 0. After the modules come any
-    values that `changes` describes, which the model's layers apply and the kernels ignore.
+    values that `overrides` describes, which the model's layers apply and the kernels ignore.
     """
 
     data: Tensor
     offsets: NDArray[np.int64]
     ranks: NDArray[np.int64]
     scales: NDArray[np.float32]
-    changes: Any = None
+    overrides: Any = None
     _views: dict[Stored, Tensor] = field(default_factory=dict, init=False)
 
     def read(self, stored: Stored) -> Tensor:

@@ -11,7 +11,7 @@ from vllm_lora.prompt_lookup import read_prompt_lookup
 if TYPE_CHECKING:
     from vllm_lora.lora.store import AdapterStore
     from vllm_lora.model_loader.info import ModelInfo
-    from vllm_lora.parallel.messages import Seat
+    from vllm_lora.parallel.messages import RankInfo
     from vllm_lora.runtime.adapters import AdapterSource
 
 
@@ -42,12 +42,12 @@ class CpuPlatform:
 
 
 def _build_rank(
-    config: EngineConfig, model: "ModelInfo", shards: "AdapterSource | None", seat: "Seat"
+    config: EngineConfig, model: "ModelInfo", shards: "AdapterSource | None", rank_info: "RankInfo"
 ) -> Worker:
     from vllm_lora.parallel import collectives
     from vllm_lora_cpu.worker import CpuWorker
 
-    return CpuWorker(config, model, shards, _kv_bytes(config), collectives.join(seat))
+    return CpuWorker(config, model, shards, _kv_bytes(config), collectives.join(rank_info))
 
 
 def _kv_bytes(config: EngineConfig) -> int | None:
@@ -59,5 +59,5 @@ def _kv_bytes(config: EngineConfig) -> int | None:
     try:
         gibibytes = checks.number(name, float(setting), 0)
     except ValueError:
-        checks.reject(name, setting, "a number of GiB, such as 4 or 0.5")
+        checks.invalid(name, setting, "a number of GiB, such as 4 or 0.5")
     return int(gibibytes * 2**30) if gibibytes else None

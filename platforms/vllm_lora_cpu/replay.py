@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-_MOST_PROGRAMS = 8  # A model that passes a new function in every step must not fill memory.
+_MAX_PROGRAMS = 8  # A model that passes a new function in every step must not fill memory.
 
 
 class Replayer:
@@ -28,11 +28,11 @@ class Replayer:
     def __call__(
         self, blocks: Callable[..., Tensor], inputs: Sequence[Tensor], batch: Batch
     ) -> Tensor:
-        if batch.changed or not all(map(_is_activation, inputs)):
+        if batch.overridden or not all(map(_is_activation, inputs)):
             return blocks(*inputs, batch)
         tables = [*batch.attention_plan, *batch.lora_plan]
         key = blocks, len(batch.lora_plan.spans) > 0  # With no adapter, there are fewer calls.
-        if key not in self._programs and len(self._programs) < _MOST_PROGRAMS:
+        if key not in self._programs and len(self._programs) < _MAX_PROGRAMS:
             self._programs[key] = _record(blocks, inputs, tables, batch)
         program = self._programs.get(key)
         return program.run(inputs, tables) if program else blocks(*inputs, batch)

@@ -8,7 +8,7 @@ import torch
 from vllm_lora.config import EngineConfig
 from vllm_lora.exceptions import VLLMValidationError
 from vllm_lora.host.memory import available_host_bytes
-from vllm_lora.layers.shard import ALONE, Rank
+from vllm_lora.layers.shard import SINGLE_RANK, TPGroup
 from vllm_lora.model_loader.info import ModelInfo
 from vllm_lora.model_loader.weights import load_model, serving_type
 from vllm_lora.prompt_lookup import read_prompt_lookup
@@ -38,22 +38,24 @@ class CpuWorker(TorchWorker):
         info: ModelInfo,
         store: AdapterSource | None,
         kv_bytes: int | None,
-        rank: Rank = ALONE,
+        group: TPGroup = SINGLE_RANK,
     ) -> None:
-        self._config, self._info, self._kv_bytes, self._rank = config, info, kv_bytes, rank
+        self._config, self._info, self._kv_bytes, self._group = config, info, kv_bytes, group
         if store and config.lora:
             self._adapters = HostAdapters(store, config.lora.max_loras)
 
     def load(self) -> Capacity:
         config, ops, device = self._config, _choose_ops(self._config.kernels), torch.device("cpu")
         dtype = serving_type(self._info, config.model)
-        model = load_model(self._info, config.model, dtype, ops, device, self._rank)
+        model = load_model(self._info, config.model, dtype, ops, device, self._group)
         # fp16, not bf16: its three extra bits cut the error in log-probabilities fivefold.
         kv = KVSpec(model, config.cache, torch.float32 if dtype == torch.float32 else torch.float16)
         max_num_seqs = config.scheduler.max_num_seqs or _MAX_NUM_SEQS
         num_blocks = self._num_blocks(kv, max_num_seqs)
         cache = kv.allocate(ops, num_blocks)
-        replayer = None if isinstance(ops, ReferenceOps) or self._rank.count > 1 else Replayer()
+        replayer = (
+            None if isinstance(ops, ReferenceOps) or self._group.world_size > 1 else Replayer()
+        )
         self._runner = ModelRunner(model, ops, cache, Transfers(device), config.sampling, replayer)
         return Capacity(
             block_size=kv.block_size,
@@ -67,16 +69,20 @@ class CpuWorker(TorchWorker):
         )
 
     def _num_blocks(self, kv: KVSpec, max_num_seqs: int) -> int:
-        block_bytes = kv.block_bytes * self._rank.count  # The ranks share the machine's memory.
+        block_bytes = (
+            kv.block_bytes * self._group.world_size
+        )  # The ranks share the machine's memory.
         if self._config.cache.num_blocks:
             num_blocks = self._config.cache.num_blocks
         elif self._kv_bytes is not None:
             num_blocks = self._kv_bytes // block_bytes
         else:
-            self._rank.least(0)  # Waits until all have loaded their weights.
-            budget = min(int(self._rank.least(available_host_bytes()) * _KV_SHARE), _KV_CAP_BYTES)
-            most_useful = kv.most_useful_blocks(max_num_seqs, self._info.max_model_len)
-            num_blocks = min(budget // block_bytes, most_useful)
+            self._group.all_reduce_min(0)  # Waits until all have loaded their weights.
+            budget = min(
+                int(self._group.all_reduce_min(available_host_bytes()) * _KV_SHARE), _KV_CAP_BYTES
+            )
+            max_useful = kv.max_useful_blocks(max_num_seqs, self._info.max_model_len)
+            num_blocks = min(budget // block_bytes, max_useful)
         total_bytes = psutil.virtual_memory().total
         if not 1 <= num_blocks <= total_bytes // block_bytes:
             raise VLLMValidationError(

@@ -20,7 +20,7 @@ _ADAPTER_SHARE, _STATED_ADAPTER_SHARE = 0.25, 0.5
 # Of the room too, for what adapters hold beyond LoRA on the inner layers, such as their own head.
 _EXTRAS_SHARE = 0.05
 _SLOTS = 1024
-_MOST_CACHED_TOKENS = 2**31 - 1  # Kernels number the cache's slots in 32 bits.
+_MAX_CACHED_TOKENS = 2**31 - 1  # Kernels number the cache's slots in 32 bits.
 
 
 class Budget:
@@ -43,7 +43,7 @@ class Budget:
         )
 
     def take_adapters(self, dtype: torch.dtype, model: CausalLM, max_num_seqs: int) -> PoolShape:
-        modules, parts = model.linear_modules().values(), model.parts().values()
+        modules, specs = model.linear_modules().values(), model.module_specs().values()
         lora, asked = self._config.lora, self._config.gpu.adapter_bytes
         assert lora is not None
         share = _STATED_ADAPTER_SHARE if lora.max_loras and lora.max_rank else _ADAPTER_SHARE
@@ -53,19 +53,19 @@ class Budget:
         if not asked:
             rank = lora.max_rank or MAX_FIXED_RANK
             largest = shape.pages_for(rank * sum(map(sum, modules)) * dtype.itemsize)
-            whole_model = sum(math.prod(part.weight_shape) for part in parts) * dtype.itemsize
+            whole_model = sum(math.prod(spec.weight_shape) for spec in specs) * dtype.itemsize
             extras = min(shape.num_slots * whole_model, max(int(room * _EXTRAS_SHARE), 0))
-            most_useful = shape.num_slots * largest + shape.pages_for(extras)
-            shape = shape._replace(num_pages=min(shape.num_pages, most_useful))
+            max_useful = shape.num_slots * largest + shape.pages_for(extras)
+            shape = shape._replace(num_pages=min(shape.num_pages, max_useful))
         self._take(shape.total_bytes, "adapter pool", "max_gpu_lora_bytes")
         return shape
 
-    def take_blocks(self, most_useful: int) -> int:
+    def take_blocks(self, max_useful: int) -> int:
         cache, kv = self._config.cache, self._kv
         num_blocks = (self._stated_kv_bytes or self._room) // kv.block_bytes
-        num_blocks = min(num_blocks, _MOST_CACHED_TOKENS // kv.block_size)
+        num_blocks = min(num_blocks, _MAX_CACHED_TOKENS // kv.block_size)
         if not (self._stated_kv_bytes or self._config.gpu.memory_utilization):
-            num_blocks = min(num_blocks, most_useful)
+            num_blocks = min(num_blocks, max_useful)
         if num_blocks < 1:
             setting = "kv_cache_memory_bytes" if cache.memory_bytes else "gpu_memory_utilization"
             raise VLLMValidationError(

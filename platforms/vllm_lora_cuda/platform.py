@@ -15,7 +15,7 @@ from vllm_lora.prompt_lookup import read_prompt_lookup
 if TYPE_CHECKING:
     from vllm_lora.lora.store import AdapterStore
     from vllm_lora.model_loader.info import ModelInfo
-    from vllm_lora.parallel.messages import Seat
+    from vllm_lora.parallel.messages import RankInfo
     from vllm_lora.runtime.adapters import AdapterSource
     from vllm_lora_kernels.cuda.gpu import Gpu
 
@@ -92,7 +92,7 @@ class CudaPlatform:
 
 
 def _build_rank(
-    config: EngineConfig, model: "ModelInfo", shards: "AdapterSource | None", seat: "Seat"
+    config: EngineConfig, model: "ModelInfo", shards: "AdapterSource | None", rank_info: "RankInfo"
 ) -> Worker:
     import torch
 
@@ -100,9 +100,9 @@ def _build_rank(
     from vllm_lora_cuda.worker import CudaWorker
 
     if not _is_interpreted():
-        torch.cuda.set_device(seat.index)
-    rank = collectives.join(seat, has_gpu=not _is_interpreted())
-    return CudaWorker(config, model, shards, open_gpu(), rank)
+        torch.cuda.set_device(rank_info.rank)
+    group = collectives.join(rank_info, has_gpu=not _is_interpreted())
+    return CudaWorker(config, model, shards, open_gpu(), group)
 
 
 def count_gpus() -> float:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from vllm_lora.config import SamplingConfig
 from vllm_lora.layers.batch import Batch
-from vllm_lora.layers.overrides import in_body
+from vllm_lora.layers.overrides import overriding_body
 from vllm_lora.models.causal_lm import CausalLM
 from vllm_lora.runtime.kv_cache import PagedCache
 from vllm_lora.runtime.runner import ModelRunner
@@ -40,19 +40,19 @@ class GraphRunner(ModelRunner):
         cache: PagedCache,
         gpu: Gpu,
         sampling: SamplingConfig,
-        most_rows: int,
+        max_rows: int,
         rows_each: int,
-        most_blocks: int,
+        max_blocks: int,
     ) -> None:
         super().__init__(model, ops, cache, gpu, sampling)
-        self._gpu, rows = gpu, min(most_rows, _BUCKETS[-1])
+        self._gpu, rows = gpu, min(max_rows, _BUCKETS[-1])
         self._rows_each = rows_each
         self._buckets = [*(size for size in _BUCKETS if size < rows), rows]
         self._graphs: dict[tuple[int, bool], Callable[[], Tensor]] = {}
         # The graphs read each step's inputs from these.
         new_buffer = partial(torch.zeros, dtype=torch.int32, device=gpu.device)
         self._tokens = new_buffer(buffer_size(rows, rows))
-        self._attention = new_buffer(attention_plan.fixed_buffer_size(gpu, rows, most_blocks))
+        self._attention = new_buffer(attention_plan.fixed_buffer_size(gpu, rows, max_blocks))
         self._lora = new_buffer(lora_plan.fixed_buffer_size(rows))
 
     @torch.no_grad()  # Before torch 2.11, capturing in inference mode breaks the caller's captures.
@@ -75,7 +75,7 @@ class GraphRunner(ModelRunner):
             or count > self._buckets[-1]
             or counts.max() > self._rows_each
             or any(segment.weights.max_rank > lora_plan.MAX_FIXED_RANK for segment in segments)
-            or in_body(segments)
+            or overriding_body(segments)
         ):
             return super()._forward(token_ids, layout, segments)
         if count > len(counts):  # A layer writes before it attends, so each row can decode alone.

@@ -9,7 +9,7 @@ from vllm_lora import checks
 from vllm_lora.config import EngineConfig
 from vllm_lora.exceptions import VLLMValidationError
 from vllm_lora.layers.attention import Attention
-from vllm_lora.layers.shard import ALONE, Rank
+from vllm_lora.layers.shard import SINGLE_RANK, TPGroup
 from vllm_lora.model_loader.info import ModelInfo
 from vllm_lora.model_loader.weights import load_model, serving_type
 from vllm_lora.prompt_lookup import read_prompt_lookup
@@ -51,10 +51,10 @@ class CudaWorker(TorchWorker):
         info: ModelInfo,
         store: AdapterSource | None,
         gpu: Gpu,
-        rank: Rank = ALONE,
+        group: TPGroup = SINGLE_RANK,
     ) -> None:
         self._config, self._info, self._store, self._gpu = config, info, store, gpu
-        self._rank = rank
+        self._group = group
         self._dtype = serving_type(info, config.model)
         self._is_tuned = config.kernels == "auto" and self._can_use_triton()
         self._max_num_seqs = config.scheduler.max_num_seqs or _MAX_NUM_SEQS
@@ -64,7 +64,7 @@ class CudaWorker(TorchWorker):
         self._lookup = read_prompt_lookup(config.speculative)
         # What a decoding sequence can have in a step, and what all of them can.
         self._rows_each = 1 + (self._lookup.num_tokens if self._lookup else 0)
-        self._most_rows = min(self._max_num_seqs * self._rows_each, self._max_num_tokens)
+        self._max_rows = min(self._max_num_seqs * self._rows_each, self._max_num_tokens)
 
     def load(self) -> Capacity:
         try:
@@ -84,9 +84,9 @@ class CudaWorker(TorchWorker):
 
     def _load(self) -> Capacity:
         config, gpu, store = self._config, self._gpu, self._store
-        held, least = gpu.memory().held, self._rank.least
+        held, least = gpu.memory().held, self._group.all_reduce_min
         self._model = load_model(
-            self._info, config.model, self._dtype, self._ops(), gpu.device, self._rank
+            self._info, config.model, self._dtype, self._ops(), gpu.device, self._group
         )
         self._kv = KVSpec(self._model, config.cache, self._dtype)
         modules = self._model.linear_modules().values()
@@ -96,7 +96,7 @@ class CudaWorker(TorchWorker):
                 logger.warning("%s differs from dtype, so its kernels use no tensor cores.", name)
 
         least_pool = PoolShape.within(0, pool_type, modules, 1) if pool_type else None
-        step_bytes = gpu.peak_bytes(lambda: self._rehearse(least_pool))
+        step_bytes = gpu.peak_bytes(lambda: self._dummy_run(least_pool))
         now = gpu.memory()
         # Ranks need equal pools, so each plans for the worst that any has found.
         taken = -least(held - now.held), -least(-step_bytes)
@@ -104,8 +104,8 @@ class CudaWorker(TorchWorker):
         shape = (
             budget.take_adapters(pool_type, self._model, self._max_num_seqs) if pool_type else None
         )
-        most_useful = self._kv.most_useful_blocks(self._max_num_seqs, self._info.max_model_len)
-        num_blocks = budget.take_blocks(most_useful)
+        max_useful = self._kv.max_useful_blocks(self._max_num_seqs, self._info.max_model_len)
+        num_blocks = budget.take_blocks(max_useful)
 
         pool = AdapterPool(shape, gpu) if shape else None
         self._runner = self._build_runner(num_blocks, pool, captures=True)
@@ -125,12 +125,12 @@ class CudaWorker(TorchWorker):
             **self._adapters.limits if self._adapters else {},
         )
 
-    def _rehearse(self, shape: PoolShape | None) -> None:
+    def _dummy_run(self, shape: PoolShape | None) -> None:
         """Run the largest step, and a step for each other size of LoRA tile, on empty pools."""
         pool = AdapterPool(shape, self._gpu) if shape else None
         runner = self._build_runner(1, pool, captures=False)  # Its buffers count in the peak.
         longest, most = self._info.max_model_len, self._max_num_tokens
-        steps = [(self._most_rows, most, MAX_FIXED_RANK)]
+        steps = [(self._max_rows, most, MAX_FIXED_RANK)]
         many = max(FEW_ROWS, 2 * ATTENDING_ROWS) + 1
         steps += [(2, min(tokens, most), LOW_RANK) for tokens in (many, 3)]
         for num_seqs, num_tokens, rank in steps:
@@ -150,7 +150,7 @@ class CudaWorker(TorchWorker):
             return ModelRunner(*shared, self._config.sampling)
         from vllm_lora_cuda.runner import GraphRunner
 
-        limits = self._most_rows, self._rows_each, self._kv.blocks_for(self._info.max_model_len)
+        limits = self._max_rows, self._rows_each, self._kv.blocks_for(self._info.max_model_len)
         runner = GraphRunner(*shared, self._config.sampling, *limits)
         if captures:
             runner.capture(has_lora=pool is not None)
@@ -166,10 +166,10 @@ class CudaWorker(TorchWorker):
     def _can_use_triton(self) -> bool:
         if isinstance(self._gpu, InterpretedGpu) and self._dtype == torch.bfloat16:
             advice = "Its bfloat16 products are wrong: pass dtype='float16' or 'float32'."
-            checks.refuse("bfloat16 under TRITON_INTERPRET", advice)
+            checks.unsupported("bfloat16 under TRITON_INTERPRET", advice)
         layers = self._info.build().layers_of(Attention).values()
-        if not self._rank.least(self._gpu.capability >= _LEAST_CAPABILITY):
-            name = self._gpu.name if self._rank.count == 1 else "one of the GPUs"
+        if not self._group.all_reduce_min(self._gpu.capability >= _LEAST_CAPABILITY):
+            name = self._gpu.name if self._group.world_size == 1 else "one of the GPUs"
             cause = f"{name} is older than compute capability 8.0"
         elif max(layer.head_size for layer in layers) > _MAX_HEAD_SIZE:
             cause = f"the model's heads are larger than {_MAX_HEAD_SIZE}"

@@ -40,17 +40,17 @@ class RegisteredAdapters:
                 continue
             with naming_the_adapter(name, path), torch.autocast("cpu", enabled=False):
                 files = loader.locate(path)
-                fingerprint, contents = files.fingerprint(), loader.read_in_full(files)
-                _, tokenizer = tokenizers.load(files, contents.vocab_size) or (None, None)
+                fingerprint, checked = files.fingerprint(), loader.read_in_full(files)
+                _, tokenizer = tokenizers.load(files, checked.vocab_size) or (None, None)
                 files.require_unchanged(fingerprint)
-                if contents.digest not in self._converted:
-                    self._converted[contents.digest] = converter.convert(contents)
+                if checked.digest not in self._converted:
+                    self._converted[checked.digest] = converter.convert(checked)
             self.by_name[name] = Adapter(
-                digest=contents.digest,
+                digest=checked.digest,
                 num_bytes=0,  # The scheduler has no memory to manage here.
                 folder=str(files.folder),
                 weights_file=files.weights.name,
-                vocab_size=contents.vocab_size,
+                vocab_size=checked.vocab_size,
                 tokenizer=tokenizer,
             )
         if not self.by_name:

@@ -56,7 +56,7 @@ def describe(info: ModelInfo, settings: Settings, max_model_len: int) -> Archite
     [scaling] = (rotary.scaling for rotary in model.layers_of(Rotary).values())
     in_force = {
         _WINDOW: windows != {None},
-        _BIASES: any(part.has_bias for part in model.parts().values()),
+        _BIASES: any(spec.has_bias for spec in model.module_specs().values()),
         _HEAD_SIZE: layers[0].q_size != config.hidden_size,
         _ACTIVATION: config.hidden_act not in ("silu", "swish"),
         _LLAMA3_ROPE: scaling == "llama3",
@@ -68,13 +68,13 @@ def describe(info: ModelInfo, settings: Settings, max_model_len: int) -> Archite
         advice = "Use device='cuda' or 'cpu'."
         if setting == _WINDOW:
             advice = f"Set max_model_len to {min(filter(None, windows))} or less."
-        checks.refuse(f"On {settings.framework}, the {setting} of {name!r}", advice)
+        checks.unsupported(f"On {settings.framework}, the {setting} of {name!r}", advice)
     cores, kv_heads = settings.num_cores, layers[0].num_kv_heads
     is_grouped = layers[0].kv_size < layers[0].q_size
     # NxDI would give each head its own keys and values, and then fails to shard them.
     if settings.framework == NXDI and is_grouped and kv_heads % cores and cores % kv_heads:
         wanted = f"a divisor or a multiple of the {kv_heads} key and value heads of {name!r}"
-        checks.reject("tensor_parallel_size", cores, wanted)
+        checks.invalid("tensor_parallel_size", cores, wanted)
 
     hf_settings = json.loads(config.to_json_string(use_diff=False))
     hf_settings["pad_token_id"] = 0  # The SDK pads prompts with it, and some configs say -1.
@@ -86,16 +86,16 @@ def describe(info: ModelInfo, settings: Settings, max_model_len: int) -> Archite
 
 def check_for_lora(architecture: Architecture, num_cores: int) -> None:
     config = architecture.info.hf_config
-    has_biases = any(part.has_bias for part in architecture.model.parts().values())
+    has_biases = any(spec.has_bias for spec in architecture.model.module_specs().values())
     if nxdi_version() < (0, 8) and (architecture.family != "Llama" or has_biases):
         what = "LoRA on a Qwen model, or on one with biased projections,"
-        checks.refuse(
+        checks.unsupported(
             f"In {NXDI} 0.7, {what}", "Upgrade it to 0.8, or on Trn2 and Trn3 to any later release."
         )
     # Otherwise NxDI pads the model's heads, but not the adapters' to match.
     if config.num_attention_heads % num_cores:
         wanted = f"a divisor of the model's {config.num_attention_heads} attention heads, for LoRA"
-        checks.reject("tensor_parallel_size", num_cores, wanted)
+        checks.invalid("tensor_parallel_size", num_cores, wanted)
 
 
 def check_targets(architecture: Architecture, targets: list[str], settings: Settings) -> None:
@@ -103,8 +103,8 @@ def check_targets(architecture: Architecture, targets: list[str], settings: Sett
     cores, width = settings.num_cores, architecture.info.hf_config.intermediate_size
     if width % cores and {"gate_proj", "up_proj", "down_proj"} & set(targets):
         wanted = f"a divisor of the model's intermediate_size ({width}), for LoRA on its MLP"
-        checks.reject("tensor_parallel_size", cores, wanted)
+        checks.invalid("tensor_parallel_size", cores, wanted)
     is_split = cores > 1 and settings.overrides.get("sequence_parallel_enabled")
     if is_split and {"o_proj", "down_proj"} & set(targets):
         name = "override_neuron_config['sequence_parallel_enabled']"
-        checks.refuse(f"{name} with LoRA on o_proj or down_proj", "Set it to False.")
+        checks.unsupported(f"{name} with LoRA on o_proj or down_proj", "Set it to False.")

@@ -79,10 +79,10 @@ def stage_model(
 def _check_tensors(model: CausalLM, checkpoint: Checkpoint) -> None:
     """From the headers. The SDK would find a fault only after compiling, or not at all."""
     shapes = {}
-    for name, part in model.parts().items():
-        shapes[f"{name}.weight"] = part.weight_shape
-        if part.has_bias:
-            shapes[f"{name}.bias"] = (part.out_features,)
+    for name, spec in model.module_specs().items():
+        shapes[f"{name}.weight"] = spec.weight_shape
+        if spec.has_bias:
+            shapes[f"{name}.bias"] = (spec.out_features,)
     if model.lm_head.tied:  # Either name may hold the shared matrix.
         for name in [name for name in _TABLE_NAMES[::-1] if name not in checkpoint][:1]:
             del shapes[name]

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from vllm_lora.layers.overrides import HEAD
 from vllm_lora.lora.packing.derive import Derived, derive, resized
-from vllm_lora.lora.peft_format.checked import Contents
+from vllm_lora.lora.peft_format.checked import CheckedAdapter
 from vllm_lora.model_loader.base_weights import BaseWeights
 
 EMBEDDING, _FINAL_NORM = "model.embed_tokens", "model.norm"
@@ -38,19 +38,19 @@ class Converter:
     def __init__(self, base: BaseWeights, dtype: torch.dtype, max_rank: int | None) -> None:
         self._base, self._dtype, self._max_rank = base, dtype, max_rank
 
-    def convert(self, contents: Contents) -> Converted:
-        if any(update.magnitude is not None for update in contents.updates.values()):
+    def convert(self, checked: CheckedAdapter) -> Converted:
+        if any(update.magnitude is not None for update in checked.updates.values()):
             _refuse("DoRA (use_dora)")
         factors, outer, is_resized = {}, {}, False
-        for update in contents.updates.values():
+        for update in checked.updates.values():
             [name] = update.pieces
-            size = contents.vocab_size if name in (EMBEDDING, HEAD) else None
+            size = checked.vocab_size if name in (EMBEDDING, HEAD) else None
             module = derive(name, update, self._base, size)
             if module.lora_bias is not None and module.lora_bias.any():
                 _refuse(f"lora_bias, which {name} has")
             if module.bias is not None:
                 _refuse(f"a trained bias (bias or modules_to_save), which {name} has")
-            is_resized |= name == HEAD and size != update.part.out_features
+            is_resized |= name == HEAD and size != update.spec.out_features
             if all(part is None for part in (module.a, module.rows, module.norm_weight)):
                 continue
             if name in (EMBEDDING, HEAD, _FINAL_NORM):
@@ -59,7 +59,7 @@ class Converter:
                 _refuse(f"a saved norm (modules_to_save), which {name} is")
             else:
                 factors[name] = self._factors(name, module)
-        tables = self._tables(outer, contents.vocab_size) if outer or is_resized else None
+        tables = self._tables(outer, checked.vocab_size) if outer or is_resized else None
         return Converted(factors, tables)
 
     def _factors(self, name: str, module: Derived) -> Factors:
@@ -75,7 +75,7 @@ class Converter:
                     f"would be LoRA of rank {rank} on Neuron, above {most}. Raise max_lora_rank, "
                     "at a cost to every adapter, or use device='cuda' or 'cpu'"
                 )
-            places = torch.nn.functional.one_hot(ids, module.update.part.out_features).T.float()
+            places = torch.nn.functional.one_hot(ids, module.update.spec.out_features).T.float()
             terms.append((rows.float() - self._base.weight((name,))[ids].float(), places))
         a, b = zip(*terms, strict=True)
         return Factors(self._rounded(name, torch.cat(a)), self._rounded(name, torch.cat(b, dim=1)))

@@ -39,7 +39,7 @@ class Loader:
         lora_dtype = config.lora.dtype if config.lora else "auto"
         for name, dtype in ("kv_cache_dtype", config.cache.dtype), ("lora_dtype", lora_dtype):
             if dtype != "auto" and getattr(torch, dtype) != self._dtype:
-                checks.reject(name, dtype, f"'auto' on Neuron, or the model's {self._dtype}")
+                checks.invalid(name, dtype, f"'auto' on Neuron, or the model's {self._dtype}")
         self.adapters = RegisteredAdapters(config, model, self._dtype) if config.lora else None
 
     def load(self, folder: Path) -> tuple[CompiledModel, dict[str | None, slice]]:
@@ -72,7 +72,7 @@ class Loader:
         info = describe_model(replace(plain, model=draft.model, revision=draft.revision))
         if info.vocab_size != self._architecture.info.vocab_size:
             wanted = f"the model's {self._architecture.info.vocab_size}"
-            checks.reject("The speculative model's vocab_size", info.vocab_size, wanted)
+            checks.invalid("The speculative model's vocab_size", info.vocab_size, wanted)
         return describe(info, self.settings, self.max_model_len)
 
     def _stage_lora(self, root: Path, adapters: dict[str, dict[str, Factors]]) -> StagedLora | None:

@@ -120,7 +120,7 @@ def _configure(
     if draft:
         if neuron_config.speculation_length in nxdi_config.prefill_buckets(keywords):
             wanted = "different from every prefill bucket, or NxDI takes a prompt for a draft"
-            checks.reject("num_speculative_tokens", neuron_config.speculation_length, wanted)
+            checks.invalid("num_speculative_tokens", neuron_config.speculation_length, wanted)
         own = _model_class(draft).get_neuron_config_cls()(**copy.deepcopy(keywords))
         own.enable_fused_speculation, own.speculation_length = False, 0
         other_class = (

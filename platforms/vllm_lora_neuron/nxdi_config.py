@@ -24,7 +24,7 @@ def length_keywords(settings: Settings, max_model_len: int) -> dict[str, int]:
     for key, length in given.items():
         if length and length < needed:
             wanted = f"at most {length - spare}, given override_neuron_config[{key!r}]"
-            checks.reject("max_model_len", max_model_len, wanted)
+            checks.invalid("max_model_len", max_model_len, wanted)
     seq_len = -(-needed // _LENGTH_STEP) * _LENGTH_STEP if spare else needed
     return {"seq_len": seq_len, "max_context_length": max_model_len}
 
@@ -90,7 +90,7 @@ def _fit_window(keywords: dict[str, Any], window: int) -> dict[str, Any]:
     buckets = [width for width in prefill_buckets(keywords) if width >= window]
     if not buckets:
         wanted = f"at least the model's sliding_window ({window})"
-        checks.reject("The largest prefill bucket", max(prefill_buckets(keywords)), wanted)
+        checks.invalid("The largest prefill bucket", max(prefill_buckets(keywords)), wanted)
     # The first generation's attention kernel has no window.
     kernel = {} if chip() in ("trn2", "trn3") else {"attn_kernel_enabled": False}
     return kernel | keywords | {"context_encoding_buckets": buckets}

@@ -60,9 +60,11 @@ def read_settings(config: EngineConfig, framework: str) -> Settings:
             parameter=config.speculative.argument if config.speculative else "enable_lora",
         )
     if config.model.dummy_weights:
-        checks.refuse("load_format='dummy' on Neuron", "The SDK reads the model's own weights.")
+        checks.unsupported(
+            "load_format='dummy' on Neuron", "The SDK reads the model's own weights."
+        )
     if config.kernels != "auto":
-        checks.refuse("kernels='reference' on Neuron", "It runs compiled graphs only.")
+        checks.unsupported("kernels='reference' on Neuron", "It runs compiled graphs only.")
     overrides = dict(config.neuron_overrides)
     overrides.pop("target_modules", None)  # The adapters decide.
     if overrides.get("torch_dtype") is not None:
@@ -82,7 +84,7 @@ def read_settings(config: EngineConfig, framework: str) -> Settings:
     _check_overrides(settings, has_lora=config.lora is not None)
     if config.lora and len(config.lora.modules) > (config.lora.max_loras or float("inf")):
         wanted = f"unset, or at least the {len(config.lora.modules)} adapters of lora_modules"
-        checks.reject("max_loras", config.lora.max_loras, f"{wanted}: all stay on the device")
+        checks.invalid("max_loras", config.lora.max_loras, f"{wanted}: all stay on the device")
     return settings
 
 
@@ -115,7 +117,9 @@ def _either(overrides: dict[str, Any], key: str, argument: str, value: Any, unse
 
 def _draft(config: SpeculativeConfig, num_cores: int) -> Draft:
     if config.method != "draft_model":
-        checks.refuse(f"The speculative method {config.method!r} on Neuron", "Give a draft model.")
+        checks.unsupported(
+            f"The speculative method {config.method!r} on Neuron", "Give a draft model."
+        )
     if config.model is None or config.num_tokens is None:
         raise VLLMValidationError(
             "Speculative decoding needs speculative_config={'model': DRAFT, "
@@ -124,10 +128,10 @@ def _draft(config: SpeculativeConfig, num_cores: int) -> Draft:
         )
     others = dict(config.other_settings)
     if (cores := others.pop("draft_tensor_parallel_size", num_cores)) != num_cores:
-        checks.reject("draft_tensor_parallel_size", cores, f"unset, or the model's {num_cores}")
+        checks.invalid("draft_tensor_parallel_size", cores, f"unset, or the model's {num_cores}")
     revision = others.pop("revision", None)
     for key in others.keys() - _INERT_DRAFT_KEYS:
-        checks.refuse(f"speculative_config[{key!r}]")
+        checks.unsupported(f"speculative_config[{key!r}]")
     # NxDI counts the model's own token, and cannot tell a length of 1 from a plain decode.
     return Draft(config.model, revision, max(config.num_tokens, 2))
 
@@ -147,10 +151,12 @@ def _check_overrides(settings: Settings, has_lora: bool) -> None:
         if key in required and value != required[key][0]:
             _reject(key, value, "left out, or {!r}: {}".format(*required[key]))
         if value and _OTHER_PROTOCOLS.fullmatch(key):
-            checks.refuse(_named(key), "Remove the key.")
+            checks.unsupported(_named(key), "Remove the key.")
         is_on = value not in (None, 1) if key.endswith("_degree") else value
         if has_lora and is_on and _BYPASSING_LORA.fullmatch(key):
-            checks.refuse(f"{_named(key)} with LoRA", "Adapters would give wrong results under it.")
+            checks.unsupported(
+                f"{_named(key)} with LoRA", "Adapters would give wrong results under it."
+            )
         if key == "quantized_checkpoints_path" and not isinstance(value, str | os.PathLike | None):
             _reject(key, value, "a path")
         if key == "output_logits" and value not in (True, False):
@@ -166,7 +172,7 @@ def _check_overrides(settings: Settings, has_lora: bool) -> None:
     if not (sampler in (None, False) or isinstance(sampler, dict) or hasattr(sampler, "dynamic")):
         _reject("on_device_sampling_config", sampler, "a dict, an OnDeviceSamplingConfig or None")
     if draft and samples_on_host_only(settings.overrides):
-        checks.refuse("Speculative decoding without on-device sampling", "Leave that enabled.")
+        checks.unsupported("Speculative decoding without on-device sampling", "Leave that enabled.")
 
 
 def _named(key: str) -> str:
@@ -174,4 +180,4 @@ def _named(key: str) -> str:
 
 
 def _reject(key: str, value: Any, requirement: str) -> NoReturn:
-    checks.reject(_named(key), value, requirement)
+    checks.invalid(_named(key), value, requirement)

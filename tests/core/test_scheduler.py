@@ -87,9 +87,9 @@ class Simulation:
                 self.scored.add(sequence)
                 searches[sequence.beams] = None
                 continue
-            for guess in [*item.token_ids[item.stop - item.num_guessed :], None]:
+            for propose in [*item.token_ids[item.stop - item.num_guessed :], None]:
                 sequence.token_ids.append(self.rng.randrange(2))
-                if sequence.token_ids[-1] != guess:
+                if sequence.token_ids[-1] != propose:
                     break
             assert sequence.num_generated <= sequence.request.max_tokens
             if sequence.num_generated == sequence.request.max_tokens:

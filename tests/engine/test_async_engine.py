@@ -285,7 +285,7 @@ def test_the_tokenizer_may_be_awaited_and_is_not_the_engines(engine, model):
         assert one.encode("the fox") == expected
     plain("the fox", truncation=True, max_length=1)
     assert engine.llm_engine.get_tokenizer().backend_tokenizer.truncation is None
-    assert engine.admission.tokenizer_for(None).backend_tokenizer.truncation is None
+    assert engine.input_processor.tokenizer_for(None).backend_tokenizer.truncation is None
 
 
 def test_arguments_count_as_they_were_at_the_call(engine, oracle, adapters):

@@ -54,7 +54,7 @@ def test_a_guess_follows_the_latest_longest_match(seed):
     extended = list(tokens)
     for offset in range(min(limit, 6) if ends else 0):
         extended.append(extended[ends[-1] + offset])
-    assert lookup.guess(tokens, spell(tokens), limit) == extended[len(tokens) :]
+    assert lookup.propose(tokens, spell(tokens), limit) == extended[len(tokens) :]
 
 
 @pytest.mark.parametrize("kernels", ["auto", "reference"])

@@ -64,7 +64,7 @@ def serve(model, **settings):
 
 def weights_of(llm, adapter):
     engine = llm.llm_engine
-    return store_of(engine).fetch(engine.admission.resolve(adapter))
+    return store_of(engine).fetch(engine.input_processor.resolve(adapter))
 
 
 @pytest.mark.parametrize(("group", "name"), [(g, name) for g in GROUPS for name in GROUPS[g]])

@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 
 from tests.support import copy_adapter, edit_json
 from vllm_lora.engine.arg_utils import EngineArgs
-from vllm_lora.lora.layouts import PlainContents
+from vllm_lora.lora.layouts import PlainAdapter
 from vllm_lora.lora.loader import AdapterLoader, readable_limit
 from vllm_lora.lora.peft_format.tensor_file import bits
 from vllm_lora.lora.sources import local
@@ -35,9 +35,9 @@ def load(loader, path):
     return contents, loader.pack(contents, iter)
 
 
-def rewrite(path, change):
+def rewrite(path, override):
     tensors = {key: tensor.clone() for key, tensor in load_file(path / WEIGHTS).items()}
-    save_file(change(tensors), path / WEIGHTS, {"format": "pt"})
+    save_file(override(tensors), path / WEIGHTS, {"format": "pt"})
 
 
 @pytest.fixture
@@ -46,7 +46,7 @@ def taught(make_loader, adapters, tmp_path):
     loader = make_loader()
     load(loader, copy_adapter(adapters[0], tmp_path).path)
     rewrite(tmp_path, lambda tensors: tensors)
-    assert isinstance(load(loader, tmp_path)[0], PlainContents)
+    assert isinstance(load(loader, tmp_path)[0], PlainAdapter)
     return loader
 
 
@@ -59,9 +59,9 @@ def test_other_values_in_a_known_layout(make_loader, adapters, tmp_path, monkeyp
     targets = json.loads((tmp_path / CONFIG).read_text())["target_modules"]
     edit_json(tmp_path / CONFIG, target_modules=targets[::-1], lora_dropout=0.3)
     (quick, ours), (full, expected) = load(loader, tmp_path), load(make_loader(), tmp_path)
-    assert isinstance(quick, PlainContents) and not isinstance(full, PlainContents)
+    assert isinstance(quick, PlainAdapter) and not isinstance(full, PlainAdapter)
     assert first.digest != quick.digest == full.digest and quick.vocab_size == full.vocab_size
-    assert ours.data.dtype == expected.data.dtype and ours.changes is expected.changes is None
+    assert ours.data.dtype == expected.data.dtype and ours.overrides is expected.overrides is None
     assert bits(ours.data).tolist() == bits(expected.data).tolist()
     for table in "offsets", "ranks", "scales":
         assert getattr(ours, table).tolist() == getattr(expected, table).tolist()
@@ -112,17 +112,17 @@ def test_an_untrained_adapter_is_still_warned_of(taught, tmp_path, caplog):
     ],
     ids=["converted", "mixed types", "float64", "saved twice"],
 )
-def test_a_file_that_needs_more_than_a_copy(make_loader, adapters, tmp_path, settings, change):
+def test_a_file_that_needs_more_than_a_copy(make_loader, adapters, tmp_path, settings, override):
     loader = make_loader(**settings)
     copy_adapter(adapters[0], tmp_path)
-    rewrite(tmp_path, change)
-    assert not any(isinstance(load(loader, tmp_path)[0], PlainContents) for _ in range(2))
+    rewrite(tmp_path, override)
+    assert not any(isinstance(load(loader, tmp_path)[0], PlainAdapter) for _ in range(2))
 
 
 def test_few_layouts_are_kept(taught, tmp_path, monkeypatch):
-    monkeypatch.setattr("vllm_lora.lora.layouts._MOST_KEPT", 2)
+    monkeypatch.setattr("vllm_lora.lora.layouts._MAX_KEPT", 2)
     was_known = []
     for alpha in 101, 102, 101, 103, 101, 102:
         edit_json(tmp_path / CONFIG, lora_alpha=alpha)
-        was_known.append(isinstance(load(taught, tmp_path)[0], PlainContents))
+        was_known.append(isinstance(load(taught, tmp_path)[0], PlainAdapter))
     assert was_known == [False, False, True, False, True, False]

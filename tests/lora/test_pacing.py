@@ -49,7 +49,7 @@ def test_the_engine_tells_when_it_streams(model, adapters, monkeypatch, kind):
 
     def load_in_a_step(step):
         if step.sequences[0].start and not loaded:
-            loaded.append(engine.admission.resolve(adapters[0]))
+            loaded.append(engine.input_processor.resolve(adapters[0]))
         return execute(step)
 
     async def run():

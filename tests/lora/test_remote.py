@@ -153,7 +153,7 @@ def test_processes_and_threads_share_one_download(make_llm, s3, start_fetch, ora
     url, llm, release = s3.upload(adapters[0].path, "shared"), make_llm(), hold_the_weights(s3)
     processes = [start_fetch(url) for _ in range(2)]
     with ThreadPoolExecutor(3) as pool:
-        resolve = llm.llm_engine.admission.resolve
+        resolve = llm.llm_engine.input_processor.resolve
         threads = [pool.submit(resolve, LoRARequest("a", 1, url)) for _ in range(3)]
         said = [process.stdout.readline() for process in processes]
         release.set()
@@ -292,7 +292,7 @@ def test_what_the_store_lacks_is_named(llm, s3, model, adapters, cache, monkeypa
         answer(llm, f"{bucket}/lacks")
     with pytest.raises(ValueError, match="address of one snapshot"):
         answer(llm, f"{bucket}/hub")
-    monkeypatch.setattr(remote, "_MOST_SEARCHED", 1)
+    monkeypatch.setattr(remote, "_MAX_SEARCHED", 1)
     with pytest.raises(ValueError, match="2 folders, too many to search"):
         answer(llm, f"{bucket}/lacks")
     assert not s3.downloads and not cache.exists()

@@ -107,5 +107,5 @@ def test_deleted_folders_are_forgotten(llm, adapters, tmp_path, monkeypatch):
         folder = shutil.copytree(adapters[0].path, tmp_path / str(index))
         store.resolve(LoRARequest("passing", 9, str(folder)))
         shutil.rmtree(folder)
-    assert len(store._checked) <= 3
+    assert len(store._last_reads) <= 3
     assert store.recall(adapters[1])

@@ -74,7 +74,7 @@ def test_a_16_bit_checkpoint(tmp_path, name, dtype):
 def test_modules_have_transformers_names_and_pefts_default_targets(case_of, name):
     case = case_of(name)
     ours, modules = build(name, case), case.oracle.model().named_modules()
-    assert {path: (p.weight_shape, p.has_bias) for path, p in ours.parts().items()} == {
+    assert {path: (p.weight_shape, p.has_bias) for path, p in ours.module_specs().items()} == {
         path: (module.weight.shape, getattr(module, "bias", None) is not None)
         for path, module in modules
         if hasattr(module, "weight")
@@ -183,7 +183,9 @@ def test_phis_attention_scores_may_pass_float16s_range(tmp_path):
 def test_phis_older_names_cover_every_module_once(case_of):
     model = build("phi", case_of("phi"))
     for older, block in zip(model.older_names(), ["transformer.h.1", "layers.2"], strict=True):
-        assert sorted(name for names in older.values() for name in names) == sorted(model.parts())
+        assert sorted(name for names in older.values() for name in names) == sorted(
+            model.module_specs()
+        )
         fused = older[f"{block}.mixer.Wqkv"]
         assert fused == tuple(f"model.layers.1.self_attn.{letter}_proj" for letter in "qkv")
 

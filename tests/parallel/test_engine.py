@@ -132,14 +132,17 @@ def test_steps_go_on_while_shards_are_sent(two, adapters, oracle, monkeypatch):
 
 
 def test_an_adapter_counts_as_its_largest_shard(two, threads, llm, adapters):
-    whole = llm.llm_engine.admission.resolve(adapters[0]).num_bytes
+    whole = llm.llm_engine.input_processor.resolve(adapters[0]).num_bytes
     split = two()
     split.generate("a", greedy(1), lora_request=adapters[0])
     sizes = [
         w.data.nbytes for worker, _ in threads.workers for w in worker._adapters.resident.values()
     ]
     assert (
-        whole / 2 < split.llm_engine.admission.resolve(adapters[0]).num_bytes == max(sizes) < whole
+        whole / 2
+        < split.llm_engine.input_processor.resolve(adapters[0]).num_bytes
+        == max(sizes)
+        < whole
     )
 
 

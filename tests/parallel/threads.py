@@ -6,7 +6,7 @@ import threading
 from collections import Counter, defaultdict
 from contextlib import suppress
 
-from vllm_lora.layers.shard import Rank
+from vllm_lora.layers.shard import TPGroup
 from vllm_lora.parallel import collectives, processes, rank
 from vllm_lora.parallel.channel import Channel
 
@@ -19,35 +19,40 @@ class ThreadRanks:
         monkeypatch.setattr(processes, "launch", lambda folder, ends, _: _Process(ends))
         monkeypatch.setattr(rank, "_set_up_process", lambda start: None)
         monkeypatch.setattr(collectives, "join", self._join)
-        carry_out = rank._carry_out
+        execute = rank._execute
 
-        def noting_the_worker(order, decoder, worker, inbox):
+        def noting_the_worker(message, decoder, worker, inbox):
             if (worker, inbox) not in self.workers:
                 self.workers.append((worker, inbox))
-            return carry_out(order, decoder, worker, inbox)
+            return execute(message, decoder, worker, inbox)
 
-        monkeypatch.setattr(rank, "_carry_out", noting_the_worker)
+        monkeypatch.setattr(rank, "_execute", noting_the_worker)
 
-    def _join(self, seat):
-        table = self._tables.setdefault(seat.meeting_file, {})
-        table.setdefault("barrier", threading.Barrier(seat.count, timeout=120))
-        return _ThreadRank(seat, table, self.sums if seat.index == 0 else Counter())
+    def _join(self, rank_info):
+        table = self._tables.setdefault(rank_info.meeting_file, {})
+        table.setdefault("barrier", threading.Barrier(rank_info.world_size, timeout=120))
+        return _ThreadGroup(rank_info, table, self.sums if rank_info.rank == 0 else Counter())
 
 
-class _ThreadRank(Rank):
-    def __init__(self, seat, table, sums):
-        self.index, self.count, self._table, self._sums = seat.index, seat.count, table, sums
+class _ThreadGroup(TPGroup):
+    def __init__(self, rank_info, table, sums):
+        self.rank, self.world_size, self._table, self._sums = (
+            rank_info.rank,
+            rank_info.world_size,
+            table,
+            sums,
+        )
 
-    def add_up(self, tensor):
+    def all_reduce(self, tensor):
         self._sums["all"] += 1
         tensor.copy_(self._total(tensor))
 
-    def add_up_on_first(self, tensor):
+    def reduce_to_first(self, tensor):
         self._sums["first"] += 1
         total = self._total(tensor)
-        tensor.copy_(total) if self.index == 0 else tensor.fill_(float("nan"))
+        tensor.copy_(total) if self.rank == 0 else tensor.fill_(float("nan"))
 
-    def least(self, value):
+    def all_reduce_min(self, value):
         return min(self._gather(value))
 
     def _total(self, tensor):
@@ -56,9 +61,9 @@ class _ThreadRank(Rank):
         return sum(terms)
 
     def _gather(self, value):
-        self._table[self.index] = value
+        self._table[self.rank] = value
         self._table["barrier"].wait()
-        values = [self._table[index] for index in range(self.count)]
+        values = [self._table[index] for index in range(self.world_size)]
         self._table["barrier"].wait()
         return values
 

@@ -10,7 +10,7 @@ import torch
 from transformers.utils.logging import disable_progress_bar
 
 from tests.soak import rounds
-from tests.soak.resources import MOST_ADAPTER_LABELS
+from tests.soak.resources import MAX_ADAPTER_LABELS
 from tests.support import save_model
 
 JOBS_IN_A_ROUND = 500
@@ -41,7 +41,7 @@ def _run(soak, seconds):
     while time.monotonic() - began < seconds or not has_checked:
         soak.run_round(JOBS_IN_A_ROUND)
         num_rounds, has_checked = num_rounds + 1, is_warm
-        if not is_warm and soak.last.adapter_labels >= MOST_ADAPTER_LABELS:
+        if not is_warm and soak.last.adapter_labels >= MAX_ADAPTER_LABELS:
             soak.end_warm_up()
             is_warm = True
         if (minutes := (time.monotonic() - began) / 60) >= next_report:

@@ -8,7 +8,7 @@ COMPLETE, CHAT = "/v1/completions", "/v1/chat/completions"
 # Prompts share these, so that a prefix cached under one adapter is there to be misused by another.
 OPENINGS = ["the fox", "the quick brown fox jumps over the lazy dog " * 3, "naïve café"]
 WORDS = ["the", "lazy", "dog", "日本語", "🙂", "and", "more", "7"]
-MOST_CHOICES = 3
+MAX_CHOICES = 3
 
 
 @dataclass
@@ -35,11 +35,11 @@ def draw(rng, name):
     if kind == "greedy":
         body |= {"temperature": 0}
     elif kind == "sampled":
-        body |= {"temperature": rng.uniform(0.5, 1.5), "n": rng.randint(1, MOST_CHOICES)}
+        body |= {"temperature": rng.uniform(0.5, 1.5), "n": rng.randint(1, MAX_CHOICES)}
         body |= rng.choice([{"top_k": 5}, {"top_k": 40, "top_p": 0.9}, {"min_p": 0.05}, {}])
         body |= rng.choice([{"seed": rng.getrandbits(31)}, {}])
     else:
-        body |= {"use_beam_search": True, "n": rng.randint(2, MOST_CHOICES)}
+        body |= {"use_beam_search": True, "n": rng.randint(2, MAX_CHOICES)}
         body |= {"max_tokens": rng.randint(2, 6)}
     if rng.random() < 0.5:
         body |= {"stream": True, "stream_options": {"include_usage": True}}

@@ -10,11 +10,11 @@ from tests.support.brakes import wait_until
 
 MIB = 2**20
 # Python's table of interned strings doubles once, by 3.7 MiB, after some 60,000 new path names.
-MOST_NEW_BYTES = 8 * MIB
-MOST_NEW_OBJECTS = 10_000  # Far sharper than bytes: a full run has several times as many jobs.
+MAX_NEW_BYTES = 8 * MIB
+MAX_NEW_OBJECTS = 10_000  # Far sharper than bytes: a full run has several times as many jobs.
 TRIM_SECONDS = 6  # As documented, the server returns freed memory every five.
-MOST_NEW_THREADS = 8  # Pools start their threads on demand, and a warm-up may not need them all.
-MOST_ADAPTER_LABELS = 513  # As documented: 512 names, and one for the others.
+MAX_NEW_THREADS = 8  # Pools start their threads on demand, and a warm-up may not need them all.
+MAX_ADAPTER_LABELS = 513  # As documented: 512 names, and one for the others.
 
 
 class Reading(NamedTuple):
@@ -55,17 +55,17 @@ def read_after_a_trim(server, count_file):
 
 
 def has_grown(warm, now):
-    return now.resident_bytes > warm.resident_bytes + MOST_NEW_BYTES
+    return now.resident_bytes > warm.resident_bytes + MAX_NEW_BYTES
 
 
 def check_flat(warm, now):
     both = f"\nwarm: {warm}\nnow:  {now}"
     assert not has_grown(warm, now), f"memory grew{both}"
-    assert now.objects <= warm.objects + MOST_NEW_OBJECTS, f"objects grew{both}"
-    assert now.threads <= warm.threads + MOST_NEW_THREADS, f"threads grew{both}"
+    assert now.objects <= warm.objects + MAX_NEW_OBJECTS, f"objects grew{both}"
+    assert now.threads <= warm.threads + MAX_NEW_THREADS, f"threads grew{both}"
     assert now.handles <= warm.handles, f"handles grew{both}"
     assert now.series <= warm.series, f"metrics grew{both}"
-    assert now.adapter_labels <= MOST_ADAPTER_LABELS, f"adapter labels grew{both}"
+    assert now.adapter_labels <= MAX_ADAPTER_LABELS, f"adapter labels grew{both}"
 
 
 def _has_no_clients(process):

@@ -9,7 +9,7 @@ from tests.soak import resources
 from tests.soak.judge import Judge
 from tests.soak.mistakes import MAX_BODY_BYTES
 from tests.soak.names import Name
-from tests.soak.questions import MOST_CHOICES
+from tests.soak.questions import MAX_CHOICES
 from tests.soak.traffic import Traffic
 from tests.soak.versions import Versions
 from tests.support.brakes import wait_until
@@ -105,4 +105,4 @@ class Soak:
         # The one other excuse: an entry of --lora-dir changed while its adapter was out of memory.
         assert all(re.search(r"/adapter-\d+' has left memory", cause) for cause in others), others
         num_samples = self._server.metric("request_success_total", finished_reason="error")
-        assert num_samples <= num_meant + len(others) * MOST_CHOICES, f"{num_samples} errors"
+        assert num_samples <= num_meant + len(others) * MAX_CHOICES, f"{num_samples} errors"

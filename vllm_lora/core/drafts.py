@@ -6,17 +6,17 @@ from vllm_lora.prompt_lookup import PromptLookup, spell
 from vllm_lora.step import Step
 
 
-class Guesser:
+class DraftProposer:
     """Guesses take only spare tokens and free blocks, and hold them for one step, so they never
     keep a request out or preempt one. Only accepted ones reach the prefix cache."""
 
     def __init__(self, lookup: PromptLookup | None, kv: KVManager) -> None:
         self._lookup, self._kv = lookup, kv
-        self._guessing: list[Sequence] = []
+        self._drafted: list[Sequence] = []
 
-    def add_guesses(self, step: Step, running: list[Sequence], budget: int) -> None:
+    def propose(self, step: Step, running: list[Sequence], budget: int) -> None:
         lookup = self._lookup
-        if lookup is None or len(running) > (lookup.most_sequences or len(running)):
+        if lookup is None or len(running) > (lookup.max_sequences or len(running)):
             return
         by_id = {sequence.sequence_id: sequence for sequence in running}
         for scheduled in step.sequences:
@@ -27,18 +27,21 @@ class Guesser:
             token_ids = sequence.token_ids
             sequence.spelling += spell(token_ids[len(sequence.spelling) :])
             limit = min(budget, sequence.request.max_tokens - sequence.num_generated - 1)
-            guesses = lookup.guess(token_ids, sequence.spelling, limit)
-            if count := guesses and self._kv.extend(sequence, len(guesses)):
-                scheduled.token_ids, scheduled.num_guessed = token_ids + guesses[:count], count
+            draft_token_ids = lookup.propose(token_ids, sequence.spelling, limit)
+            if count := draft_token_ids and self._kv.extend(sequence, len(draft_token_ids)):
+                scheduled.token_ids, scheduled.num_guessed = (
+                    token_ids + draft_token_ids[:count],
+                    count,
+                )
                 scheduled.stop += count
                 budget -= count
-                self._guessing.append(sequence)
+                self._drafted.append(sequence)
 
     def settle(self) -> None:
         """After a step: all but the last of a sequence's new tokens were right guesses, so they
         are in the cache already."""
-        for sequence in self._guessing:
+        for sequence in self._drafted:
             if sequence.block_table:  # Otherwise it has ended.
                 self._kv.advance(sequence, len(sequence.token_ids) - 1)
                 self._kv.trim(sequence)
-        self._guessing = []
+        self._drafted = []

@@ -4,7 +4,7 @@ from bisect import bisect_left, insort
 from collections import Counter
 from operator import attrgetter
 
-from vllm_lora.core.drafts import Guesser
+from vllm_lora.core.drafts import DraftProposer
 from vllm_lora.core.kv_manager import KVManager
 from vllm_lora.core.residency import AdapterState, Residency
 from vllm_lora.core.sequence import Sequence
@@ -27,7 +27,7 @@ class Scheduler:
     def __init__(self, capacity: Capacity, adapters: Residency, prefix_caching: bool) -> None:
         self._capacity = capacity
         self.kv = KVManager(capacity, prefix_caching)
-        self._guesser = Guesser(capacity.prompt_lookup, self.kv)
+        self._drafts = DraftProposer(capacity.prompt_lookup, self.kv)
         self.adapters = adapters
         self.waiting: list[Sequence] = []
         self.running: list[Sequence] = []
@@ -36,10 +36,10 @@ class Scheduler:
     def add(self, sequences: list[Sequence]) -> None:
         """Queue one request. Each sample, or all the beams together, must fit an empty pool."""
         for sequence in sequences:
-            sequence.block_table, sequence.num_computed, sequence.followers = [], 0, []
+            sequence.block_table, sequence.num_computed, sequence.pending_forks = [], 0, []
         is_new = not any(sequence.num_generated for sequence in sequences)
         if sequences[0].beams or (is_new and self._capacity.shares_blocks):
-            sequences[0].followers, sequences = sequences[1:], sequences[:1]
+            sequences[0].pending_forks, sequences = sequences[1:], sequences[:1]
         for sequence in sequences:
             insort(self.waiting, sequence, key=_ORDER)
 
@@ -51,37 +51,37 @@ class Scheduler:
             _discard(self.waiting, sequence)
 
     def schedule(self) -> Step:
-        self._guesser.settle()
+        self._drafts.settle()
         step, mixes = Step(), self._capacity.mixes_prefill_and_decode
         num_preemptions = self.num_preemptions
         budget = self._continue_running(step, only_prefill=not mixes)
         if self.num_preemptions == num_preemptions:
             budget = self._admit(step, budget)
         if mixes:
-            self._guesser.add_guesses(step, self.running, budget)
+            self._drafts.propose(step, self.running, budget)
         elif not step.sequences:
             # Such a decode leaves no one out, so a beam that is ahead repeats its last token.
             for sequence in self.running:
                 if sequence.token_ids and sequence.is_computed:
                     sequence.num_computed -= 1
             self._continue_running(step, only_prefill=False)
-        self._fork_followers()
+        self._fork_pending()
         return step
 
     def audit(self, live: set[Sequence]) -> None:
         """Raise `AssertionError` unless just these are queued, and they hold every used block."""
         queued = [*self.running, *self.waiting]
-        assert live == {one for first in queued for one in (first, *first.followers)}
+        assert live == {one for first in queued for one in (first, *first.pending_forks)}
         self.kv.pool.audit(Counter(block for one in self.running for block in one.block_table))
 
     def _continue_running(self, step: Step, only_prefill: bool) -> int:
         """Returns the token budget that is left."""
-        budget, seats = self._capacity.max_num_batched_tokens, self._capacity.max_num_seqs
+        budget, free_seqs = self._capacity.max_num_batched_tokens, self._capacity.max_num_seqs
         running, scheduled, copies = self.running, step.sequences, step.copies
         # Preemption shortens `running` from its end, which this loop allows.
         for sequence in running:
             # Forks can take `running` past max_num_seqs; the newest then wait their turn.
-            if not budget or len(scheduled) >= seats:
+            if not budget or len(scheduled) >= free_seqs:
                 break
             make_writable = self._make_beams_writable if sequence.beams else self.kv.make_writable
             while not make_writable(sequence, copies):
@@ -97,7 +97,7 @@ class Scheduler:
 
     def _make_beams_writable(self, sequence: Sequence, copies: list[tuple[int, int]]) -> bool:
         """The first beam does this for all, so that none is in the step if they are preempted."""
-        if sequence.followers:
+        if sequence.pending_forks:
             return self.kv.make_writable(sequence, copies)
         return sequence.index > 0 or all(
             self.kv.make_writable(beam, copies) for beam in sequence.beams
@@ -110,7 +110,7 @@ class Scheduler:
         first, *others = preempted = self.running[-1].beams or (self.running[-1],)
         for sequence in preempted:
             self.remove(sequence)
-        first.followers = first.followers or others
+        first.pending_forks = first.pending_forks or others
         insort(self.waiting, first, key=_ORDER)
         copies[:] = [copy for copy in copies if self.kv.pool.num_holders(copy[1])]
         self.num_preemptions += 1
@@ -124,16 +124,18 @@ class Scheduler:
         or beside an earlier one that starts in this step with the same adapter. The earlier ones
         run out, so the adapters in use drain and its wait ends.
         """
-        seats = self._capacity.max_num_seqs - len(self.running)
-        if not self.waiting or seats <= 0:
+        free_seqs = self._capacity.max_num_seqs - len(self.running)
+        if not self.waiting or free_seqs <= 0:
             return budget
-        seats -= sum(len(sequence.followers) for sequence in self.running if sequence.followers)
+        free_seqs -= sum(
+            len(sequence.pending_forks) for sequence in self.running if sequence.pending_forks
+        )
         in_use = {sequence.digest for sequence in self.running}
         started: set[str | None] = {None}
         passed: list[Sequence] = []
         num_started, out_of_room = 0, False
         for sequence in self.waiting:
-            if not budget or seats <= 0 or len(passed) == _LOOKAHEAD:
+            if not budget or free_seqs <= 0 or len(passed) == _LOOKAHEAD:
                 break
             if sequence.request.adapter and sequence.digest not in started:
                 if out_of_room:
@@ -144,10 +146,10 @@ class Scheduler:
                 if not out_of_room:
                     in_use.add(sequence.digest)
                 if state is not AdapterState.READY:
-                    seats -= state is AdapterState.LOADING
+                    free_seqs -= state is AdapterState.LOADING
                     passed.append(sequence)
                     continue
-            fits = len(sequence.beams) <= seats and self._can_start(sequence, budget)
+            fits = len(sequence.beams) <= free_seqs and self._can_start(sequence, budget)
             if not fits or not self.kv.place(sequence):
                 break
             if sequence.num_cached_tokens is None:
@@ -155,7 +157,7 @@ class Scheduler:
             insort(self.running, sequence, key=_ORDER)
             num_started += 1
             started.add(sequence.digest)
-            seats -= 1 + len(sequence.followers)
+            free_seqs -= 1 + len(sequence.pending_forks)
             budget -= self._run(sequence, step, budget)
         self.waiting[: len(passed) + num_started] = passed  # A long queue moves only once.
         return budget
@@ -185,13 +187,13 @@ class Scheduler:
         )
         return stop - start
 
-    def _fork_followers(self) -> None:
-        for leader in [sequence for sequence in self.running if sequence.followers]:
+    def _fork_pending(self) -> None:
+        for leader in [sequence for sequence in self.running if sequence.pending_forks]:
             if leader.is_computed:
-                for follower in leader.followers:
-                    self.kv.fork(leader, follower)
-                    insort(self.running, follower, key=_ORDER)
-                leader.followers = []
+                for child in leader.pending_forks:
+                    self.kv.fork(leader, child)
+                    insort(self.running, child, key=_ORDER)
+                leader.pending_forks = []
 
     def _release(self, sequence: Sequence) -> None:
         self.kv.release(sequence)

@@ -22,7 +22,7 @@ class Sequence:
     num_cached_tokens: int | None = None  # Found in the prefix cache at first admission.
     block_table: list[int] = field(default_factory=list)
     block_keys: list[bytes] = field(default_factory=list)
-    followers: list["Sequence"] = field(default_factory=list)  # To fork once this is computed.
+    pending_forks: list["Sequence"] = field(default_factory=list)  # To fork once this is computed.
     spelling: str = ""  # The tokens as far as `PromptLookup` has seen them.
 
     # These two never change, and every step reads them.

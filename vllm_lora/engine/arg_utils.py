@@ -117,7 +117,7 @@ class EngineArgs(InertArgs, RefusedArgs, SpeculativeArgs):
         lora_setting = "enable_lora" if self.enable_lora else "lora_modules" if modules else None
         speculative = self._speculative_config(lora_setting, overrides)
         if modules and not self.enable_lora:
-            checks.reject("enable_lora", self.enable_lora, "True when lora_modules is given")
+            checks.invalid("enable_lora", self.enable_lora, "True when lora_modules is given")
         return EngineConfig(
             device=str(self.device or "auto"),
             kernels=checks.choice("kernels", self.kernels, ("auto", "reference")),
@@ -178,13 +178,15 @@ class EngineArgs(InertArgs, RefusedArgs, SpeculativeArgs):
         if not callable(self.hf_overrides):
             return older | self._mapping("hf_overrides")
         if older:
-            checks.refuse(f"{next(iter(older))} beside an hf_overrides function", "Set it there.")
+            checks.unsupported(
+                f"{next(iter(older))} beside an hf_overrides function", "Set it there."
+            )
         return self.hf_overrides
 
     def _lora_config(self, modules: tuple[LoraModule, ...]) -> LoraConfig:
         max_loras, max_cpu_loras = self._count("max_loras"), self._count("max_cpu_loras")
         if max_loras and max_cpu_loras and max_cpu_loras < max_loras:
-            checks.reject("max_cpu_loras", max_cpu_loras, f"at least max_loras ({max_loras})")
+            checks.invalid("max_cpu_loras", max_cpu_loras, f"at least max_loras ({max_loras})")
         return LoraConfig(
             max_loras=max_loras or max_cpu_loras,
             max_rank=self._count("max_lora_rank"),
@@ -210,7 +212,7 @@ class EngineArgs(InertArgs, RefusedArgs, SpeculativeArgs):
     def _mapping(self, name: str) -> dict[str, Any]:
         value = getattr(self, name) or {}
         if not isinstance(value, Mapping):
-            checks.reject(name, value, "a dict")
+            checks.invalid(name, value, "a dict")
         return dict(value)
 
 

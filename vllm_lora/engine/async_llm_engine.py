@@ -27,7 +27,7 @@ from vllm_lora.engine.llm_engine import LLMEngine, id_in_use
 from vllm_lora.engine.observer import EngineStats
 from vllm_lora.engine.outputs.output_stream import OutputStream
 from vllm_lora.engine.step_loop import StepLoop
-from vllm_lora.engine.thread_pools import HelperThreads
+from vllm_lora.engine.thread_pools import ThreadPools
 from vllm_lora.exceptions import EngineDeadError
 from vllm_lora.inputs import PromptType
 from vllm_lora.lora.request import LoRARequest
@@ -59,10 +59,10 @@ class AsyncLLMEngine:
 
     def __init__(self, config: EngineConfig, log_requests: bool = False) -> None:
         self.llm_engine = LLMEngine(config)  # From here on, only the step loop may change it.
-        self.admission = self.llm_engine.admission
-        if (tokenizer := self.admission.prompts_for(None).tokenizer) is not None:
+        self.input_processor = self.llm_engine.input_processor
+        if (tokenizer := self.input_processor.prompts_for(None).tokenizer) is not None:
             tokenizer.encode("a")  # The first call may change its settings, which none may share.
-        self.helpers = HelperThreads(self.admission)
+        self.helpers = ThreadPools(self.input_processor)
         self.steps = StepLoop(self.llm_engine, self.helpers.stop_reading)
         self._log_requests = log_requests
         self._unqueued: dict[str, _Unqueued] = {}
@@ -78,7 +78,7 @@ class AsyncLLMEngine:
         stat_loggers: Any = None,
     ) -> "AsyncLLMEngine":
         if stat_loggers:
-            checks.refuse("stat_loggers", "The server has /metrics.")
+            checks.unsupported("stat_loggers", "The server has /metrics.")
         log_requests = getattr(engine_args, "logs_requests", False)
         return cls(engine_args.create_engine_config(), log_requests)
 
@@ -124,7 +124,7 @@ class AsyncLLMEngine:
         async def check() -> Request:
             adapter = None if lora_request is None else await self._resolve(lora_request)
             return await self.helpers.run(
-                self.admission.check,
+                self.input_processor.check,
                 *(request_id, prompt, sampling_params, arrival_time, lora_request, adapter),
                 *(tokenization_kwargs, priority),
             )
@@ -173,9 +173,9 @@ class AsyncLLMEngine:
             await asyncio.shield(asyncio.wrap_future(self.steps.abort(request_ids)))
 
     async def add_lora(self, lora_request: LoRARequest) -> bool:
-        self.admission.preregistered.refuse_if_fixed("add_lora")
+        self.input_processor.preregistered.refuse_if_fixed("add_lora")
         if lora_request is None:
-            checks.reject("lora_request", lora_request, "a vllm_lora LoRARequest")
+            checks.invalid("lora_request", lora_request, "a vllm_lora LoRARequest")
         await self.check_health()
         lora_request = snapshot(lora_request)
         return await self.add_checked_lora(lora_request, await self._resolve(lora_request))
@@ -202,7 +202,7 @@ class AsyncLLMEngine:
     def get_tokenizer(self, lora_request: LoRARequest | None = None) -> Any:
         """As `LLMEngine`'s. The result may also be awaited. An adapter that has not been loaded is
         read on the caller's thread."""
-        tokenizer = self.admission.tokenizer_for(lora_request)
+        tokenizer = self.input_processor.tokenizer_for(lora_request)
         if tokenizer not in self._tokenizers:
             self._tokenizers[tokenizer] = awaitable_copy(tokenizer)
         return self._tokenizers[tokenizer]

@@ -69,7 +69,7 @@ class AdapterCatalog:
 
     def pin(self, lora_id: int) -> None:
         if lora_id not in self._named:
-            checks.reject("lora_id", lora_id, "the id of a loaded adapter (call add_lora first)")
+            checks.invalid("lora_id", lora_id, "the id of a loaded adapter (call add_lora first)")
         self._check_pin(lora_id, self._named[lora_id])
         self._pinned_ids.add(lora_id)
         self._update_pins()

@@ -16,7 +16,7 @@ from vllm_lora.core.sequence import Sequence
 from vllm_lora.engine.arg_utils import EngineArgs
 from vllm_lora.engine.catalog import AdapterCatalog
 from vllm_lora.engine.inputs.defaults import default_sampling
-from vllm_lora.engine.inputs.processor import Admission
+from vllm_lora.engine.inputs.processor import InputProcessor
 from vllm_lora.engine.interrupts import Deferral, deferred_interrupt
 from vllm_lora.engine.observer import EngineStats, Observer, State
 from vllm_lora.engine.outputs.beam_state import BeamState
@@ -60,7 +60,7 @@ class LLMEngine:
     def _start(self, config: EngineConfig, model: ModelInfo, resolver: Any) -> None:
         self.capacity = self._worker.load()
         if self.capacity.prompt_lookup and not self.capacity.mixes_prefill_and_decode:
-            checks.refuse("speculative_config", "This device decodes one token in a step.")
+            checks.unsupported("speculative_config", "This device decodes one token in a step.")
         self._prefix_caching = config.cache.prefix_caching
         self._residency = Residency(self.capacity, self._worker)
         self._scheduler = Scheduler(self.capacity, self._residency, self._prefix_caching)
@@ -72,8 +72,8 @@ class LLMEngine:
             config.lora.max_cpu_loras if config.lora and self.capacity.loads_adapters else None,
         )
         checker = self._worker if isinstance(self._worker, RequestChecker) else None
-        self.admission = Admission(config, model, self.capacity, resolver, checker)
-        self._preregistered = self.admission.preregistered
+        self.input_processor = InputProcessor(config, model, self.capacity, resolver, checker)
+        self._preregistered = self.input_processor.preregistered
         for lora_request in self._preregistered.requests.values():
             self._add_lora(lora_request)
         self.observer: Observer | None = None
@@ -104,13 +104,13 @@ class LLMEngine:
         if not isinstance(request_id, str):
             raise TypeError(f"request_id must be a string, got {type(request_id).__name__}.")
         self.submit(
-            self.admission.check(
+            self.input_processor.check(
                 request_id,
                 prompt,
                 params,
                 arrival_time,
                 lora_request,
-                self.admission.resolve(lora_request),
+                self.input_processor.resolve(lora_request),
                 tokenization_kwargs,
                 priority,
             )
@@ -118,7 +118,7 @@ class LLMEngine:
         return request_id
 
     def submit(self, request: Request) -> None:
-        """Queue a request that `admission` has checked."""
+        """Queue a request that `input_processor` has checked."""
         if request.request_id in self._requests:
             raise id_in_use(request.request_id)
         state = (BeamState if request.rules.beam_search else RequestState)(
@@ -210,7 +210,7 @@ class LLMEngine:
 
     def get_tokenizer(self, lora_request: LoRARequest | None = None) -> Any:
         """A copy of the adapter's own tokenizer if it has one, or else of the base model's."""
-        tokenizer = self.admission.tokenizer_for(lora_request)
+        tokenizer = self.input_processor.tokenizer_for(lora_request)
         if (lent := self._lent_tokenizers.get(tokenizer)) is None:
             lent = self._lent_tokenizers.setdefault(tokenizer, copy.deepcopy(tokenizer))
         return lent
@@ -250,9 +250,9 @@ class LLMEngine:
         return lora_id
 
     def _add_lora(self, lora_request: LoRARequest) -> bool:
-        adapter = self.admission.resolve(lora_request)
+        adapter = self.input_processor.resolve(lora_request)
         if adapter is None:
-            checks.reject("lora_request", lora_request, "a vllm_lora LoRARequest")
+            checks.invalid("lora_request", lora_request, "a vllm_lora LoRARequest")
         lora_id = self.name_adapter(lora_request, adapter)
         if self.cache is not None:
             self.cache.fetch(adapter)

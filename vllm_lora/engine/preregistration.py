@@ -18,7 +18,7 @@ _FIXED = (
     "This device compiles its adapters into the model, so all must be preregistered when the "
     f"engine starts, with {_HOW}"
 )
-_MOST_LISTED = 20
+_MAX_LISTED = 20
 
 
 class Preregistered:
@@ -62,10 +62,10 @@ class Preregistered:
 
     def refuse_if_fixed(self, action: str) -> None:
         if self.is_fixed:
-            checks.refuse(action, f"{_FIXED}. To change them, start a new engine.")
+            checks.unsupported(action, f"{_FIXED}. To change them, start a new engine.")
 
     def _unknown(self, name: Any) -> LoRAAdapterNotFoundError:
-        listed = checks.listed(list(self.requests), _MOST_LISTED)
+        listed = checks.listed(list(self.requests), _MAX_LISTED)
         advice = _FIXED if self.is_fixed else f"Give its path, or preregister it with {_HOW}"
         return LoRAAdapterNotFoundError(
             f"Adapter {name!r} is not preregistered. {advice}. Registered: {listed or 'none'}.",

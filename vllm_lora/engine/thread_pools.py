@@ -9,7 +9,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
 
-from vllm_lora.engine.inputs.processor import Admission
+from vllm_lora.engine.inputs.processor import InputProcessor
 from vllm_lora.host.openmp import beside_steps
 from vllm_lora.lora.request import LoRARequest
 from vllm_lora.lora.sources import is_downloaded
@@ -74,11 +74,11 @@ def _answer(callers: list[_Caller], result: Any, error: BaseException | None) ->
             future.set_result(result) if error is None else future.set_exception(error)
 
 
-class HelperThreads:
+class ThreadPools:
     """Prompts, folders and downloads each have their own, so that none waits for a slower kind."""
 
-    def __init__(self, admission: Admission) -> None:
-        self._admission = admission
+    def __init__(self, input_processor: InputProcessor) -> None:
+        self._input_processor = input_processor
         self._text = ThreadPoolExecutor(_TEXT_THREADS, "text")
         self._reads = SharedWork(_READING_THREADS, "adapter-reader")
         self._downloads = SharedWork(_READING_THREADS, "adapter-downloader")
@@ -93,20 +93,22 @@ class HelperThreads:
     async def resolve(self, lora_request: LoRARequest) -> tuple[Adapter, float | None]:
         """The adapter that its files hold now, and the seconds that reading them took. Of requests
         that share a read, only one is told the seconds."""
-        admission, seconds = self._admission, None
-        path = (admission.look_up(lora_request) or lora_request).path
+        input_processor, seconds = self._input_processor, None
+        path = (input_processor.look_up(lora_request) or lora_request).path
 
         def read() -> Adapter | None:
             nonlocal seconds
-            if known := admission.recall(lora_request):  # The run before this one has read it.
+            if known := input_processor.recall(
+                lora_request
+            ):  # The run before this one has read it.
                 return known
             began = time.monotonic()
-            adapter = beside_steps(admission.resolve, lora_request)
+            adapter = beside_steps(input_processor.resolve, lora_request)
             seconds = time.monotonic() - began
             return adapter
 
         adapter, is_remote = await self.run(
-            lambda: (admission.recall(lora_request), is_downloaded(path))
+            lambda: (input_processor.recall(lora_request), is_downloaded(path))
         )
         if adapter is None:
             key = str(lora_request.name), path, bool(lora_request.load_inplace)

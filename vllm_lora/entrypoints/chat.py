@@ -22,7 +22,7 @@ CONTENT_FORMATS = "auto", "string", "openai"
 # Each type of content part that holds text, and the key that it is under.
 _TEXT_KEYS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
 _PROBE = "7350246819"
-_MOST_PROBES = 64  # Clients may send templates of their own.
+_MAX_PROBES = 64  # Clients may send templates of their own.
 
 
 def load_template(template: str | os.PathLike[str] | None) -> str | None:
@@ -31,7 +31,7 @@ def load_template(template: str | os.PathLike[str] | None) -> str | None:
         return template
     is_path = isinstance(template, str | os.PathLike)
     if not (is_path and os.path.exists(os.path.expanduser(template))):
-        checks.reject("chat_template", template, "a Jinja template, or a file that holds one")
+        checks.invalid("chat_template", template, "a Jinja template, or a file that holds one")
     return read_text(template, "chat_template")
 
 
@@ -48,14 +48,14 @@ def render(
     given = checks.items("messages", conversation)
     messages = [as_message(message, content_format) for message in given]
     if not messages:
-        checks.reject("messages", messages, "a conversation with at least one message")
+        checks.invalid("messages", messages, "a conversation with at least one message")
     if not (options.get("chat_template") or tokenizer.chat_template):
         raise VLLMValidationError(
             "This model has no chat template. Pass chat_template=, or use generate().",
             parameter="chat_template",
         )
     if options.get("add_generation_prompt") and options.get("continue_final_message"):
-        checks.reject("add_generation_prompt", True, "False with continue_final_message")
+        checks.invalid("add_generation_prompt", True, "False with continue_final_message")
 
     def apply(turns: list[Message]) -> str:
         return tokenizer.apply_chat_template(turns, **options | {"tokenize": False})
@@ -64,7 +64,7 @@ def render(
         if probes is None or (key := _probe_key(tokenizer, options)) is None:
             return _needs_parts(apply)
         if (known := probes.get(key)) is None:
-            if len(probes) >= _MOST_PROBES:
+            if len(probes) >= _MAX_PROBES:
                 probes.clear()
             known = probes[key] = _needs_parts(apply)
         return known
@@ -119,9 +119,9 @@ def _needs_parts(apply: Callable[[list[Message]], str]) -> bool:
 
 def as_message(message: Any, content_format: str) -> Message:
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
-        checks.reject("messages", message, "dicts with a 'role' and a 'content'")
+        checks.invalid("messages", message, "dicts with a 'role' and a 'content'")
     if not message.keys() & {"content", "tool_calls", "refusal"}:
-        checks.reject("messages", message, "dicts with a 'role' and a 'content'")
+        checks.invalid("messages", message, "dicts with a 'role' and a 'content'")
     # Clients send back null for each field that an answer lacked, and templates test for the key.
     fields = {key: value for key, value in message.items() if value is not None}
     if calls := checks.items("tool_calls", fields.pop("tool_calls", ())):
@@ -138,5 +138,5 @@ def _text_of(part: Any) -> str:
     key = _TEXT_KEYS.get(str(part.get("type", "text"))) if isinstance(part, Mapping) else None
     text = part.get(key) if key else part
     if not isinstance(text, str):
-        checks.reject("content", part, "text (images and audio are not supported)")
+        checks.invalid("content", part, "text (images and audio are not supported)")
     return text

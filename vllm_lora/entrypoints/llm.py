@@ -64,7 +64,7 @@ class LLM:
         for each prompt. Bad input raises `ValueError` before anything is queued.
         """
         if (prompts is None) == (prompt_token_ids is None):
-            checks.reject("prompts", prompts, "given, or else prompt_token_ids, but not both")
+            checks.invalid("prompts", prompts, "given, or else prompt_token_ids, but not both")
         given = prompt_token_ids if prompts is None else prompts
         with self._lock, self._aborting_on_failure() as request_ids:
             self._submit(
@@ -133,7 +133,7 @@ class LLM:
         """The likeliest continuations of each prompt, under its adapter. At most
         `concurrency_limit` prompts are in the engine at a time."""
         if not isinstance(params, BeamSearchParams):
-            checks.reject("params", params, "a vllm_lora.sampling_params.BeamSearchParams")
+            checks.invalid("params", params, "a vllm_lora.sampling_params.BeamSearchParams")
         limit = checks.optional_integer("concurrency_limit", concurrency_limit, 1)
         params = dataclasses.replace(params, include_stop_str_in_output=True)
         with self._lock, self._aborting_on_failure() as request_ids:
@@ -141,7 +141,9 @@ class LLM:
                 _as_list(prompts), params, lora_request, priority, None, is_search=True
             )
             self._submit(requests[:limit], request_ids)
-            convert = partial(beams.as_offline, requests, self.llm_engine.admission.max_model_len)
+            convert = partial(
+                beams.as_offline, requests, self.llm_engine.input_processor.max_model_len
+            )
             try:
                 return convert(self._collect(request_ids, use_tqdm, requests[len(request_ids) :]))
             except GenerationError as error:
@@ -217,19 +219,21 @@ class LLM:
             _one_each("priority", priorities, len(prompts)),
             strict=True,
         )
-        requests, admission = [], self.llm_engine.admission
+        requests, input_processor = [], self.llm_engine.input_processor
         resolved: dict[Any, Adapter | None] = {}  # One look at the files serves the whole call.
         for index, (prompt, own_params, named, priority) in enumerate(rows):
             try:
                 if isinstance(own_params, BeamSearchParams) and not is_search:
-                    checks.refuse("BeamSearchParams as sampling_params", "Call beam_search().")
-                found = admission.look_up(named)
+                    checks.unsupported("BeamSearchParams as sampling_params", "Call beam_search().")
+                found = input_processor.look_up(named)
                 key = found and (found.path, found.load_inplace)
                 if key not in resolved:
-                    resolved[key] = admission.resolve(named)
-                request = admission.check(
+                    resolved[key] = input_processor.resolve(named)
+                request = input_processor.check(
                     next(self._request_ids),
-                    render(prompt, admission.prompts_for(resolved[key])) if render else prompt,
+                    render(prompt, input_processor.prompts_for(resolved[key]))
+                    if render
+                    else prompt,
                     self.get_default_sampling_params() if own_params is None else own_params,
                     None,
                     named,

@@ -14,7 +14,7 @@ Render = Callable[[list[Message]], str]
 def checked_call(call: Any) -> Mapping[str, Any]:
     """A tool call whose `arguments`, if they are text, are JSON."""
     if not isinstance(call, Mapping):
-        checks.reject("tool_calls", call, "a list of dicts")
+        checks.invalid("tool_calls", call, "a list of dicts")
     return _with_arguments(call, _as_json)
 
 
@@ -82,5 +82,5 @@ def _as_json(text: str | None) -> str:
     try:
         json.loads(text)
     except (ValueError, RecursionError):
-        checks.reject("messages", text, "a history whose tool calls have JSON as arguments")
+        checks.invalid("messages", text, "a history whose tool calls have JSON as arguments")
     return text

@@ -28,7 +28,7 @@ class Attention(nn.Module):
         heads = config.num_attention_heads
         kv_heads = getattr(config, "num_key_value_heads", None) or heads
         if heads % kv_heads:
-            checks.reject("num_key_value_heads", kv_heads, f"a divisor of {heads} heads")
+            checks.invalid("num_key_value_heads", kv_heads, f"a divisor of {heads} heads")
         self.head_size = head_size_of(config)
         self.keep_heads(heads, kv_heads)
         self._layer, self._soft_cap = layer, soft_cap
@@ -65,7 +65,7 @@ def window_of(config: Any, layer: int) -> int | None:
     if kinds is None:
         return config.sliding_window
     if len(kinds) != config.num_hidden_layers:
-        checks.reject("layer_types", kinds, f"a list of {config.num_hidden_layers} types")
+        checks.invalid("layer_types", kinds, f"a list of {config.num_hidden_layers} types")
     kind = checks.choice("layer_types", kinds[layer], ("full_attention", "sliding_attention"))
     if kind == "full_attention":
         return None

@@ -8,14 +8,14 @@ from typing import Literal, NamedTuple, Protocol
 
 from torch import Tensor, nn
 
-from vllm_lora.layers.shard import WHOLE, Share
+from vllm_lora.layers.shard import WHOLE, Shard
 
 
 class WeightSource(Protocol):
     def __contains__(self, name: str) -> bool: ...
 
     def matrix(
-        self, name: str, rows: int, columns: int, share: Share = WHOLE, is_transposed: bool = False
+        self, name: str, rows: int, columns: int, shard: Shard = WHOLE, is_transposed: bool = False
     ) -> Tensor:
         """The share of it, in the serving type. It may be a view of a file: copy it."""
 
@@ -23,7 +23,7 @@ class WeightSource(Protocol):
         """In fp32, on the device."""
 
 
-class Part(NamedTuple):
+class ModuleSpec(NamedTuple):
     """A module of the checkpoint, as an adapter sees it. One layer may fuse several."""
 
     layer: str  # The path of the layer that holds it.
@@ -45,8 +45,8 @@ class Part(NamedTuple):
 
 class Layer(nn.Module):
     path: str  # Set when the model loads.
-    share: Share = WHOLE  # What this rank holds. `parts` always describes the whole.
+    shard: Shard = WHOLE  # What this rank holds. `specs` always describes the whole.
 
-    def parts(self, path: str) -> dict[str, Part]:
+    def module_specs(self, path: str) -> dict[str, ModuleSpec]:
         """The checkpoint's modules that this layer, found at `path`, stands for."""
         raise NotImplementedError

@@ -19,7 +19,7 @@ class Batch:
     kv_caches: Sequence[KVCache]  # One for each layer.
     attention_plan: Any
     lora_plan: Any
-    changed: tuple[Segment, ...] = ()  # Those whose adapters do more than plain LoRA.
+    overridden: tuple[Segment, ...] = ()  # Those whose adapters do more than plain LoRA.
     replayer: Callable[..., Tensor] | None = None
 
     def replay(self, blocks: Callable[..., Tensor], *inputs: Tensor) -> Tensor:

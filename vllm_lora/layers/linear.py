@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vllm_lora.layers.base import Layer, Part, WeightSource
+from vllm_lora.layers.base import Layer, ModuleSpec, WeightSource
 from vllm_lora.layers.batch import Batch
-from vllm_lora.layers.overrides import change_product, changes_to
+from vllm_lora.layers.overrides import override_product, overrides_of
 from vllm_lora_kernels.ops import Ops, Slices
 
 
@@ -27,40 +27,40 @@ class Linear(Layer):
         self.in_features, self._outputs = in_features, outputs
         self._has_bias, self._is_transposed = bias, transposed
 
-    def parts(self, path: str) -> dict[str, Part]:
+    def module_specs(self, path: str) -> dict[str, ModuleSpec]:
         parent, dot, own_name = path.rpartition(".")
         widths = {own_name: self._outputs} if isinstance(self._outputs, int) else self._outputs
-        parts, first = {}, 0
+        specs, first = {}, 0
         for name, width in widths.items():
             fields = self.in_features, width, self._has_bias, first, self._is_transposed
-            parts[parent + dot + name] = Part(path, "linear", *fields)
+            specs[parent + dot + name] = ModuleSpec(path, "linear", *fields)
             first += width
-        return parts
+        return specs
 
     def load(self, source: WeightSource, ops: Ops, first_module: int) -> None:
-        parts, matrices = self.parts(self.path), []
-        for name, part in parts.items():
-            share = self.share.within(part.first_output, part.out_features)
-            rows, columns = part.weight_shape
-            matrix = source.matrix(f"{name}.weight", rows, columns, share, part.is_transposed)
-            matrices.append(matrix.T if part.is_transposed else matrix)
+        specs, matrices = self.module_specs(self.path), []
+        for name, spec in specs.items():
+            shard = self.shard.within(spec.first_output, spec.out_features)
+            rows, columns = spec.weight_shape
+            matrix = source.matrix(f"{name}.weight", rows, columns, shard, spec.is_transposed)
+            matrices.append(matrix.T if spec.is_transposed else matrix)
         self._weight = ops.pack(torch.cat(matrices).contiguous())
         self._bias = None
         if self._has_bias:
-            biases = [source.vector(f"{name}.bias", p.out_features) for name, p in parts.items()]
-            if self.share.holds_bias:
-                self._bias = self.share.of_outputs(torch.cat(biases)).to(ops.activation_type)
+            biases = [source.vector(f"{name}.bias", p.out_features) for name, p in specs.items()]
+            if self.shard.holds_bias:
+                self._bias = self.shard.of_outputs(torch.cat(biases)).to(ops.activation_type)
         self._slices = Slices(first_module, np.cumsum([0, *map(len, matrices)]))
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         y = batch.ops.project(x, self._weight, self._bias, self._slices, batch.lora_plan)
-        if batch.changed:
-            for segment, change in changes_to(self.path, batch.changed):
+        if batch.overridden:
+            for segment, override in overrides_of(self.path, batch.overridden):
                 rows = slice(segment.start, segment.stop)
-                own, bias = y[rows], self._bias if change.needs_bare_product else None
+                own, bias = y[rows], self._bias if override.needs_bare_product else None
                 if bias is not None:
                     own.sub_(bias)
-                change_product(own, x[rows], bias, change, segment, batch.ops)
-        if self.share.inputs:
-            self.share.rank.add_up(y)
+                override_product(own, x[rows], bias, override, segment, batch.ops)
+        if self.shard.inputs:
+            self.shard.group.all_reduce(y)
         return y

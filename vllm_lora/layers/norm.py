@@ -4,9 +4,9 @@ from typing import Any
 
 from torch import Tensor
 
-from vllm_lora.layers.base import Layer, Part, WeightSource
+from vllm_lora.layers.base import Layer, ModuleSpec, WeightSource
 from vllm_lora.layers.batch import Batch
-from vllm_lora.layers.overrides import changes_to, own_or
+from vllm_lora.layers.overrides import overrides_of, own_or
 from vllm_lora_kernels.ops import Ops
 
 
@@ -17,9 +17,9 @@ class Norm(Layer):
         super().__init__()
         self._size, self._eps, self._has_bias, self._offset = size, eps, has_bias, offset
 
-    def parts(self, path: str) -> dict[str, Part]:
-        part = Part(path, "norm", self._size, self._size, self._has_bias)
-        return {path: part._replace(weight_offset=self._offset)}
+    def module_specs(self, path: str) -> dict[str, ModuleSpec]:
+        spec = ModuleSpec(path, "norm", self._size, self._size, self._has_bias)
+        return {path: spec._replace(weight_offset=self._offset)}
 
     def load(self, source: WeightSource) -> None:
         self._weight = source.vector(f"{self.path}.weight", self._size) + self._offset
@@ -30,12 +30,12 @@ class Norm(Layer):
         """Adds `update` to the fp32 `residual` in place, and normalises the sum. A token may have
         several rows, as when each head is normalised."""
         y = self._normalise(batch.ops, residual, update, self._weight, self._bias)
-        if batch.changed:
+        if batch.overridden:
             each = len(y) // len(batch.token_ids)
-            for segment, change in changes_to(self.path, batch.changed):
+            for segment, override in overrides_of(self.path, batch.overridden):
                 rows = slice(segment.start * each, segment.stop * each)
-                weight = own_or(self._weight, change.norm_weight, segment, y)
-                bias = own_or(self._bias, change.bias, segment, y)
+                weight = own_or(self._weight, override.norm_weight, segment, y)
+                bias = own_or(self._bias, override.bias, segment, y)
                 y[rows] = self._normalise(batch.ops, residual[rows], None, weight, bias)
         return y
 

@@ -34,7 +34,7 @@ class LowRank(NamedTuple):
     scale: float
 
 
-class Change(NamedTuple):
+class LayerOverride(NamedTuple):
     """The layer gives gain(λ) ⊙ (x Wᵀ + low-rank terms) + bias + λ lora_bias, with `rows` in W.
 
     Vectors are fp32 and cover all the layer's outputs.
@@ -55,8 +55,8 @@ class Change(NamedTuple):
         return bool(self.rows or self.gain or self.bias)
 
 
-class Changes(NamedTuple):
-    layers: Mapping[str, Change]  # By the layer's path.
+class ModelOverrides(NamedTuple):
+    layers: Mapping[str, LayerOverride]  # By the layer's path.
     vocab_size: int
 
     @property
@@ -65,18 +65,20 @@ class Changes(NamedTuple):
         return any(path != HEAD for path in self.layers)
 
 
-def changes_to(path: str, segments: tuple[Segment, ...]) -> Iterator[tuple[Segment, Change]]:
+def overrides_of(
+    path: str, segments: tuple[Segment, ...]
+) -> Iterator[tuple[Segment, LayerOverride]]:
     for segment in segments:
-        if change := segment.weights.changes.layers.get(path):
-            yield segment, change
+        if override := segment.weights.overrides.layers.get(path):
+            yield segment, override
 
 
-def in_body(segments: list[Segment]) -> tuple[Segment, ...]:
+def overriding_body(segments: list[Segment]) -> tuple[Segment, ...]:
     """The segments that need more than plain LoRA before the head."""
     return tuple(
         segment
         for segment in segments
-        if (changes := segment.weights.changes) and changes.reaches_body
+        if (overrides := segment.weights.overrides) and overrides.reaches_body
     )
 
 
@@ -86,39 +88,39 @@ def own_or(
     return _read(own, segment, like) if own else base
 
 
-def change_product(
-    y: Tensor, x: Tensor, bias: Tensor | None, change: Change, segment: Segment, ops: Ops
+def override_product(
+    y: Tensor, x: Tensor, bias: Tensor | None, override: LayerOverride, segment: Segment, ops: Ops
 ) -> None:
     """Turn a segment's `y`, which is x Wᵀ and its plain LoRA, into the layer's output in place.
     `bias` is the base model's, if `y` still lacks it."""
-    if change.rows or change.low_ranks:
+    if override.rows or override.low_ranks:
         for start in range(0, len(y), _BLOCK_TOKENS):
             block = slice(start, start + _BLOCK_TOKENS)
-            if change.rows:
-                _replace_outputs(y[block], x[block], change.rows, segment, ops)
-            for term in change.low_ranks:
+            if override.rows:
+                _replace_outputs(y[block], x[block], override.rows, segment, ops)
+            for term in override.low_ranks:
                 if strength := term.scale * segment.scale:
                     shrunk = ops.multiply(x[block], _read(term.a, segment, x))
                     _expand(y[block], shrunk, strength, term, segment)
-    _apply_gain(y, change, segment)
-    if (bias := own_or(bias, change.bias, segment, y)) is not None:
+    _apply_gain(y, override, segment)
+    if (bias := own_or(bias, override.bias, segment, y)) is not None:
         y.add_(bias)
-    if change.lora_bias:
-        y.add_(_read(change.lora_bias, segment, y) * segment.scale)
+    if override.lora_bias:
+        y.add_(_read(override.lora_bias, segment, y) * segment.scale)
 
 
-def change_lookup(y: Tensor, ids: Tensor, change: Change, segment: Segment) -> None:
+def override_lookup(y: Tensor, ids: Tensor, override: LayerOverride, segment: Segment) -> None:
     """The same for an embedding, whose `y` holds the base model's rows for `ids`."""
     gather, ids = segment.weights.gather, ids.long()
-    if change.rows:
-        own_ids = _read(change.rows.ids, segment, y)
+    if override.rows:
+        own_ids = _read(override.rows.ids, segment, y)
         places = torch.searchsorted(own_ids, ids).clamp_(max=len(own_ids) - 1)
         is_own = own_ids.index_select(0, places) == ids
-        y.copy_(gather(change.rows.values, places).to(y).where(is_own[:, None], y))
-    for term in change.low_ranks:
+        y.copy_(gather(override.rows.values, places).to(y).where(is_own[:, None], y))
+    for term in override.low_ranks:
         strength = term.scale * segment.scale
         _expand(y, gather(term.a, ids).to(y), strength, term, segment)
-    _apply_gain(y, change, segment)
+    _apply_gain(y, override, segment)
 
 
 def _replace_outputs(y: Tensor, x: Tensor, rows: Rows, segment: Segment, ops: Ops) -> None:
@@ -141,11 +143,11 @@ def _expand(y: Tensor, shrunk: Tensor, strength: float, term: LowRank, segment: 
         outputs[:, start : start + step].add_(shrunk @ b[:, start : start + step].float())
 
 
-def _apply_gain(y: Tensor, change: Change, segment: Segment) -> None:
-    if change.gain and change.gain_terms:
-        gain = _read(change.gain, segment, y)
+def _apply_gain(y: Tensor, override: LayerOverride, segment: Segment) -> None:
+    if override.gain and override.gain_terms:
+        gain = _read(override.gain, segment, y)
         if excess := segment.scale - 1:
-            p, q = _read(change.gain_terms, segment, y)
+            p, q = _read(override.gain_terms, segment, y)
             gain = gain * (1 + excess * (p + excess * q)).rsqrt()
         y.mul_(gain)
 

@@ -22,11 +22,11 @@ class Rotary(nn.Module):
         rope = _settings(config)
         self.scaling: str = rope["rope_type"]
         if rope["partial_rotary_factor"] != 1 and not partial:
-            checks.refuse("partial_rotary_factor", "This architecture rotates whole heads.")
+            checks.unsupported("partial_rotary_factor", "This architecture rotates whole heads.")
         size = int(head_size_of(config) * rope["partial_rotary_factor"])
         if size % 2 or not 0 < size <= head_size_of(config):
             name = "The head size times partial_rotary_factor"
-            checks.reject(name, size, "even, above 0 and at most the head size")
+            checks.invalid(name, size, "even, above 0 and at most the head size")
         # The order of operations is transformers', so that large angles round alike.
         periods = rope["rope_theta"] ** (torch.arange(0, size, 2).float() / size)
         frequencies, self._gain = 1.0 / periods, 1.0
@@ -65,7 +65,7 @@ def _settings(config: Any) -> dict[str, Any]:
     # transformers 5 has rope_parameters; 4 has rope_scaling, and the rest in the config itself.
     given = getattr(config, "rope_parameters", None) or getattr(config, "rope_scaling", None) or {}
     if any(isinstance(value, dict) for value in given.values()):
-        checks.refuse("rope_parameters for each layer type", "All layers must share one set.")
+        checks.unsupported("rope_parameters for each layer type", "All layers must share one set.")
     partial = getattr(config, "partial_rotary_factor", None)
     rope = {
         "rope_theta": getattr(config, "rope_theta", None),
@@ -121,7 +121,7 @@ def _yarn_gain(rope: dict[str, Any]) -> float:
 def _short_factors(size: int, rope: dict[str, Any]) -> Tensor:
     factors = checks.items("short_factor", rope.get("short_factor"))
     if len(factors) != size // 2:
-        checks.reject("short_factor", factors, f"{size // 2} numbers")
+        checks.invalid("short_factor", factors, f"{size // 2} numbers")
     return torch.tensor(factors, dtype=torch.float32)
 
 

@@ -7,44 +7,44 @@ import torch
 from torch import Tensor
 
 
-class Rank:
+class TPGroup:
     """One of the processes that run a model together. This class is the one that runs it alone."""
 
-    index, count = 0, 1
+    rank, world_size = 0, 1
 
-    def add_up(self, tensor: Tensor) -> None:
+    def all_reduce(self, tensor: Tensor) -> None:
         """Replace it with its sum over the ranks."""
 
-    def add_up_on_first(self, tensor: Tensor) -> None:
+    def reduce_to_first(self, tensor: Tensor) -> None:
         """The same, but only rank 0 gets the sum."""
 
-    def least(self, value: int) -> int:
+    def all_reduce_min(self, value: int) -> int:
         """Of the values that the ranks give."""
         return value
 
-    def part_of(self, size: int, start: int = 0) -> range:
-        each = size // self.count
-        return range(start + self.index * each, start + (self.index + 1) * each)
+    def own_range(self, size: int, start: int = 0) -> range:
+        each = size // self.world_size
+        return range(start + self.rank * each, start + (self.rank + 1) * each)
 
 
-ALONE = Rank()
+SINGLE_RANK = TPGroup()
 
 
-class Share(NamedTuple):
+class Shard(NamedTuple):
     """Some of a matrix's outputs, or some of its inputs. None is all of them.
 
     With some inputs, a layer gives one term of a sum over the ranks. A bias then belongs to rank 0.
     """
 
-    rank: Rank = ALONE
+    group: TPGroup = SINGLE_RANK
     outputs: tuple[range, ...] | None = None  # Ascending. A KV head may be there more than once.
     inputs: range | None = None
 
     @property
     def holds_bias(self) -> bool:
-        return self.inputs is None or self.rank.index == 0
+        return self.inputs is None or self.group.rank == 0
 
-    def within(self, first: int, width: int) -> "Share":
+    def within(self, first: int, width: int) -> "Shard":
         """For one module of a fused layer, whose outputs start at `first`."""
         if self.outputs is None:
             return self
@@ -69,7 +69,7 @@ class Share(NamedTuple):
         return self.of_inputs(self.of_outputs(matrix, int(is_transposed)), 1 - is_transposed)
 
 
-WHOLE = Share()
+WHOLE = Shard()
 
 
 def _select(tensor: Tensor, axis: int, runs: Sequence[range]) -> Tensor:

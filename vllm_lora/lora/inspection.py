@@ -9,7 +9,7 @@ from torch import Tensor
 
 from vllm_lora.config import EngineConfig, ModelConfig
 from vllm_lora.exceptions import VLLMValidationError
-from vllm_lora.layers.base import Part
+from vllm_lora.layers.base import ModuleSpec
 from vllm_lora.layers.overrides import HEAD
 from vllm_lora.lora import sources
 from vllm_lora.lora.loader import FAULTS, AdapterLoader, as_sentence, readable_limit
@@ -80,9 +80,9 @@ def inspect_adapter(path: str, config: EngineConfig, has_model: bool) -> Report:
             without_weights = dataclasses.replace(config.model, dummy_weights=True)
             loader = AdapterLoader(info, without_weights, config.lora, limit)
             loader.warn = lambda _, warning: report.warnings.append(warning)
-            contents = loader.read_in_full(files)
-            report.vocab_size = contents.vocab_size
-            AdapterTokenizers(info).load(files, contents.vocab_size)
+            checked = loader.read_in_full(files)
+            report.vocab_size = checked.vocab_size
+            AdapterTokenizers(info).load(files, checked.vocab_size)
         report.servable = report.problem is None
     except FAULTS as error:
         report.problem = as_sentence(error)
@@ -141,13 +141,13 @@ def _check_alone(
         raise ValueError(f"it holds no LoRA tensors: {MISMATCH}")
     embeddings = {key.module for key in keys if key.role.startswith("embedding")}
     size = Matcher.ANY
-    parts = {
-        module: Part(module, "embedding" if module in embeddings else "linear", size, size)
+    specs = {
+        module: ModuleSpec(module, "embedding" if module in embeddings else "linear", size, size)
         for module in (key.module for key in keys)
     }
     own = {key.spelling: tensors[key.spelling] for key in keys}
     # With no targets in the config, the architecture's defaults are taken to be these.
-    matcher = Matcher(settings, own, Namings(parts), tuple(parts))
-    for module in parts:
+    matcher = Matcher(settings, own, Namings(specs), tuple(specs))
+    for module in specs:
         matcher.update(module, matcher.config.targets(module) or matcher.config.ties_lora, False)
     matcher.finish()

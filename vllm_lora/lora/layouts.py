@@ -17,7 +17,7 @@ import numpy as np
 import torch
 
 from vllm_lora.lora.pacing import Pace
-from vllm_lora.lora.peft_format.checked import Contents, digest_of
+from vllm_lora.lora.peft_format.checked import CheckedAdapter, digest_of
 from vllm_lora.lora.peft_format.files import AdapterFiles, SizeLimit
 from vllm_lora.lora.peft_format.keys import canonical
 from vllm_lora.lora.peft_format.peft_config import meaning_of
@@ -26,12 +26,12 @@ from vllm_lora_kernels.memory import allocate
 from vllm_lora_kernels.ops import LoraWeights
 
 _NAMES = {torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"}
-_MOST_KEPT = 64
+_MAX_KEPT = 64
 _CHUNK_VALUES = 2**17
 
 
-class PlainContents(NamedTuple):
-    """Stands for the `Contents` of the same file: the digest and the packed weights are equal."""
+class PlainAdapter(NamedTuple):
+    """Stands for the `CheckedAdapter` of the same file."""
 
     digest: str
     vocab_size: int
@@ -66,7 +66,7 @@ class Layouts:
 
     def read(
         self, files: AdapterFiles, settings: Mapping[str, Any], limit: SizeLimit, pace: Pace
-    ) -> PlainContents | None:
+    ) -> PlainAdapter | None:
         if files.weights.suffix != ".safetensors" or files.new_embeddings():
             return None
         limit.check(files.weights.name, files.weights.stat().st_size)
@@ -78,13 +78,13 @@ class Layouts:
                 self._known.move_to_end(key)
             return _read_values(file, layout, pace)
 
-    def learn(self, contents: Contents, weights: LoraWeights, pace: Pace) -> None:
+    def learn(self, checked: CheckedAdapter, weights: LoraWeights, pace: Pace) -> None:
         """From an adapter that has passed every check, if its file holds just the packed values."""
-        if not contents.header or weights.changes or contents.config.trains_biases:
+        if not checked.header or weights.overrides or checked.config.trains_biases:
             return
-        entries, dtype, modules = json.loads(contents.header), weights.data.dtype, []
+        entries, dtype, modules = json.loads(checked.header), weights.data.dtype, []
         entries.pop("__metadata__", None)
-        for name, update in pace(contents.updates.items()):
+        for name, update in pace(checked.updates.items()):
             spans = [entries.pop(canonical(name, role), None) for role in "ab"]
             types = [tensor.dtype for tensor in update.tensors() if tensor is not None]
             is_plain = types == [dtype, dtype] and len(update.pieces) == 1 and not update.subtracts
@@ -92,8 +92,8 @@ class Layouts:
             if not is_plain or saved_as != [_NAMES[dtype]] * 2:
                 return
             offset = int(weights.offsets[self._kernel_modules[update.pieces[0]]])
-            a = slice(offset, offset + update.rank * update.part.in_features)
-            b = slice(a.stop, a.stop + update.rank * update.part.out_features)
+            a = slice(offset, offset + update.rank * update.spec.in_features)
+            b = slice(a.stop, a.stop + update.rank * update.spec.out_features)
             starts = tuple(span["data_offsets"][0] for span in spans)
             modules.append(_Module(update.description(), update.rank, starts, a, b))
         if entries:
@@ -102,20 +102,20 @@ class Layouts:
         tables = weights.offsets, weights.ranks, weights.scales
         layout = _Layout(
             modules,
-            contents.vocab_size,
+            checked.vocab_size,
             dtype,
             count,
             weights.data.nbytes,
             tables,
-            contents.absent_targets,
+            checked.absent_targets,
         )
         with self._lock:
-            self._known[contents.config.meaning, contents.header] = layout
-            if len(self._known) > _MOST_KEPT:
+            self._known[checked.config.meaning, checked.header] = layout
+            if len(self._known) > _MAX_KEPT:
                 self._known.popitem(last=False)
 
 
-def _read_values(file: BufferedReader, layout: _Layout, pace: Pace) -> PlainContents | None:
+def _read_values(file: BufferedReader, layout: _Layout, pace: Pace) -> PlainAdapter | None:
     """From the end of the header straight into the packed buffer."""
     first, dtype = file.tell(), layout.dtype
     if file.seek(0, os.SEEK_END) != first + layout.num_values * dtype.itemsize:
@@ -141,4 +141,4 @@ def _read_values(file: BufferedReader, layout: _Layout, pace: Pace) -> PlainCont
     if is_untrained or not all(fits(chunk, dtype, dtype) for chunk in chunks):
         return None
     weights = LoraWeights(data, *layout.tables)
-    return PlainContents(digest, layout.vocab_size, weights, layout.absent_targets)
+    return PlainAdapter(digest, layout.vocab_size, weights, layout.absent_targets)

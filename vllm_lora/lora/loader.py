@@ -17,10 +17,10 @@ from vllm_lora.exceptions import (
 )
 from vllm_lora.host.memory import available_host_bytes
 from vllm_lora.lora import sources
-from vllm_lora.lora.layouts import Layouts, PlainContents
+from vllm_lora.lora.layouts import Layouts, PlainAdapter
 from vllm_lora.lora.pacing import Pace
 from vllm_lora.lora.packing.pack import Packer
-from vllm_lora.lora.peft_format.checked import Contents
+from vllm_lora.lora.peft_format.checked import CheckedAdapter
 from vllm_lora.lora.peft_format.files import AdapterFiles, SizeLimit
 from vllm_lora.lora.peft_format.peft_config import read_settings
 from vllm_lora.lora.peft_format.reader import AdapterReader
@@ -58,7 +58,7 @@ class AdapterLoader:
         self._reader = AdapterReader(model, self.base, dtype, config.max_rank)
         self._packer = Packer(model, self.base, dtype)
         self._layouts = Layouts(self._packer.kernel_modules)
-        head = model.lm_head.part
+        head = model.lm_head.spec
         self._spare_bytes = _HEADER_BYTES + _SPARE_TABLES * 4 * head.in_features * head.out_features
         self._downloads: dict[str, Path] = {}
         self._base_match = BaseMatch(info)
@@ -79,27 +79,27 @@ class AdapterLoader:
         known = self._downloads.get(path)
         return sources.is_downloaded(path) and (known is None or not known.is_dir())
 
-    def read(self, files: AdapterFiles, pace: Pace) -> Contents | PlainContents:
+    def read(self, files: AdapterFiles, pace: Pace) -> CheckedAdapter | PlainAdapter:
         settings, limit = read_settings(files.config), self._file_limit
         plain = self._layouts.read(files, settings, limit, pace)
-        contents = plain or self._reader.read(files, settings, limit, pace)
-        self._warn_about(files, settings, contents)
-        return contents
+        checked = plain or self._reader.read(files, settings, limit, pace)
+        self._warn_about(files, settings, checked)
+        return checked
 
-    def read_in_full(self, files: AdapterFiles) -> Contents:
+    def read_in_full(self, files: AdapterFiles) -> CheckedAdapter:
         """For a caller that looks at each module."""
         settings = read_settings(files.config)
-        contents = self._reader.read(files, settings, self._file_limit, iter)
-        self._warn_about(files, settings, contents)
-        return contents
+        checked = self._reader.read(files, settings, self._file_limit, iter)
+        self._warn_about(files, settings, checked)
+        return checked
 
-    def pack(self, contents: Contents | PlainContents, pace: Pace) -> LoraWeights:
-        if isinstance(contents, PlainContents):
-            weights = contents.weights
+    def pack(self, checked: CheckedAdapter | PlainAdapter, pace: Pace) -> LoraWeights:
+        if isinstance(checked, PlainAdapter):
+            weights = checked.weights
         else:
             with torch.no_grad(), torch.autocast("cpu", enabled=False):
-                weights = self._packer.pack(contents, pace)
-            self._layouts.learn(contents, weights, pace)
+                weights = self._packer.pack(checked, pace)
+            self._layouts.learn(checked, weights, pace)
         if weights.data.nbytes > self.largest.num_bytes:
             raise ValueError(
                 f"it takes {weights.data.nbytes} bytes, and adapters may take "
@@ -108,13 +108,16 @@ class AdapterLoader:
         return weights
 
     def _warn_about(
-        self, files: AdapterFiles, settings: Mapping[str, Any], contents: Contents | PlainContents
+        self,
+        files: AdapterFiles,
+        settings: Mapping[str, Any],
+        checked: CheckedAdapter | PlainAdapter,
     ) -> None:
         warnings = [*config_warnings(settings), *self._base_match.warnings(files, settings)]
-        if contents.absent_targets:
-            warnings.append(absent_targets_warning(contents.absent_targets))
-        if isinstance(contents, Contents):
-            warnings += lost_training_warnings(contents)
+        if checked.absent_targets:
+            warnings.append(absent_targets_warning(checked.absent_targets))
+        if isinstance(checked, CheckedAdapter):
+            warnings += lost_training_warnings(checked)
         for warning in warnings:
             self.warn(str(files.folder), warning)
 

@@ -37,15 +37,15 @@ class LoRARequest:
             ("is_3d_lora_weight", is_3d_lora_weight),
         ):
             if value:
-                checks.refuse(name)
+                checks.unsupported(name)
         self.lora_int_id = checks.integer("lora_int_id", self.lora_int_id)
         self.lora_scale = checks.number("lora_scale", self.lora_scale)
         if not isinstance(self.load_inplace, bool):  # Older vLLM has another field in its place.
-            checks.reject("load_inplace", self.load_inplace, "True or False")
+            checks.invalid("load_inplace", self.load_inplace, "True or False")
         path = self.lora_path or lora_local_path
         if not path or not isinstance(path, str | os.PathLike):
             wanted = "the adapter's folder, Hub id or address, or ' ' if its name is preregistered"
-            checks.reject("lora_path", path, wanted)
+            checks.invalid("lora_path", path, wanted)
         self.lora_path = os.fspath(path)
 
     adapter_id = property(lambda self: self.lora_int_id)

@@ -21,10 +21,10 @@ from vllm_lora.model_loader.info import ModelInfo
 from vllm_lora.request import Adapter
 from vllm_lora_kernels.ops import LoraWeights
 
-_MOST_REMEMBERED = 2**17  # Folders. One that is forgotten is read again.
+_MAX_REMEMBERED = 2**17  # Folders. One that is forgotten is read again.
 
 
-class _Checked(NamedTuple):
+class _LastRead(NamedTuple):
     """What some files held when they were last read."""
 
     fingerprint: Fingerprint
@@ -54,7 +54,7 @@ class AdapterStore:
         self._weights: OrderedDict[str, LoraWeights] = OrderedDict()  # Least recently used first.
         self._num_bytes = 0
         self._pinned: set[str] = set()
-        self._checked: OrderedDict[AdapterFiles, _Checked] = OrderedDict()
+        self._last_reads: OrderedDict[AdapterFiles, _LastRead] = OrderedDict()
         # An `Adapter` lives as long as a request refers to it, which tells us what is wanted.
         self._wanted: WeakValueDictionary[tuple[str, str, str, int], Adapter] = (
             WeakValueDictionary()
@@ -124,9 +124,9 @@ class AdapterStore:
         """Read a checked adapter again; `ValueError` if its folder no longer has that content."""
         try:
             folder, pace = Path(adapter.folder), self._pacer.begin()
-            contents = self._loader.read(AdapterFiles(folder, folder / adapter.weights_file), pace)
-            if contents.digest == adapter.digest:
-                return self._keep(adapter.digest, self._loader.pack(contents, pace))
+            checked = self._loader.read(AdapterFiles(folder, folder / adapter.weights_file), pace)
+            if checked.digest == adapter.digest:
+                return self._keep(adapter.digest, self._loader.pack(checked, pace))
             cause = "its files have changed."
         except FAULTS as error:
             cause = as_sentence(error)
@@ -136,7 +136,7 @@ class AdapterStore:
         )
 
     def _recall(self, files: AdapterFiles) -> Adapter | None:
-        known = self._checked.get(files)
+        known = self._last_reads.get(files)
         if known is None or known.fingerprint != files.fingerprint():
             return None
         tokenizer = self._tokenizers.find(known.tokenizer_key) if known.tokenizer_key else None
@@ -148,36 +148,36 @@ class AdapterStore:
         pace, fingerprint = self._pacer.begin(), files.fingerprint()
         can_be_recalled = is_settled(fingerprint)
         try:  # Meanwhile, other requests may still recall these files.
-            contents = self._loader.read(files, pace)
-            key, tokenizer = self._tokenizers.load(files, contents.vocab_size) or (None, None)
+            checked = self._loader.read(files, pace)
+            key, tokenizer = self._tokenizers.load(files, checked.vocab_size) or (None, None)
             files.require_unchanged(fingerprint)
-            weights = self._weights.get(contents.digest) or self._loader.pack(contents, pace)
+            weights = self._weights.get(checked.digest) or self._loader.pack(checked, pace)
         finally:
             with self._lock:
-                self._checked.pop(files, None)
+                self._last_reads.pop(files, None)
         num_bytes = self.measure(weights)
-        known = _Checked(fingerprint, contents.digest, num_bytes, contents.vocab_size, key)
+        known = _LastRead(fingerprint, checked.digest, num_bytes, checked.vocab_size, key)
         if can_be_recalled:
             self._remember(files, known)
         adapter = self._handle(known, files, tokenizer)
         self._keep(known.digest, weights)
         return adapter
 
-    def _remember(self, files: AdapterFiles, known: _Checked) -> None:
+    def _remember(self, files: AdapterFiles, known: _LastRead) -> None:
         """Also looks at the next two older entries, so that deleted folders cannot pile up."""
         with self._lock:
-            older = list(islice(self._checked, 2))
+            older = list(islice(self._last_reads, 2))
             for entry in older:
-                self._checked.move_to_end(entry)
-            self._checked[files] = known
-            if len(self._checked) > _MOST_REMEMBERED:
-                self._checked.popitem(last=False)
+                self._last_reads.move_to_end(entry)
+            self._last_reads[files] = known
+            if len(self._last_reads) > _MAX_REMEMBERED:
+                self._last_reads.popitem(last=False)
         for entry in older:
             if not os.path.exists(entry.weights):
                 with self._lock:
-                    self._checked.pop(entry, None)
+                    self._last_reads.pop(entry, None)
 
-    def _handle(self, known: _Checked, files: AdapterFiles, tokenizer: Any) -> Adapter:
+    def _handle(self, known: _LastRead, files: AdapterFiles, tokenizer: Any) -> Adapter:
         adapter = Adapter(
             digest=known.digest,
             num_bytes=known.num_bytes,

@@ -19,7 +19,7 @@ class BaseWeights:
 
     def __init__(self, model: CausalLM, files: ModelFiles | None) -> None:
         self._checkpoint = Checkpoint(files, model.backbone) if files else None
-        self._parts, self._is_declared_tied = model.parts(), model.lm_head.tied
+        self._specs, self._is_declared_tied = model.module_specs(), model.lm_head.tied
         embedding = model.token_embedding
         self._partners = {embedding: HEAD, HEAD: embedding} if self._is_declared_tied else {}
         # For each module, the last PiSSA or OLoRA factors asked for. Adapters of one recipe share
@@ -53,9 +53,9 @@ class BaseWeights:
             )
         tensors = []
         for name in pieces:
-            part = self._parts[name]
+            spec = self._specs[name]
             if role == "weight" and f"{name}.weight" not in self._checkpoint:
                 name = self._partners.get(name, name)
-            shape = part.weight_shape if role == "weight" else (part.out_features,)
+            shape = spec.weight_shape if role == "weight" else (spec.out_features,)
             tensors.append(self._checkpoint.read(f"{name}.{role}", shape))
         return tensors[0] if len(tensors) == 1 else torch.cat(tensors)

@@ -44,7 +44,7 @@ def describe_model(config: ModelConfig) -> ModelInfo:
         checks.integer(name, getattr(hf_config, name, None), 1)
     longest = min((r.context_length for r in rotaries), default=hf_config.max_position_embeddings)
     if config.max_model_len and config.max_model_len > longest:
-        checks.reject("max_model_len", config.max_model_len, f"at most the model's {longest}")
+        checks.invalid("max_model_len", config.max_model_len, f"at most the model's {longest}")
     generation_path = files.find("generation_config.json")
     tokenizer, tokenizer_settings = load_tokenizer(config, files, hf_config)
     return ModelInfo(
@@ -77,9 +77,9 @@ def _read_config(files: ModelFiles, overrides: Any) -> tuple[type[CausalLM], Any
             f"Supported: {registry.supported()}. Add another with vllm_lora.register_model"
         )
     if settings.get("is_causal") is False:
-        checks.refuse("is_causal=False", "Only causal attention is implemented.")
+        checks.unsupported("is_causal=False", "Only causal attention is implemented.")
     if settings.get("per_layer_config"):
-        checks.refuse("per_layer_config", "All layers must share one configuration.")
+        checks.unsupported("per_layer_config", "All layers must share one configuration.")
     try:
         if model_type in CONFIG_MAPPING:
             hf_config = AutoConfig.for_model(model_type, **settings)

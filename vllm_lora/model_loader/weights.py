@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from vllm_lora.config import ModelConfig
-from vllm_lora.layers.shard import ALONE, WHOLE, Rank, Share
+from vllm_lora.layers.shard import SINGLE_RANK, WHOLE, Shard, TPGroup
 from vllm_lora.model_loader.checkpoint import Checkpoint
 from vllm_lora.model_loader.info import ModelInfo
 from vllm_lora.models.causal_lm import CausalLM
-from vllm_lora.models.tensor_parallel import divide
+from vllm_lora.models.tensor_parallel import shard_model
 from vllm_lora_kernels.ops import Ops
 
 logger = logging.getLogger(__name__)
@@ -38,16 +38,16 @@ def load_model(
     dtype: torch.dtype,
     ops: Ops,
     device: torch.device,
-    rank: Rank = ALONE,
+    group: TPGroup = SINGLE_RANK,
 ) -> CausalLM:
     """The rank's share of the model, ready to run on `ops`."""
-    model = divide(info.build(), rank).to(device)
+    model = shard_model(info.build(), group).to(device)
     if config.dummy_weights:
         model.load(RandomWeights(dtype, device, config.seed), ops)
         return model
     checkpoint = Checkpoint(info.files, model.backbone)
     model.load(StoredWeights(checkpoint, dtype, device), ops)
-    if rank.index == 0 and (unused := checkpoint.unread()):
+    if group.rank == 0 and (unused := checkpoint.unread()):
         logger.warning(
             "config.json has no place for %d tensors, such as %r.", len(unused), unused[0]
         )
@@ -62,9 +62,9 @@ class StoredWeights:
         return name in self._checkpoint
 
     def matrix(
-        self, name: str, rows: int, columns: int, share: Share = WHOLE, is_transposed: bool = False
+        self, name: str, rows: int, columns: int, shard: Shard = WHOLE, is_transposed: bool = False
     ) -> Tensor:
-        stored = share.of_matrix(self._checkpoint.read(name, (rows, columns)), is_transposed)
+        stored = shard.of_matrix(self._checkpoint.read(name, (rows, columns)), is_transposed)
         converted = stored.to(self._dtype)
         if converted is not stored and converted.isinf().any():
             raise self._checkpoint.files.error(f"{name} overflows {self._dtype}. Use dtype='auto'")
@@ -85,12 +85,12 @@ class RandomWeights:
         return False
 
     def matrix(
-        self, name: str, rows: int, columns: int, share: Share = WHOLE, is_transposed: bool = False
+        self, name: str, rows: int, columns: int, shard: Shard = WHOLE, is_transposed: bool = False
     ) -> Tensor:
         bound = math.sqrt(3 / columns)
         matrix = torch.empty(rows, columns, dtype=self._dtype, device=self._device)
         matrix.uniform_(-bound, bound, generator=self._generator)
-        return share.of_matrix(matrix, is_transposed)
+        return shard.of_matrix(matrix, is_transposed)
 
     def vector(self, name: str, size: int) -> Tensor:
         return torch.full((size,), float(name.endswith(".weight")), device=self._device).float()

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 import torch
 from torch import nn
 
-from vllm_lora.layers.base import Layer, Part, WeightSource
+from vllm_lora.layers.base import Layer, ModuleSpec, WeightSource
 from vllm_lora.layers.embedding import Embedding, Head
 from vllm_lora.layers.linear import Linear
 from vllm_lora.layers.norm import Norm
@@ -41,20 +41,22 @@ class CausalLM(nn.Module):
     def layers_of(self, kind: type[Any]) -> dict[str, Any]:
         return {path: layer for path, layer in self.named_modules() if isinstance(layer, kind)}
 
-    def parts(self) -> dict[str, Part]:
+    def module_specs(self) -> dict[str, ModuleSpec]:
         """Every module of the checkpoint that has weights."""
         layers = self.layers_of(Layer).items()
-        return {name: part for path, layer in layers for name, part in layer.parts(path).items()}
+        return {
+            name: spec for path, layer in layers for name, spec in layer.module_specs(path).items()
+        }
 
     def linear_modules(self) -> dict[str, tuple[int, int]]:
         """This rank's (in, out) of those that the LoRA kernels serve, in the order that numbers
         them there."""
         shapes = {}
         for path, layer in self.layers_of(Linear).items():
-            for name, part in layer.parts(path).items():
-                share, width = layer.share, part.out_features
-                outputs = share.within(part.first_output, width).count_outputs(width)
-                shapes[name] = share.count_inputs(part.in_features), outputs
+            for name, spec in layer.module_specs(path).items():
+                shard, width = layer.shard, spec.out_features
+                outputs = shard.within(spec.first_output, width).count_outputs(width)
+                shapes[name] = shard.count_inputs(spec.in_features), outputs
         return shapes
 
     def load(self, source: WeightSource, ops: Ops) -> None:
@@ -67,7 +69,7 @@ class CausalLM(nn.Module):
         first_module = 0
         for linear in self.layers_of(Linear).values():
             linear.load(source, ops, first_module)
-            first_module += len(linear.parts(linear.path))
+            first_module += len(linear.module_specs(linear.path))
         for norm in self.layers_of(Norm).values():
             norm.load(source)
 
@@ -77,11 +79,11 @@ class CausalLM(nn.Module):
         head, names = self.lm_head, [f"{path}.weight", f"{HEAD}.weight"]
         if head.tied:  # Either name may hold the shared matrix.
             names = [name for name in names if name in source] or names[:1]
-        tables = [source.matrix(name, *embedding.shape, embedding.share, True) for name in names]
+        tables = [source.matrix(name, *embedding.shape, embedding.shard, True) for name in names]
         embedding.weight = head.weight = ops.pack(tables[0])
         # As in transformers, a head that was saved with its own values is not tied.
         if len(tables) == 2 and not (head.tied and torch.equal(*tables)):
             head.weight = ops.pack(tables[1])
-        if head.part.has_bias:
-            bias = source.vector(f"{HEAD}.bias", head.part.out_features)
-            head.bias = bias if head.share.holds_bias else None
+        if head.spec.has_bias:
+            bias = source.vector(f"{HEAD}.bias", head.spec.out_features)
+            head.bias = bias if head.shard.holds_bias else None

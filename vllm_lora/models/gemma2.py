@@ -47,7 +47,9 @@ class Gemma2ForCausalLM(CausalLM):
     def __init__(self, config: Any) -> None:
         super().__init__()
         if getattr(config, "use_bidirectional_attention", False):
-            checks.refuse("use_bidirectional_attention", "Only causal attention is implemented.")
+            checks.unsupported(
+                "use_bidirectional_attention", "Only causal attention is implemented."
+            )
         size, tied = config.hidden_size, config.tie_word_embeddings
         blocks = (Gemma2Block(config, layer) for layer in range(config.num_hidden_layers))
         self.model = LlamaModel(config, blocks, embedding_scale=size**0.5, norm_offset=1)

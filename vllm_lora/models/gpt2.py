@@ -22,7 +22,7 @@ class GPT2Attention(nn.Module):
         super().__init__()
         size = config.n_embd
         if size % config.n_head:
-            checks.reject("n_head", config.n_head, f"a divisor of n_embd, {size}")
+            checks.invalid("n_head", config.n_head, f"a divisor of n_embd, {size}")
         scale = (size // config.n_head) ** -0.5 if config.scale_attn_weights else 1
         if config.scale_attn_by_inverse_layer_idx:
             scale /= layer + 1
@@ -88,7 +88,7 @@ class GPT2LMHeadModel(CausalLM):
     def __init__(self, config: Any) -> None:
         super().__init__()
         if getattr(config, "add_cross_attention", False):
-            checks.refuse("add_cross_attention", "There is no encoder to attend to.")
+            checks.unsupported("add_cross_attention", "There is no encoder to attend to.")
         self.transformer = GPT2Model(config)
         self.lm_head = Head(config.n_embd, config.vocab_size, tied=config.tie_word_embeddings)
 

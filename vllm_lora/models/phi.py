@@ -134,7 +134,7 @@ def _names(embedding: str, blocks: list[str], head: str) -> dict[str, tuple[str,
 
 
 def _refuse_older_release(evidence: str) -> NoReturn:
-    checks.refuse(
+    checks.unsupported(
         f"A checkpoint from Phi's older release ({evidence})",
         "Use the model's current revision, which also serves adapters made on the older one.",
     )

@@ -37,7 +37,7 @@ def register_model(architecture: str, model_class: type[CausalLM] | str) -> None
     checks.text("architecture", architecture)
     is_path = isinstance(model_class, str) and re.fullmatch(r"[\w.]+:[\w.]+", model_class)
     if not (is_path or _is_model(model_class)):
-        checks.reject("model_class", model_class, "a CausalLM subclass or a 'module:Class' string")
+        checks.invalid("model_class", model_class, "a CausalLM subclass or a 'module:Class' string")
     _registered[architecture] = model_class
 
 
@@ -87,7 +87,7 @@ def _load(target: type[CausalLM] | str) -> type[CausalLM]:
         message = f"The model class {target} failed to load ({type(error).__name__}: {error})."
         raise VLLMValidationError(message, parameter="model") from error
     if not _is_model(loaded):
-        checks.reject(target, loaded, "a CausalLM subclass")
+        checks.invalid(target, loaded, "a CausalLM subclass")
     return loaded
 
 

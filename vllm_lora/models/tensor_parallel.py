@@ -15,29 +15,30 @@ from vllm_lora.layers.activation import Activation
 from vllm_lora.layers.attention import Attention
 from vllm_lora.layers.embedding import Embedding, Head
 from vllm_lora.layers.linear import Linear
-from vllm_lora.layers.shard import WHOLE, Rank, Share
+from vllm_lora.layers.shard import WHOLE, Shard, TPGroup
 from vllm_lora.models.causal_lm import CausalLM
 
 _DECLARATION = "tensor_parallel"
 
 
-def divide(model: CausalLM, rank: Rank) -> CausalLM:
+def shard_model(model: CausalLM, group: TPGroup) -> CausalLM:
     """Give each layer its share, before `load`. `ValueError` if the heads cannot be divided."""
-    if rank.count == 1:
+    if group.world_size == 1:
         return model
     for module in model.modules():
         if names := _declared(module):
-            _divide_block(module, names, rank)
+            _shard_block(module, names, group)
     embedding, head = model.get_submodule(model.token_embedding), model.lm_head
-    head.share = Share(rank)
-    if type(embedding) is Embedding and type(head) is Head and not embedding.shape[1] % rank.count:
-        own = rank.part_of(embedding.shape[1])
-        embedding.share, head.share = Share(rank, outputs=(own,)), Share(rank, inputs=own)
+    head.shard = Shard(group)
+    count = group.world_size
+    if type(embedding) is Embedding and type(head) is Head and not embedding.shape[1] % count:
+        own = group.own_range(embedding.shape[1])
+        embedding.shard, head.shard = Shard(group, outputs=(own,)), Shard(group, inputs=own)
     return model
 
 
-def is_divided(model: CausalLM) -> bool:
-    return any(layer.share != WHOLE for layer in model.layers_of(Linear).values())
+def is_sharded(model: CausalLM) -> bool:
+    return any(layer.shard != WHOLE for layer in model.layers_of(Linear).values())
 
 
 def _declared(module: nn.Module) -> tuple[str, ...]:
@@ -48,7 +49,7 @@ def _declared(module: nn.Module) -> tuple[str, ...]:
     return ()
 
 
-def _divide_block(module: nn.Module, names: tuple[str, ...], rank: Rank) -> None:
+def _shard_block(module: nn.Module, names: tuple[str, ...], group: TPGroup) -> None:
     layers = [getattr(module, name, None) for name in names]
     kinds = [type(layer) for layer in layers]
     if kinds not in ([Linear, Attention, Linear], [Linear, Activation, Linear]):
@@ -60,33 +61,33 @@ def _divide_block(module: nn.Module, names: tuple[str, ...], rank: Rank) -> None
     else:
         sections = [last.in_features] * (2 if middle.is_gated else 1)
     starts = [0, *accumulate(sections)]
-    ends = {part.first_output + part.out_features for part in first.parts("").values()}
+    ends = {spec.first_output + spec.out_features for spec in first.module_specs("").values()}
     if not ends <= set(starts) or max(ends) != starts[-1] or last.in_features != sections[0]:
         name = f"{type(module).__name__}.{_DECLARATION}"
-        checks.reject(name, names, "layers that each take all the outputs of the one before")
+        checks.invalid(name, names, "layers that each take all the outputs of the one before")
     if isinstance(middle, Attention):
-        outputs = _divide_heads(middle, rank)
-    elif last.in_features % rank.count:
+        outputs = _shard_heads(middle, group)
+    elif last.in_features % group.world_size:
         return
     else:
-        outputs = [rank.part_of(last.in_features, start) for start in starts[:-1]]
-    first.share, last.share = Share(rank, outputs=tuple(outputs)), Share(rank, inputs=outputs[0])
+        outputs = [group.own_range(last.in_features, start) for start in starts[:-1]]
+    first.shard, last.shard = Shard(group, outputs=tuple(outputs)), Shard(group, inputs=outputs[0])
 
 
-def _divide_heads(attention: Attention, rank: Rank) -> list[range]:
+def _shard_heads(attention: Attention, group: TPGroup) -> list[range]:
     """Returns the rank's queries, keys and values. A KV head goes to each rank that has one of its
     query heads, and is repeated there if the rank's groups would otherwise be unequal."""
     size, q_size, kv_size = attention.head_size, attention.q_size, attention.kv_size
-    num_heads, group = q_size // size, q_size // kv_size
-    if num_heads % rank.count:
+    num_heads, per_kv = q_size // size, q_size // kv_size
+    if num_heads % group.world_size:
         divisors = ", ".join(str(n) for n in range(1, num_heads + 1) if not num_heads % n)
         wanted = f"a divisor of the model's {num_heads} attention heads ({divisors})"
-        checks.reject("tensor_parallel_size", rank.count, wanted)
-    heads = rank.part_of(num_heads)
-    kv_heads = [head // group for head in heads[:: math.gcd(group, len(heads))]]
+        checks.invalid("tensor_parallel_size", group.world_size, wanted)
+    heads = group.own_range(num_heads)
+    kv_heads = [head // per_kv for head in heads[:: math.gcd(per_kv, len(heads))]]
     attention.keep_heads(len(heads), len(kv_heads))
     runs = [range(head * size, (head + 1) * size) for head in kv_heads]
     if len(set(kv_heads)) == len(kv_heads):
         runs = [range(runs[0].start, runs[-1].stop)]
     shifted = (range(at + r.start, at + r.stop) for at in (q_size, q_size + kv_size) for r in runs)
-    return [rank.part_of(q_size), *shifted]
+    return [group.own_range(q_size), *shifted]

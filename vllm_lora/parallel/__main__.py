@@ -27,10 +27,10 @@ def _main(parent: str, folder: str, *descriptors: str) -> None:
         from vllm_lora.parallel.channel import Channel
         from vllm_lora.parallel.rank import serve
 
-    orders, shards = (Channel(socket.socket(fileno=int(number))) for number in descriptors)
-    for channel in orders, shards:
+    messages, shards = (Channel(socket.socket(fileno=int(number))) for number in descriptors)
+    for channel in messages, shards:
         os.set_inheritable(channel.fileno(), False)  # A compiler must not keep it open.
-    serve(orders, shards)
+    serve(messages, shards)
     # The engine ends it. If it left at once, the others' lost connections could hide its error.
     watcher.join(10 * _WATCH_SECONDS)
     os._exit(1)

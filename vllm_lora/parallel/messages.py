@@ -20,15 +20,15 @@ T = TypeVar("T", SamplingParams, BeamSearchParams)
 _ENGINES_OWN = {"stop", "bad_words", "extra_args", "skip_clone", "stream_interval"}
 
 
-class Seat(NamedTuple):
+class RankInfo(NamedTuple):
     """A rank's place among the others."""
 
-    index: int  # type: ignore[assignment]
-    count: int  # type: ignore[assignment]
+    rank: int
+    world_size: int
     meeting_file: str
 
 
-BuildRank = Callable[[EngineConfig, ModelInfo, AdapterSource | None, Seat], Worker]
+BuildRank = Callable[[EngineConfig, ModelInfo, AdapterSource | None, RankInfo], Worker]
 
 
 class Start(NamedTuple):
@@ -37,7 +37,7 @@ class Start(NamedTuple):
     build: BuildRank
     config: EngineConfig
     model: ModelInfo
-    seat: Seat
+    rank_info: RankInfo
     num_threads: int
     adapter_bytes: int
     log_level: int
@@ -50,7 +50,7 @@ class Arrival(NamedTuple):
     adapter: Adapter
 
 
-class Order(NamedTuple):
+class StepMessage(NamedTuple):
     """Every later message, carried out in the order of its fields. The answer is a `StepResult`."""
 
     evictions: list[str]

@@ -41,11 +41,11 @@ class RankProcesses:
         """Returns the file in which the ranks can meet."""
         self._folder = tempfile.mkdtemp(prefix="vllm-lora-ranks-")
         for _ in range(count):
-            (orders, their_orders), (shards, their_shards) = (
+            (messages, their_orders), (shards, their_shards) = (
                 socket.socketpair(),
                 socket.socketpair(),
             )
-            self._orders.append(Channel(orders))
+            self._orders.append(Channel(messages))
             self.shard_channels.append(Channel(shards))
             with their_orders, their_shards:
                 ends = their_orders.fileno(), their_shards.fileno()

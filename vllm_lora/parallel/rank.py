@@ -11,44 +11,46 @@ import torch
 
 from vllm_lora.host.memory import return_freed_memory
 from vllm_lora.parallel.channel import Channel
-from vllm_lora.parallel.messages import Failure, Order, Start, StepDecoder
+from vllm_lora.parallel.messages import Failure, Start, StepDecoder, StepMessage
 from vllm_lora.parallel.shards import ShardInbox
 from vllm_lora.platforms.interface import Worker
 from vllm_lora.step import StepResult
 
 
-def serve(orders: Channel, shards: Channel) -> None:
+def serve(messages: Channel, shards: Channel) -> None:
     """Returns when the engine has gone, or has been told of a failure."""
     try:
-        start: Start = orders.receive()
+        start: Start = messages.receive()
         _set_up_process(start)
         inbox = ShardInbox(start.adapter_bytes)
         threading.Thread(target=_receive, args=(inbox, shards), name="shards", daemon=True).start()
         source = inbox if start.config.lora else None
-        worker = start.build(start.config, start.model, source, start.seat)
+        worker = start.build(start.config, start.model, source, start.rank_info)
         capacity = worker.load()
         return_freed_memory()
-        orders.send((capacity, inbox.setting))
+        messages.send((capacity, inbox.setting))
         decoder = StepDecoder()
         while True:
-            result = _carry_out(orders.receive(), decoder, worker, inbox)
-            if start.seat.index:
+            result = _execute(messages.receive(), decoder, worker, inbox)
+            if start.rank_info.rank:
                 result.sequences = {}
-            orders.send(result)
+            messages.send(result)
     except Exception as error:
         with suppress(OSError):
-            orders.send(Failure.of(error, traceback.format_exc()))
+            messages.send(Failure.of(error, traceback.format_exc()))
 
 
-def _carry_out(order: Order, decoder: StepDecoder, worker: Worker, inbox: ShardInbox) -> StepResult:
-    for digest in order.evictions:
+def _execute(
+    message: StepMessage, decoder: StepDecoder, worker: Worker, inbox: ShardInbox
+) -> StepResult:
+    for digest in message.evictions:
         worker.evict(digest)
         inbox.unpin(digest)
     ready = []
-    for arrival in order.arrivals:
+    for arrival in message.arrivals:
         if worker.prepare(inbox.claim(arrival)):
             ready.append(arrival.adapter.digest)
-    result = worker.execute(decoder.decode(order.step))
+    result = worker.execute(decoder.decode(message.step))
     result.ready_adapters += ready
     for digest in result.ready_adapters:  # The worker has it now, perhaps on its device.
         inbox.unpin(digest)
@@ -57,8 +59,8 @@ def _carry_out(order: Order, decoder: StepDecoder, worker: Worker, inbox: ShardI
 
 def _set_up_process(start: Start) -> None:
     torch.set_num_threads(start.num_threads)
-    logging.basicConfig(format=f"rank {start.seat.index}: %(levelname)s %(message)s")
-    level = max(start.log_level, logging.ERROR) if start.seat.index else start.log_level
+    logging.basicConfig(format=f"rank {start.rank_info.rank}: %(levelname)s %(message)s")
+    level = max(start.log_level, logging.ERROR) if start.rank_info.rank else start.log_level
     for package in "vllm_lora", "vllm_lora_kernels", start.build.__module__.partition(".")[0]:
         logging.getLogger(package).setLevel(level)  # The others would only repeat rank 0.
 

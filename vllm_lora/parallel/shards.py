@@ -74,7 +74,7 @@ class ShardSender(ResidentAdapters):
         whole = self._store.fetch(arrival.adapter)
         for sharder, channel in zip(self._sharders, self._channels, strict=True):
             shard = sharder.shard(whole)
-            layout = shard.data.dtype, shard.offsets, shard.ranks, shard.scales, shard.changes
+            layout = shard.data.dtype, shard.offsets, shard.ranks, shard.scales, shard.overrides
             channel.send((arrival.ticket, layout))
             channel.send_bytes(shard.data.view(torch.uint8).numpy().data)
 

@@ -9,14 +9,14 @@ import torch
 
 from vllm_lora.config import EngineConfig
 from vllm_lora.exceptions import EngineDeadError
-from vllm_lora.layers.shard import Rank
+from vllm_lora.layers.shard import TPGroup
 from vllm_lora.lora.packing.shard import Sharder
 from vllm_lora.lora.peft_format.files import SizeLimit
 from vllm_lora.lora.store import AdapterStore
 from vllm_lora.model_loader.info import ModelInfo
 from vllm_lora.models.causal_lm import CausalLM
-from vllm_lora.models.tensor_parallel import divide, is_divided
-from vllm_lora.parallel.messages import BuildRank, Order, Seat, Start, StepEncoder
+from vllm_lora.models.tensor_parallel import is_sharded, shard_model
+from vllm_lora.parallel.messages import BuildRank, RankInfo, Start, StepEncoder, StepMessage
 from vllm_lora.parallel.processes import RankProcesses
 from vllm_lora.parallel.shards import ShardSender
 from vllm_lora.request import Adapter
@@ -29,7 +29,7 @@ logger = logging.getLogger(__name__)
 def count_ranks(config: EngineConfig, info: ModelInfo) -> int:
     """`tensor_parallel_size`, or 1 for a model that cannot use more. Reads no weights."""
     count = config.tensor_parallel_size
-    if count > 1 and not is_divided(_outline(info, 0, count)):
+    if count > 1 and not is_sharded(_outline(info, 0, count)):
         name = info.model_class.__name__
         logger.warning("%s has no tensor_parallel layers to divide: using one rank.", name)
         return 1
@@ -84,8 +84,8 @@ class ParallelWorker:
         try:
             ranks.collect()  # What an interrupted step left unread.
             evictions, arrivals = shards.announce(result) if shards else ([], [])
-            order = Order(evictions, arrivals, self._encoder.encode(step))
-            ranks.send([pickle.dumps(order)] * self._count)
+            message = StepMessage(evictions, arrivals, self._encoder.encode(step))
+            ranks.send([pickle.dumps(message)] * self._count)
             answers = ranks.collect()
         except BaseException as error:
             if not ranks.is_waiting:
@@ -119,16 +119,18 @@ class ParallelWorker:
             adapter_bytes = config.lora.max_cpu_bytes or self._store.max_bytes // count
         shared = self._build, config, replace(self._info, tokenizer=None)
         settings = num_threads, adapter_bytes, logger.getEffectiveLevel()
-        seats = (Seat(index, count, meeting_file) for index in range(count))
-        self._ranks.send([cloudpickle.dumps(Start(*shared, seat, *settings)) for seat in seats])
+        rank_infos = (RankInfo(index, count, meeting_file) for index in range(count))
+        self._ranks.send(
+            [cloudpickle.dumps(Start(*shared, rank_info, *settings)) for rank_info in rank_infos]
+        )
         return self._ranks.collect()
 
 
 def _outline(info: ModelInfo, index: int, count: int) -> CausalLM:
     """The layers as a rank has them, with no weights."""
-    rank = Rank()
-    rank.index, rank.count = index, count
-    return divide(info.build(), rank)
+    group = TPGroup()
+    group.rank, group.world_size = index, count
+    return shard_model(info.build(), group)
 
 
 def _measure(sharders: list[Sharder], room: SizeLimit, whole: LoraWeights) -> int:

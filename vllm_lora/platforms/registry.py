@@ -78,7 +78,7 @@ def _narrowed(config: EngineConfig, device: str, accepts: Collection[str]) -> En
     change results is refused."""
     if config.speculative and "speculative" not in accepts:
         advice = f"device={device!r} has no speculative decoding. Leave it unset."
-        checks.refuse(config.speculative.argument, advice)
+        checks.unsupported(config.speculative.argument, advice)
     if config.tensor_parallel_size > 1 and "tensor_parallel_size" not in accepts:
         logger.warning("tensor_parallel_size is not used: device=%r runs on one rank.", device)
         config = replace(config, tensor_parallel_size=1)
@@ -86,7 +86,7 @@ def _narrowed(config: EngineConfig, device: str, accepts: Collection[str]) -> En
         for key, value in config.neuron_overrides.items():
             if value and "quant" in key:
                 advice = f"device={device!r} has no quantisation. Remove the key."
-                checks.refuse(f"override_neuron_config[{key!r}]", advice)
+                checks.unsupported(f"override_neuron_config[{key!r}]", advice)
         unused = list(config.neuron_overrides)
         logger.warning("device=%r does not use %s of override_neuron_config.", device, unused)
         config = replace(config, neuron_overrides={})

@@ -94,7 +94,7 @@ class LoraEngineActor:
         sample = output.outputs[0]
         text = sample.text
         if self._plan.detokenizes:
-            tokenizer = self._engine.admission.prompts_for(adapter).tokenizer
+            tokenizer = self._engine.input_processor.prompts_for(adapter).tokenizer
             text = tokenizer.decode(sample.token_ids, skip_special_tokens=True)
         return rows.answered(row, output, text) | {
             "request_id": request_id,
@@ -110,11 +110,13 @@ class LoraEngineActor:
         lora_request: LoRARequest | None,
         adapter: Adapter | None,
     ) -> Request:
-        admission = self._engine.admission
-        prompts = admission.prompts_for(adapter)
+        input_processor = self._engine.input_processor
+        prompts = input_processor.prompts_for(adapter)
         prompt, options = rows.prompt_of(row, self._plan, prompts, self._probes)
         params = dataclasses.replace(params, output_kind=RequestOutputKind.FINAL_ONLY)
         has_logprobs = (params.logprobs, params.prompt_logprobs) != (None, None)
         if self._plan.detokenizes and not (params.stop or has_logprobs):
             params.detokenize = False  # The engine's text, made token by token, would go unused.
-        return admission.check(request_id, prompt, params, None, lora_request, adapter, options, 0)
+        return input_processor.check(
+            request_id, prompt, params, None, lora_request, adapter, options, 0
+        )

@@ -96,7 +96,7 @@ class vLLMEngineProcessorConfig(_Settings):
         if "model" in fields:  # The oldest spelling.
             model = fields.pop("model")
             if fields.setdefault("model_source", model) != model:
-                checks.reject("model", model, "unset, or equal to model_source")
+                checks.invalid("model", model, "unset, or equal to model_source")
         super().__init__(**fields)
 
     @property
@@ -107,7 +107,7 @@ class vLLMEngineProcessorConfig(_Settings):
     @classmethod
     def _check_order(cls, value: int | tuple[int, int]) -> int | tuple[int, int]:
         if isinstance(value, tuple) and value[0] > value[1]:
-            checks.reject("concurrency", value, "a number of engines, or (fewest, most)")
+            checks.invalid("concurrency", value, "a number of engines, or (fewest, most)")
         return value
 
     @field_validator("placement_group_config")
@@ -117,20 +117,20 @@ class vLLMEngineProcessorConfig(_Settings):
             return None
         group = _PlacementGroup(**value)
         if (group.bundles is None) == (group.bundle_per_worker is None):
-            checks.reject("placement_group_config", value, "either bundles or bundle_per_worker")
+            checks.invalid("placement_group_config", value, "either bundles or bundle_per_worker")
         if group.strategy == "STRICT_SPREAD":
-            checks.refuse("strategy='STRICT_SPREAD'", "An engine's ranks share one node.")
+            checks.unsupported("strategy='STRICT_SPREAD'", "An engine's ranks share one node.")
         return group.model_dump()
 
     @model_validator(mode="after")
     def _refuse_unsupported(self) -> Self:
         if self.task_type != "generate":
-            checks.refuse(f"task_type={self.task_type!r}", "Only 'generate' is served.")
+            checks.unsupported(f"task_type={self.task_type!r}", "Only 'generate' is served.")
         stage = self.prepare_multimodal_stage
         if stage if isinstance(stage, bool) else stage.get("enabled", True):
-            checks.refuse("prepare_multimodal_stage", "Only text is served.")
+            checks.unsupported("prepare_multimodal_stage", "Only text is served.")
         if self.has_image:
-            checks.refuse("has_image", "Only text is served.")
+            checks.unsupported("has_image", "Only text is served.")
         if self.resources_per_bundle and self.placement_group_config:
-            checks.refuse("resources_per_bundle beside placement_group_config", "Give one.")
+            checks.unsupported("resources_per_bundle beside placement_group_config", "Give one.")
         return self

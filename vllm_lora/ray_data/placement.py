@@ -21,8 +21,8 @@ _RAY_PRECISION = 10_000
 
 class Placement(NamedTuple):
     device: str
-    fewest: int
-    most: int
+    min_actors: int
+    max_actors: int
     num_cpus: float
     num_threads: int
     resources: dict[str, float]  # Other than CPUs, under Ray's names.
@@ -42,10 +42,10 @@ def place(
     hosts = [n for n in nodes if all(n.get(name, 0) >= count for name, count in resources.items())]
 
     wanted = config.concurrency
-    fewest, most = wanted if isinstance(wanted, tuple) else (wanted, wanted)
+    min_actors, max_actors = wanted if isinstance(wanted, tuple) else (wanted, wanted)
     if resources and isinstance(wanted, int):  # As in Ray, the rest start if room appears.
         room = sum(min(n[name] // count for name, count in resources.items()) for n in hosts)
-        fewest = max(1, min(most, int(room)))
+        min_actors = max(1, min(max_actors, int(room)))
 
     ranks = engine.tensor_parallel_size
     cores = max((host.get("CPU", 0) for host in hosts), default=0)
@@ -57,8 +57,8 @@ def place(
                 "ask for less, or put device='cpu' in engine_kwargs.",
                 resources | {"CPU": cpus},
             )
-        return Placement(device, fewest, most, cpus, math.ceil(cpus or ranks), resources)
-    per_node = math.ceil(most / sum(host.get("CPU", 0) == cores for host in hosts))
+        return Placement(device, min_actors, max_actors, cpus, math.ceil(cpus or ranks), resources)
+    per_node = math.ceil(max_actors / sum(host.get("CPU", 0) == cores for host in hosts))
     cpus = threads = max(cores - task_cpus, 0) / per_node
     if cores <= _SMALL_NODE:
         threads = cores / per_node
@@ -68,7 +68,7 @@ def place(
         cpus, threads = min(cpus, limit), math.ceil(limit)
     # Ray takes fractions below one only.
     cpus = math.floor(cpus) or math.floor(cpus * _RAY_PRECISION) / _RAY_PRECISION
-    return Placement(device, fewest, most, cpus, max(int(threads), 1), resources)
+    return Placement(device, min_actors, max_actors, cpus, max(int(threads), 1), resources)
 
 
 def _asked(config: vLLMEngineProcessorConfig, num_ranks: int) -> dict[str, float]:

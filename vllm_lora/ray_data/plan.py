@@ -61,12 +61,12 @@ def _stage(given: bool | S, older_switch: bool, kind: type[S]) -> S | None:
 def _engine_args(config: vLLMEngineProcessorConfig, stages: list[StageConfig]) -> AsyncEngineArgs:
     keywords: dict[str, Any] = config.engine_kwargs | {"model": config.model_source}
     if (task := keywords.pop("task_type", "generate")) != "generate":
-        checks.refuse(f"engine_kwargs['task_type']={task!r}", "Only 'generate' is served.")
+        checks.unsupported(f"engine_kwargs['task_type']={task!r}", "Only 'generate' is served.")
     if stages:  # In Ray each has a tokenizer of its own. Here they use the engine's.
         default = keywords.get("tokenizer") or config.model_source
         source, *others = {stage.model_source or default for stage in stages}
         if others:
-            checks.refuse("A different model_source for each stage", "Give all the same one.")
+            checks.unsupported("A different model_source for each stage", "Give all the same one.")
         own = None if source == config.model_source else source
         keywords |= {"tokenizer": own, "skip_tokenizer_init": False}
     return AsyncEngineArgs(**keywords)

@@ -32,11 +32,11 @@ class Processor:
         builder_kwargs: Mapping[str, Any] | None = None,
     ) -> None:
         if not isinstance(config, vLLMEngineProcessorConfig):
-            checks.reject("config", config, "a vllm_lora.ray_data.vLLMEngineProcessorConfig")
+            checks.invalid("config", config, "a vllm_lora.ray_data.vLLMEngineProcessorConfig")
         builder_kwargs = dict(builder_kwargs or {})
         self._plan = make_plan(config, builder_kwargs.pop("chat_template_kwargs", None))
         for key in builder_kwargs:
-            checks.refuse(f"builder_kwargs[{key!r}]")
+            checks.unsupported(f"builder_kwargs[{key!r}]")
         self._engine_config = self._plan.engine_args.create_engine_config()
         self.config = config.model_copy()
         self._pack = partial(_pack, preprocess)
@@ -66,8 +66,8 @@ class Processor:
                 fn_constructor_args=(self._plan, placement.device, placement.num_threads),
                 batch_size=config.batch_size,
                 compute=_import_ray().data.ActorPoolStrategy(
-                    min_size=placement.fewest,
-                    max_size=placement.most,
+                    min_size=placement.min_actors,
+                    max_size=placement.max_actors,
                     max_concurrent_calls_per_actor=config.max_concurrent_batches,
                     max_tasks_in_flight_per_actor=config.max_tasks_in_flight_per_actor,
                 ),
@@ -143,5 +143,5 @@ def _unpack(postprocess: RowFunction | None, marks_good_rows: bool, packed: Row)
 
 def _as_row(function: str, result: Any) -> Row:
     if not isinstance(result, Mapping):
-        checks.reject(f"The result of {function}", result, "a dict")
+        checks.invalid(f"The result of {function}", result, "a dict")
     return dict(result)

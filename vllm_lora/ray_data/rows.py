@@ -34,11 +34,11 @@ def adapter_of(row: Row, plan: Plan) -> tuple[str, str] | None:
         wanted = (
             "a folder, a Hub id or a name under dynamic_lora_loading_path (put the store there)"
         )
-        checks.reject("model", redacted(name), wanted)
+        checks.invalid("model", redacted(name), wanted)
     if not (root := plan.adapter_root):
         return name, name
     if {"", ".", ".."} & set(name.removesuffix("/").replace("\\", "/").split("/")):
-        checks.reject("model", name, "a name under dynamic_lora_loading_path")
+        checks.invalid("model", name, "a name under dynamic_lora_loading_path")
     if not is_remote(root):  # Absolute, so that a missing folder is not looked for on the Hub.
         root = os.path.abspath(os.path.expanduser(root))
     return name, f"{root.removesuffix('/')}/{name}"
@@ -47,7 +47,7 @@ def adapter_of(row: Row, plan: Plan) -> tuple[str, str] | None:
 def params_of(row: Row) -> SamplingParams:
     fields = _required(row, "sampling_params", "a dict of SamplingParams keywords")
     if not isinstance(fields, Mapping):
-        checks.reject("sampling_params", fields, "a dict of SamplingParams keywords")
+        checks.invalid("sampling_params", fields, "a dict of SamplingParams keywords")
     return SamplingParams(**_without_gaps(fields, keep="max_tokens"))
 
 
@@ -57,7 +57,7 @@ def prompt_of(
     """And its `tokenization_kwargs`."""
     for column in _MULTIMODAL:
         if _cell(row, column):
-            checks.refuse(f"The column {column!r}", "Only text is served.")
+            checks.unsupported(f"The column {column!r}", "Only text is served.")
     options = _without_gaps(_cell(row, "tokenization_kwargs") or {})
     text = _cell(row, "prompt")
     if plan.chat_options is not None:

@@ -30,7 +30,7 @@ class KVSpec:
     def blocks_for(self, num_tokens: int) -> int:
         return -(-num_tokens // self.block_size)
 
-    def most_useful_blocks(self, max_num_seqs: int, max_model_len: int) -> int:
+    def max_useful_blocks(self, max_num_seqs: int, max_model_len: int) -> int:
         return max(max_num_seqs * self.blocks_for(max_model_len), _PREFIX_CACHE_BLOCKS)
 
     def allocate(self, ops: Ops, num_blocks: int) -> PagedCache:

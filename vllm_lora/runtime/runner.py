@@ -9,7 +9,7 @@ from torch import Tensor
 
 from vllm_lora.config import SamplingConfig
 from vllm_lora.layers.batch import Batch
-from vllm_lora.layers.overrides import in_body
+from vllm_lora.layers.overrides import overriding_body
 from vllm_lora.models.causal_lm import CausalLM
 from vllm_lora.runtime import batching
 from vllm_lora.runtime.kv_cache import PagedCache
@@ -60,7 +60,7 @@ class ModelRunner:
         layout = batching.paged_layout(sequences, self._cache.block_size)
         segments = batching.lora_segments(sequences, adapters)
         hidden = self._forward(batching.flat_token_ids(sequences), layout, segments)
-        if not any(segment.weights.changes for segment in segments):
+        if not any(segment.weights.overrides for segment in segments):
             adapters = {}  # None of them can concern the head.
         sampling: list[SequenceStep] = []
         outcomes: list[SequenceResult] = []
@@ -110,7 +110,7 @@ class ModelRunner:
             kv_caches=self._cache.layers,
             attention_plan=self._ops.plan_attention(layout),
             lora_plan=self._ops.plan_lora(segments),
-            changed=in_body(segments),
+            overridden=overriding_body(segments),
             replayer=self._replayer,
         )
         return self._model(batch)

@@ -46,7 +46,7 @@ def redacted(text: str) -> str:
     return _PASSWORD.sub(r"\1***@", text)
 
 
-class Store:
+class RemoteStore:
     """The file system of an address, in which `root` is its path. Faults are `ValueError`."""
 
     def __init__(self, url: str) -> None:
@@ -123,14 +123,14 @@ Choice = Mapping[str, RemoteFile]  # By the relative path that each copy is to h
 def download_folder(
     url: str,
     download_dir: str | None,
-    choose: Callable[[Store], Choice],
+    choose: Callable[[RemoteStore], Choice],
     check: Callable[[Path], object] = lambda _: None,
 ) -> Path:
     """A local folder with the files that `choose` picks, as they are now. They are fetched in its
     order, and `check` sees each on arrival, so it can refuse before the next."""
     from filelock import FileLock
 
-    store = Store(url)
+    store = RemoteStore(url)
     files = choose(store)
     for name in files:
         if not all(map(_PLAIN_NAME.fullmatch, name.split("/"))):
@@ -164,7 +164,7 @@ def download_model(url: str, download_dir: str | None) -> Path:
         raise VLLMValidationError(message, parameter="model") from error
 
 
-def _model_files(store: Store) -> Choice:
+def _model_files(store: RemoteStore) -> Choice:
     top = store.list(store.root)
     if "config.json" not in top.files:
         raise ValueError("config.json was not found. Give the folder that save_pretrained wrote")
@@ -177,7 +177,7 @@ def _model_files(store: Store) -> Choice:
     return files | named_templates(store, store.root, top)
 
 
-def named_templates(store: Store, folder: str, listing: Listing) -> dict[str, RemoteFile]:
+def named_templates(store: RemoteStore, folder: str, listing: Listing) -> dict[str, RemoteFile]:
     """The only files of a tokenizer that transformers saves in a subfolder."""
     if MORE_TEMPLATES not in listing.folders:
         return {}

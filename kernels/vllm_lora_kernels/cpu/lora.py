@@ -57,7 +57,7 @@ def own_tasks(
     bounds: np.ndarray,
     spans: np.ndarray,
     factors: np.ndarray,
-    most_rows: int,
+    max_rows: int,
 ) -> np.ndarray:
     """This part's equal share of the work, as a row of fields for each task. Shares follow the
     rows, so that a thread mostly gets those that it has in its own cache."""
@@ -80,7 +80,7 @@ def own_tasks(
             top = (max(low - start, 0) * rows + rounding) // cost
             bottom = (min(high - start, cost) * rows + rounding) // cost
             module = first_module + piece
-            if factors[module, segment, RANK] and 0 < bottom - top <= most_rows:
+            if factors[module, segment, RANK] and 0 < bottom - top <= max_rows:
                 task = tasks[count]
                 for field in range(_MODULE_FIELDS):
                     task[field] = factors[module, segment, field]

@@ -28,8 +28,8 @@ class AttentionPlan(NamedTuple):
     num_merges: int
 
 
-def fixed_buffer_size(gpu: Gpu, rows: int, most_blocks: int) -> int:
-    return buffer_size(*_fixed_sizes(gpu, rows), rows * most_blocks)
+def fixed_buffer_size(gpu: Gpu, rows: int, max_blocks: int) -> int:
+    return buffer_size(*_fixed_sizes(gpu, rows), rows * max_blocks)
 
 
 def plan(gpu: Gpu, layout: PagedLayout, fixed: Fixed | None) -> AttentionPlan:

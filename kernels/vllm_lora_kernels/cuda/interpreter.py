@@ -11,7 +11,7 @@ from torch import Tensor
 from vllm_lora_kernels.cuda.gpu import Gpu, Memory
 from vllm_lora_kernels.transfers import Transfers
 
-_MOST_BYTES = 8 * 2**30
+_MAX_BYTES = 8 * 2**30
 
 
 class InterpretedGpu(Gpu):
@@ -43,7 +43,7 @@ class InterpretedGpu(Gpu):
         return forward
 
     def memory(self) -> Memory:
-        free = min(psutil.virtual_memory().available, _MOST_BYTES)
+        free = min(psutil.virtual_memory().available, _MAX_BYTES)
         return Memory(free, free, 0)
 
     def peak_bytes(self, work: Callable[[], None]) -> int:

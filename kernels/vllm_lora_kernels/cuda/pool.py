@@ -84,12 +84,12 @@ class Place(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class PooledAdapter:
-    """What `Segment.weights` is to the CUDA kernels, and to layers that apply its `changes`."""
+    """What `Segment.weights` is to the CUDA kernels, and to layers that apply its `overrides`."""
 
     slot: int
     max_rank: int
     adapted: int  # Bit m is set if module m has a rank.
-    changes: Any = None
+    overrides: Any = None
     _pool: Any = None
     _pages: Any = None
     _views: dict[Stored, Tensor] = field(default_factory=dict, init=False)
@@ -161,4 +161,4 @@ class AdapterPool:
         send_into(self.slots[place.slot], torch.from_numpy(slot))
         adapted = sum(1 << module for module in np.flatnonzero(weights.ranks).tolist())
         max_rank = int(weights.ranks.max())
-        return PooledAdapter(place.slot, max_rank, adapted, weights.changes, self, place.pages)
+        return PooledAdapter(place.slot, max_rank, adapted, weights.overrides, self, place.pages)

@@ -99,7 +99,7 @@ def test_requests_finish_on_the_version_they_began_with(
     old, body = copy_adapter(adapters[0], tmp_path / "old"), REQUEST | {"model": "rank3"}
     with on_a_thread(model, *lora_flags([old]), "--max-num-seqs=1") as server:
         engine = server.engine
-        with Brake(engine.admission, "check", lambda *given: given[-1] == 7) as checks:
+        with Brake(engine.input_processor, "check", lambda *given: given[-1] == 7) as checks:
             unchecked = server.send("/v1/completions", body | {"priority": 7})
             checks.wait()
             with held_steps(engine) as steps, ThreadPoolExecutor() as pool:
@@ -137,7 +137,7 @@ def test_with_memory_full_an_idle_adapter_goes_before_a_replaced_one(
     old, body = copy_adapter(adapters[0], tmp_path / "old"), REQUEST | {"model": "rank3"}
     with on_a_thread(model, *lora_flags([old, adapters[2]]), "--max-cpu-loras=2") as server:
         assert server.text("rank40") == peft(adapters[2])
-        with Brake(server.engine.admission, "check") as checks:
+        with Brake(server.engine.input_processor, "check") as checks:
             waiting = server.send("/v1/completions", body)
             checks.wait()
             shutil.rmtree(old.path)

@@ -72,7 +72,7 @@ def test_the_adapters_in_use_now_even_during_a_step(model, adapters):
 
 
 def test_adapter_labels_are_bounded(model, adapters, monkeypatch):
-    monkeypatch.setattr(metrics, "MOST_ADAPTER_LABELS", 1)
+    monkeypatch.setattr(metrics, "MAX_ADAPTER_LABELS", 1)
     with on_a_thread(model, *lora_flags(adapters)) as server:
         for name in "rank3", "rank16", "rank40", "rank3", "missing":
             server.call(ROUTE, REQUEST | {"model": name})

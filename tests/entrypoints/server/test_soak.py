@@ -2,14 +2,14 @@
 
 from tests.soak import rounds
 
-JOBS_IN_A_ROUND, MOST_ROUNDS = 100, 10
+JOBS_IN_A_ROUND, MAX_ROUNDS = 100, 10
 
 
 def test_mixed_traffic_gets_pefts_answers_and_leaves_nothing_behind(model, tmp_path):
     with rounds.start(model, tmp_path, seed=0) as soak:
         soak.run_round(JOBS_IN_A_ROUND)
         soak.end_warm_up()
-        for _ in range(MOST_ROUNDS):  # How many hang-ups come in time to abort is up to chance.
+        for _ in range(MAX_ROUNDS):  # How many hang-ups come in time to abort is up to chance.
             soak.run_round(JOBS_IN_A_ROUND)
             if not soak.missing():
                 break

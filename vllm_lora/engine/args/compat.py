@@ -179,7 +179,7 @@ class RefusedArgs:
         for field in dataclasses.fields(RefusedArgs):
             if not _asks_for_nothing(field, getattr(self, field.name)):
                 # The value is not shown: a connector's settings or a URL may hold a password.
-                checks.refuse(field.name, _ADVICE.get(field.name, "Leave it unset."))
+                checks.unsupported(field.name, _ADVICE.get(field.name, "Leave it unset."))
 
 
 # Values that ask for what happens anyway.

@@ -18,7 +18,7 @@ def parse_lora_modules(*lists: Any) -> tuple[LoraModule, ...]:
         for entry in checks.items("lora_modules", entries) if entries is not None else ():
             name, path, _ = parse_lora_module(entry)
             if paths.setdefault(name, path) != path:
-                checks.reject("lora_modules", name, "a list in which each name has one path")
+                checks.invalid("lora_modules", name, "a list in which each name has one path")
     return tuple(map(LoraModule._make, paths.items()))
 
 
@@ -29,7 +29,7 @@ def parse_lora_module(entry: Any) -> tuple[str, str, Any]:
         try:
             fields = json.loads(entry)
         except (ValueError, RecursionError) as error:
-            checks.reject("lora_modules", entry, f"a list of {_ENTRY} (as JSON: {error})")
+            checks.invalid("lora_modules", entry, f"a list of {_ENTRY} (as JSON: {error})")
     elif isinstance(entry, str):
         fields = dict(zip(("name", "path"), entry.split("=", 1), strict=False))
     elif not isinstance(entry, Mapping):
@@ -41,5 +41,5 @@ def parse_lora_module(entry: Any) -> tuple[str, str, Any]:
     name, path = fields.get("name"), fields.get("path")
     path = os.fspath(path) if isinstance(path, os.PathLike) else path
     if not all(isinstance(text, str) and text.strip() for text in (name, path)):
-        checks.reject("lora_modules", entry, f"a list of {_ENTRY}")
+        checks.invalid("lora_modules", entry, f"a list of {_ENTRY}")
     return str(name), str(path), fields.get("base_model_name")

@@ -72,11 +72,13 @@ def _speculative_keys(neuron_overrides: Mapping[str, Any]) -> list[str]:
 def _parse(given: dict[str, Any]) -> SpeculativeConfig:
     argument, whole = next(iter(given)), given.pop("speculative_config", {})
     if not isinstance(whole, Mapping):
-        checks.reject("speculative_config", whole, "a dict")
+        checks.invalid("speculative_config", whole, "a dict")
     settings = {key: value for key, value in whole.items() if value is not None}
     for name, value in given.items():
         if settings.setdefault(_KEYS[name], value) != value:
-            checks.reject(name, value, f"unset, since the speculative {_KEYS[name]} is given twice")
+            checks.invalid(
+                name, value, f"unset, since the speculative {_KEYS[name]} is given twice"
+            )
     model = settings.pop("model", None)
     if model is not None:
         model = checks.path_or_name(f"The model of {argument}", model)

@@ -30,10 +30,10 @@ def default_sampling(config: SamplingConfig, from_model: Mapping[str, Any]) -> d
         path = Path(os.path.expanduser(config.generation_config), "generation_config.json")
         if not os.path.isfile(path):
             wanted = "'auto', 'vllm' or a folder with a generation_config.json"
-            checks.reject("generation_config", config.generation_config, wanted)
+            checks.invalid("generation_config", config.generation_config, wanted)
         settings = read_json_object(path)
     for key in config.override_generation_config.keys() - {*_FIELDS, "max_new_tokens"}:
-        checks.refuse(f"override_generation_config[{key!r}]", f"Use {', '.join(_FIELDS)}.")
+        checks.unsupported(f"override_generation_config[{key!r}]", f"Use {', '.join(_FIELDS)}.")
     renamed = {
         "max_tokens" if key == "max_new_tokens" else key: value
         for source in (settings, config.override_generation_config)

@@ -26,7 +26,7 @@ _MORE_KV = "raise kv_cache_memory_bytes or num_gpu_blocks_override"
 _ALLOWED_CANDIDATES = 256  # vLLM makes every allowed token a candidate, and allows no more.
 
 
-class Admission:
+class InputProcessor:
     def __init__(
         self,
         config: EngineConfig,
@@ -64,7 +64,7 @@ class Admission:
         if lora_request is None:
             return None
         if not isinstance(lora_request, LoRARequest):
-            checks.reject("lora_request", lora_request, "a vllm_lora LoRARequest or None")
+            checks.invalid("lora_request", lora_request, "a vllm_lora LoRARequest or None")
         if self._resolver is None:
             raise VLLMValidationError(
                 f"Adapter {lora_request.name!r} was requested, but LoRA is not enabled. Start the "
@@ -120,7 +120,7 @@ class Admission:
         else:
             params = self._check_params(params, prompts)
         if not isinstance(tokenization_kwargs, Mapping | None):
-            checks.reject("tokenization_kwargs", tokenization_kwargs, "a dict")
+            checks.invalid("tokenization_kwargs", tokenization_kwargs, "a dict")
         options = {"truncate_prompt_tokens": params.truncate_prompt_tokens}
         text, token_ids, salt = prompts.encode(prompt, {**options, **(tokenization_kwargs or {})})
         priority = checks.integer("priority", priority)
@@ -163,23 +163,23 @@ class Admission:
 
     def _check_params(self, params: SamplingParams, prompts: PromptEncoder) -> SamplingParams:
         if not isinstance(params, SamplingParams):
-            checks.reject("sampling_params", params, "a vllm_lora.SamplingParams")
+            checks.invalid("sampling_params", params, "a vllm_lora.SamplingParams")
         params = params.clone()
         for name in ("stop_token_ids", "allowed_token_ids", "logit_bias"):
             prompts.check_token_ids(name, list(getattr(params, name) or []))
         for name in ("logprobs", "prompt_logprobs"):
             count = getattr(params, name) or 0
             if 0 <= self._max_logprobs < (prompts.vocab_size if count == -1 else count):
-                checks.reject(name, count, f"from 0 to max_logprobs ({self._max_logprobs})")
+                checks.invalid(name, count, f"from 0 to max_logprobs ({self._max_logprobs})")
         if params.stop:
             prompts.require_tokenizer("stop strings")
         return params
 
     def _check_search(self, search: BeamSearchParams, prompts: PromptEncoder) -> SamplingParams:
         if not self._capacity.searches_beams:
-            checks.refuse("Beam search on this device", "Use device='cuda' or 'cpu'.")
+            checks.unsupported("Beam search on this device", "Use device='cuda' or 'cpu'.")
         if search.beam_width > (most := self._capacity.max_num_seqs):
-            checks.reject("beam_width", search.beam_width, f"at most max_num_seqs ({most})")
+            checks.invalid("beam_width", search.beam_width, f"at most max_num_seqs ({most})")
         params = self._check_params(params_of_a_beam(search), prompts)
         # A beam's candidates, which max_logprobs does not limit.
         params.logprobs = 2 * search.beam_width

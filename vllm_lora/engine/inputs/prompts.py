@@ -43,7 +43,7 @@ class PromptEncoder:
         """`options` is vLLM's `tokenization_kwargs`."""
         fields = _as_fields(prompt)
         for key in options.keys() - _TOKENIZATION_KEYS:
-            checks.refuse(f"tokenization_kwargs[{key!r}]")
+            checks.unsupported(f"tokenization_kwargs[{key!r}]")
         keep_first, keep_last = self._lengths_to_keep(options)
         text, salt, start = fields.get("prompt"), fields.get("cache_salt"), []
         if fields.get("prompt_token_ids") is not None:
@@ -133,10 +133,10 @@ def _as_fields(prompt: Any) -> Mapping[str, Any]:
     if isinstance(prompt, list | tuple) or hasattr(prompt, "tolist"):
         return {"prompt_token_ids": prompt}
     if not isinstance(prompt, Mapping) or not prompt.keys() & {"prompt", "prompt_token_ids"}:
-        checks.reject(
+        checks.invalid(
             "prompt", prompt, "text, token ids, or a dict with 'prompt' or 'prompt_token_ids'"
         )
     for key, value in prompt.items():
         if key not in _PROMPT_KEYS and value is not None:
-            checks.refuse(f"The prompt key {key!r}", "Only text and token ids are served.")
+            checks.unsupported(f"The prompt key {key!r}", "Only text and token ids are served.")
     return prompt

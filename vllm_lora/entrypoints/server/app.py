@@ -16,9 +16,9 @@ from vllm_lora.engine.async_llm_engine import AsyncLLMEngine
 from vllm_lora.entrypoints.server.auth import Keys
 from vllm_lora.entrypoints.server.chat import Templates, detokenize, tokenize
 from vllm_lora.entrypoints.server.generation import Generation
-from vllm_lora.entrypoints.server.limits import Intake
+from vllm_lora.entrypoints.server.limits import RequestQueue
 from vllm_lora.entrypoints.server.metrics import Metrics
-from vllm_lora.entrypoints.server.middleware import Call, Gate
+from vllm_lora.entrypoints.server.middleware import Call, RequestMiddleware
 from vllm_lora.entrypoints.server.protocol.errors import HttpError, JsonResponse
 from vllm_lora.entrypoints.server.protocol.requests import (
     Body,
@@ -31,7 +31,7 @@ from vllm_lora.entrypoints.server.protocol.requests import (
     UnloadBody,
     read_body,
 )
-from vllm_lora.entrypoints.server.served_models import BaseModel, Models, unknown_model
+from vllm_lora.entrypoints.server.served_models import ServedBase, ServedModels, unknown_model
 from vllm_lora.entrypoints.server.settings import UPDATING_VARIABLE, ServerArgs, allows_updating
 from vllm_lora.sampling_params import SamplingParams
 from vllm_lora.version import __version__
@@ -58,13 +58,15 @@ def assemble(engine_args: AsyncEngineArgs, settings: ServerArgs, keys: Keys) -> 
         asyncio.run(_warm_up(engine))
         inner = engine.llm_engine
         metrics = Metrics(inner, names[0], config.cache.prefix_caching)
-        base = BaseModel(names, config.model.model)
-        models = Models(engine, metrics, base, parents, settings.lora_dir)
+        base = ServedBase(names, config.model.model)
+        models = ServedModels(engine, metrics, base, parents, settings.lora_dir)
     except BaseException:
         engine.shutdown()
         raise
     inner.observer = metrics
-    sampling = Sampling(config.sampling, inner.default_sampling, engine.admission.max_model_len)
+    sampling = Sampling(
+        config.sampling, inner.default_sampling, engine.input_processor.max_model_len
+    )
     return Service(
         engine, build_app(engine, models, metrics, sampling, keys, settings, is_updating)
     )
@@ -72,7 +74,7 @@ def assemble(engine_args: AsyncEngineArgs, settings: ServerArgs, keys: Keys) -> 
 
 async def _warm_up(engine: AsyncLLMEngine) -> None:
     """Kernels compile at their first use, which should not be a client's."""
-    first = list(engine.admission.preregistered.requests.values())[:1]
+    first = list(engine.input_processor.preregistered.requests.values())[:1]
     params = SamplingParams(temperature=0, max_tokens=2, ignore_eos=True)
     for lora_request in None, *first:
         async for _ in engine.generate([0], params, "warm-up", lora_request):
@@ -81,22 +83,22 @@ async def _warm_up(engine: AsyncLLMEngine) -> None:
 
 def build_app(
     engine: AsyncLLMEngine,
-    models: Models,
+    models: ServedModels,
     metrics: Metrics,
     sampling: Sampling,
     keys: Keys,
     settings: ServerArgs,
     allows_updating: bool,
 ) -> FastAPI:
-    intake = Intake(engine, models, metrics, settings.max_num_queued_reqs)
+    queue = RequestQueue(engine, models, metrics, settings.max_num_queued_reqs)
     templates = Templates(settings)
-    generation = Generation(engine, intake, sampling, templates, settings)
+    generation = Generation(engine, queue, sampling, templates, settings)
     app = FastAPI(
         openapi_url=None,
         telemetry=_NO_TELEMETRY,
         exception_handlers={HTTPException: _no_such_route},
     )
-    app.add_middleware(Gate, keys=keys, settings=settings)
+    app.add_middleware(RequestMiddleware, keys=keys, settings=settings)
     if settings.allowed_origins:  # Outside the gate: a browser's preflight has no key.
         app.add_middleware(
             CORSMiddleware,
@@ -150,20 +152,20 @@ def build_app(
     @app.post("/tokenize")
     async def tokenize_route(request: Request) -> Response:
         body = _body(request, TokenizeBody)
-        prompts = await intake.vocabulary(_call(request), body.model)
+        prompts = await queue.vocabulary(_call(request), body.model)
         return JsonResponse(await engine.helpers.run(tokenize, body, prompts, templates))
 
     @app.post("/detokenize")
     async def detokenize_route(request: Request) -> Response:
         body = _body(request, DetokenizeBody)
-        prompts = await intake.vocabulary(_call(request), body.model)
+        prompts = await queue.vocabulary(_call(request), body.model)
         return JsonResponse(await engine.helpers.run(detokenize, body, prompts))
 
     def require_updating(request: Request) -> None:
         _require_administrator(request)
         if not allows_updating:
             raise HttpError(404, f"This route is off. Start the server with {UPDATING_VARIABLE}=1.")
-        if not engine.admission.has_lora:
+        if not engine.input_processor.has_lora:
             raise HttpError(400, "LoRA is not enabled. Start the server with --enable-lora.")
 
     @app.post("/v1/load_lora_adapter")
@@ -171,7 +173,7 @@ def build_app(
         require_updating(request)
         body = _body(request, LoadBody)
         if body.is_3d_lora_weight:
-            checks.refuse("is_3d_lora_weight")
+            checks.unsupported("is_3d_lora_weight")
         await models.load(body.lora_name, body.lora_path, body.load_inplace)
         return PlainTextResponse(f"Success: LoRA adapter '{body.lora_name}' added successfully.")
 
@@ -198,7 +200,7 @@ def _require_json(request: Request) -> None:
     # Any web page can make a browser send the other types here.
     given = request.headers.get("content-type", "")
     if given.partition(";")[0].strip().lower() != "application/json":
-        checks.reject("The Content-Type header", given, "'application/json'")
+        checks.invalid("The Content-Type header", given, "'application/json'")
 
 
 def _require_administrator(request: Request) -> None:

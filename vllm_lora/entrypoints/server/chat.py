@@ -30,7 +30,7 @@ class Templates:
             advice = (
                 "A template is a program: the server must start with --trust-request-chat-template."
             )
-            checks.refuse("chat_template", advice)
+            checks.unsupported("chat_template", advice)
         template = body.chat_template or settings.chat_template  # A request's never names a file.
         if not (template or tokenizer.chat_template):
             raise VLLMValidationError(
@@ -44,7 +44,7 @@ class Templates:
             arguments = inspect.signature(tokenizer.apply_chat_template).parameters.keys()
             for name in sorted(variables.keys() & arguments - _OPEN_ARGUMENTS):
                 advice = "Give the template's variables only."
-                checks.refuse(f"chat_template_kwargs[{name!r}]", advice)
+                checks.unsupported(f"chat_template_kwargs[{name!r}]", advice)
         options: dict[str, Any] = {
             **(settings.default_chat_template_kwargs or {}),
             "chat_template": template,
@@ -73,7 +73,7 @@ def _check_size(messages: Any, most: int) -> None:
 
 def tokenize(body: TokenizeBody, prompts: PromptEncoder, templates: Templates) -> dict[str, Any]:
     if (body.prompt is None) == (body.messages is None):
-        checks.reject("prompt", body.prompt, "given, or else messages, but not both")
+        checks.invalid("prompt", body.prompt, "given, or else messages, but not both")
     tokenizer, is_chat = prompts.require_tokenizer("/tokenize"), body.prompt is None
     text = templates.render(body, prompts) if is_chat else body.prompt
     text = text and checks.text("messages" if is_chat else "prompt", text)

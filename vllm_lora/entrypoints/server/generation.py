@@ -14,7 +14,7 @@ from vllm_lora.engine.inputs.prompts import PromptEncoder
 from vllm_lora.engine.outputs.output_stream import OutputStream
 from vllm_lora.entrypoints.server import limits
 from vllm_lora.entrypoints.server.chat import Templates
-from vllm_lora.entrypoints.server.limits import Intake
+from vllm_lora.entrypoints.server.limits import RequestQueue
 from vllm_lora.entrypoints.server.middleware import Call
 from vllm_lora.entrypoints.server.protocol.errors import HttpError, JsonResponse, to_json
 from vllm_lora.entrypoints.server.protocol.offsets import echo_of
@@ -38,12 +38,12 @@ class Generation:
     def __init__(
         self,
         engine: AsyncLLMEngine,
-        intake: Intake,
+        queue: RequestQueue,
         sampling: Sampling,
         templates: Templates,
         settings: ServerArgs,
     ) -> None:
-        self._engine, self._intake, self._sampling = engine, intake, sampling
+        self._engine, self._queue, self._sampling = engine, queue, sampling
         self._templates, self._settings = templates, settings
 
     async def complete(self, call: Call, body: CompletionBody) -> Response:
@@ -52,7 +52,7 @@ class Generation:
             changes["max_tokens"] = 1
         if body.echo and body.logprobs is not None:
             if body.use_beam_search:
-                checks.refuse("echo with logprobs", "A beam search does not score its prompt.")
+                checks.unsupported("echo with logprobs", "A beam search does not score its prompt.")
             counts = body.logprobs, body.prompt_logprobs or 0
             changes["prompt_logprobs"] = min(counts) if min(counts) < 0 else max(counts)
         params = self._sampling.params(body.model_copy(update=changes), body.logprobs)
@@ -61,7 +61,7 @@ class Generation:
 
     async def chat(self, call: Call, body: ChatBody) -> Response:
         if body.top_logprobs and not body.logprobs:
-            checks.reject("top_logprobs", body.top_logprobs, "unset unless logprobs is true")
+            checks.invalid("top_logprobs", body.top_logprobs, "unset unless logprobs is true")
         if body.max_completion_tokens is not None:
             body.max_tokens = checks.integer("max_completion_tokens", body.max_completion_tokens, 1)
         answer = ChatAnswer(body, self._settings, body.top_logprobs if body.logprobs else None)
@@ -79,7 +79,7 @@ class Generation:
         """vLLM's demonstration route: each text is the prompt and all that follows it so far."""
         prompts = _prompts(body.prompt)
         if len(prompts) > 1:
-            checks.reject("prompt", body.prompt, "one prompt; /v1/completions takes several")
+            checks.invalid("prompt", body.prompt, "one prompt; /v1/completions takes several")
         texts: dict[int, str] = {}
         starts: list[str] = []
 
@@ -116,9 +116,11 @@ class Generation:
     ) -> Response:
         body = answer.body
         if body.stream_options is not None and not body.stream:
-            checks.refuse("stream_options", "It needs stream to be true.")
+            checks.unsupported("stream_options", "It needs stream to be true.")
         if body.prompt_logprobs is not None and body.stream:
-            checks.refuse("prompt_logprobs", "A stream has no place for them: leave stream unset.")
+            checks.unsupported(
+                "prompt_logprobs", "A stream has no place for them: leave stream unset."
+            )
         answer_id = f"{answer.id_prefix}-{call.request_id or body.request_id or random_uuid()}"
         outputs = await self._start(
             call, body, params, prompts, lambda *begun: answer.begin(answer_id, *begun)
@@ -139,20 +141,20 @@ class Generation:
     ) -> OutputStream:
         """Check all the prompts and queue them, until the call ends. In between, `begin` gets the
         model's name and the requests."""
-        arrival_time, admission = time.time(), self._engine.admission
+        arrival_time, input_processor = time.time(), self._engine.input_processor
         limits.check_lists(body, len(prompts) * body.n)
-        model = await self._intake.admit(call, body.model, len(prompts) * body.n)
+        model = await self._queue.admit(call, body.model, len(prompts) * body.n)
         lora_request = model.lora_request
         if lora_request:
             lora_request = dataclasses.replace(lora_request, lora_scale=body.lora_scale)
         elif body.lora_scale != 1:
-            checks.reject("lora_scale", body.lora_scale, "unset when the model is not an adapter")
+            checks.invalid("lora_scale", body.lora_scale, "unset when the model is not an adapter")
         salt, tokenization = call.caller.cache_salt(body.cache_salt), _tokenization(body)
-        encoder = admission.prompts_for(model.adapter)
+        encoder = input_processor.prompts_for(model.adapter)
 
         def check(prompt: Any) -> Request:
             fields = self._as_fields(prompt, encoder)
-            return admission.check(
+            return input_processor.check(
                 *(random_uuid(), fields | {"cache_salt": salt}, params, arrival_time),
                 *(lora_request, model.adapter, tokenization, body.priority),
             )
@@ -196,7 +198,7 @@ def _prompts(given: Any) -> list[Any]:
     is_batch = isinstance(given, list) and bool(given) and isinstance(given[0], str | list)
     prompts = given if is_batch else [given]
     if not all(isinstance(prompt, str | list) for prompt in prompts):
-        checks.reject("prompt", given, "text, token ids, or a list of either")
+        checks.invalid("prompt", given, "text, token ids, or a list of either")
     return prompts
 
 
@@ -205,5 +207,5 @@ def _tokenization(body: GenerationBody) -> dict[str, Any]:
     if (count := body.truncate_prompt_tokens) is None:
         return options
     if count == 0:
-        checks.reject("truncate_prompt_tokens", count, "at least 1, or -1 for what fits")
+        checks.invalid("truncate_prompt_tokens", count, "at least 1, or -1 for what fits")
     return options | {"truncate_prompt_tokens": count, "truncation_side": body.truncation_side}

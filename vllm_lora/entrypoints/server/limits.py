@@ -8,21 +8,21 @@ from vllm_lora.entrypoints.server.metrics import Metrics
 from vllm_lora.entrypoints.server.middleware import Call
 from vllm_lora.entrypoints.server.protocol.errors import HttpError
 from vllm_lora.entrypoints.server.protocol.requests import GenerationBody
-from vllm_lora.entrypoints.server.served_models import Model, Models
+from vllm_lora.entrypoints.server.served_models import ServedModel, ServedModels
 from vllm_lora.exceptions import VLLMValidationError
 from vllm_lora.request import Request
 
-MOST_ITEMS = 2**23
+MAX_ITEMS = 2**23
 
 
-class Intake:
+class RequestQueue:
     def __init__(
-        self, engine: AsyncLLMEngine, models: Models, metrics: Metrics, depth: int
+        self, engine: AsyncLLMEngine, models: ServedModels, metrics: Metrics, depth: int
     ) -> None:
         self._engine, self._models, self._metrics = engine, models, metrics
         self._depth, self._num_taken = depth, 0
 
-    async def admit(self, call: Call, name: str, num_choices: int) -> Model:
+    async def admit(self, call: Call, name: str, num_choices: int) -> ServedModel:
         """For a call that generates."""
         await self._engine.check_health()
         model = await self._admit(call, name, num_choices)
@@ -32,9 +32,9 @@ class Intake:
 
     async def vocabulary(self, call: Call, name: str) -> PromptEncoder:
         """For a call that only tokenises."""
-        return self._engine.admission.prompts_for((await self._admit(call, name, 1)).adapter)
+        return self._engine.input_processor.prompts_for((await self._admit(call, name, 1)).adapter)
 
-    async def _admit(self, call: Call, name: str, num_choices: int) -> Model:
+    async def _admit(self, call: Call, name: str, num_choices: int) -> ServedModel:
         if num_choices > self._depth:  # Not a 429, since trying again would never help.
             raise HttpError(
                 400,
@@ -71,9 +71,9 @@ def check_prompts(requests: Sequence[Request], n: int, vocab_size: int) -> None:
 
 
 def _check(num_items: int, items: str) -> None:
-    if num_items > MOST_ITEMS:
+    if num_items > MAX_ITEMS:
         raise VLLMValidationError(
-            f"The request's choices have {num_items} {items}, and the limit is {MOST_ITEMS}. Ask "
+            f"The request's choices have {num_items} {items}, and the limit is {MAX_ITEMS}. Ask "
             "for fewer prompts, a lower n or fewer logprobs.",
             parameter="n",
         )

@@ -14,7 +14,7 @@ from vllm_lora.engine.observer import State
 from vllm_lora.request import Request
 from vllm_lora.step import Step, StepResult
 
-MOST_ADAPTER_LABELS, OTHER_ADAPTERS = 512, "(others)"
+MAX_ADAPTER_LABELS, OTHER_ADAPTERS = 512, "(others)"
 
 _SHORT_SECONDS = 0.001, 0.005, 0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.75
 _SECONDS = *_SHORT_SECONDS, 1, 2.5, 5, 7.5, 10, 20, 40, 80, 160, 640, 2560
@@ -107,12 +107,12 @@ class Metrics:
     def stepped(self, step: Step, result: StepResult) -> None:
         if step.sequences:
             self._observe["iteration_tokens_total"](sum(s.stop - s.start for s in step.sequences))
-        if guessed := [sequence for sequence in step.sequences if sequence.num_guessed]:
-            outcomes = (result.sequences[sequence.sequence_id] for sequence in guessed)
-            num_right = sum(len(outcome.token_ids[1:]) for outcome in outcomes)
-            self._count["spec_decode_num_drafts"].inc(len(guessed))
-            self._count["spec_decode_num_draft_tokens"].inc(sum(s.num_guessed for s in guessed))
-            self._count["spec_decode_num_accepted_tokens"].inc(num_right)
+        if drafted := [sequence for sequence in step.sequences if sequence.num_guessed]:
+            outcomes = (result.sequences[sequence.sequence_id] for sequence in drafted)
+            num_accepted = sum(len(outcome.token_ids[1:]) for outcome in outcomes)
+            self._count["spec_decode_num_drafts"].inc(len(drafted))
+            self._count["spec_decode_num_draft_tokens"].inc(sum(s.num_guessed for s in drafted))
+            self._count["spec_decode_num_accepted_tokens"].inc(num_accepted)
 
     def advanced(self, state: State) -> None:
         metrics, counted = state.metrics, self._counted.get(state.request)
@@ -179,7 +179,7 @@ class Metrics:
             "enable_prefix_caching": self._caches_prefixes,
         }
         yield _single(gauge, "cache_config_info", "The KV cache.", self._labels | settings, 1)
-        if self._engine.admission.has_lora:
+        if self._engine.input_processor.has_lora:
             labels = {
                 "max_lora": capacity.max_adapters or capacity.max_num_seqs,
                 "running_lora_adapters": _adapter_names(now.running),
@@ -197,7 +197,7 @@ class Metrics:
         if request.lora_request is None:
             return _Counted(None, 0, now)
         name = request.lora_request.name
-        if len(self._adapter_labels) < MOST_ADAPTER_LABELS:
+        if len(self._adapter_labels) < MAX_ADAPTER_LABELS:
             self._adapter_labels.add(name)
         label = name if name in self._adapter_labels else OTHER_ADAPTERS
         prompt_tokens, generated = (counter(label) for counter in self._adapter_counters)

@@ -28,7 +28,7 @@ class Call:
     held: AsyncExitStack
 
 
-class Gate:
+class RequestMiddleware:
     def __init__(self, app: ASGIApp, keys: Keys, settings: ServerArgs) -> None:
         self._app, self._keys, self._settings = app, keys, settings
 

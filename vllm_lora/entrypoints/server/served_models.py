@@ -29,14 +29,14 @@ logger = logging.getLogger(__name__)
 _FIRST_SWEEP = 32  # Names of --lora-dir.
 
 
-class Model(NamedTuple):
+class ServedModel(NamedTuple):
     name: str
     lora_request: LoRARequest | None = None
     adapter: Adapter | None = None
     was_in_memory: bool = True
 
 
-class BaseModel(NamedTuple):
+class ServedBase(NamedTuple):
     names: list[str]
     path: str
 
@@ -56,32 +56,32 @@ class _Version:
         self.adapter = dataclasses.replace(self.adapter)
 
 
-class Models:
+class ServedModels:
     """Use it on the event loop only. A name changes its meaning between two awaits, so at once."""
 
     def __init__(
         self,
         engine: AsyncLLMEngine,
         metrics: Metrics,
-        base: BaseModel,
+        base: ServedBase,
         parents: Mapping[str, Any],
         lora_dir: str | None,
     ) -> None:
         """`parents` has the `base_model_name` of preregistered adapters."""
         self._engine, self._metrics, self._base = engine, metrics, base
-        self._started, admission = int(time.time()), engine.admission
+        self._started, input_processor = int(time.time()), engine.input_processor
         self._loaded = {
             name: _Version(request, adapter, self._parent(parents.get(name)))
-            for name, request in admission.preregistered.requests.items()
-            if (adapter := admission.resolve(request))
+            for name, request in input_processor.preregistered.requests.items()
+            if (adapter := input_processor.resolve(request))
         }
         engine.steps.tell(engine.llm_engine.catalog.keep_all_ids)
         for version in self._loaded.values():  # Start-up may have let some of these ids go.
             name_it = engine.llm_engine.name_adapter
             engine.steps.tell(partial(name_it, version.lora_request, version.adapter))
-        admission.preregistered.free_names()
+        input_processor.preregistered.free_names()
         if lora_dir:
-            admission.preregistered.refuse_if_fixed("--lora-dir")
+            input_processor.preregistered.refuse_if_fixed("--lora-dir")
         self._folder = LoraDir(lora_dir) if lora_dir else None
         self._scans = SharedWork(1, "lora-dir")  # One of thousands of folders takes seconds.
         self._ids = itertools.count(len(self._loaded) + 1)
@@ -89,17 +89,17 @@ class Models:
         self._next_sweep = _FIRST_SWEEP
 
     @asynccontextmanager
-    async def use(self, name: str, caller: Caller) -> AsyncIterator[Model]:
+    async def use(self, name: str, caller: Caller) -> AsyncIterator[ServedModel]:
         """An empty name is the base model. A name that the caller may not use does not exist."""
         name = name or next(filter(caller.may_use, self._base.names), "")
         if not (name and caller.may_use(name)):
             raise unknown_model(name)
         if name in self._base.names:
-            yield Model(name)
+            yield ServedModel(name)
         elif version := self._loaded.get(name):
             version.num_holders += 1
             try:
-                adapter = self._engine.admission.want(version.adapter)
+                adapter = self._engine.input_processor.want(version.adapter)
                 yield self._model(version.lora_request, adapter, was_read=False)
             finally:
                 self._release(version)
@@ -111,16 +111,16 @@ class Models:
             raise unknown_model(name)
 
     async def load(self, name: str, path: str, replaces: bool) -> None:
-        self._engine.admission.preregistered.refuse_if_fixed("Loading an adapter")
+        self._engine.input_processor.preregistered.refuse_if_fixed("Loading an adapter")
         if name != name.strip() or not name.isprintable():
-            checks.reject("lora_name", name, "printable text with no space at either end")
+            checks.invalid("lora_name", name, "printable text with no space at either end")
         if not path.strip():
-            checks.reject("lora_path", path, "the adapter's folder, Hub id or address")
+            checks.invalid("lora_path", path, "the adapter's folder, Hub id or address")
         self._require_free(name, replaces)
         lora_request = LoRARequest(name, next(self._ids), path, load_inplace=True)
         if (old := self._loaded.get(name)) and old.lora_request.path == path:
             # Its files may be gone. Should this load fail, memory has the name's only copy.
-            old.adapter = self._engine.admission.want(old.adapter)
+            old.adapter = self._engine.input_processor.want(old.adapter)
         try:
             adapter, _ = await self._resolve(lora_request)
         except VLLMValidationError as error:
@@ -139,9 +139,9 @@ class Models:
         logger.info("Adapter %r is loaded from %r.", name, path)
 
     async def unload(self, name: str) -> None:
-        self._engine.admission.preregistered.refuse_if_fixed("Unloading an adapter")
+        self._engine.input_processor.preregistered.refuse_if_fixed("Unloading an adapter")
         if name in self._base.names:
-            checks.reject("lora_name", name, "an adapter's name, not the base model's")
+            checks.invalid("lora_name", name, "an adapter's name, not the base model's")
         if name in self._loaded:
             self._release(self._loaded.pop(name))
         elif name in self._folder_ids:
@@ -159,7 +159,7 @@ class Models:
             in_folder = await self._scans.run(None, self._folder.list)
         elif only and is_wanted(only) and (found := await self._find(only)):
             in_folder = {only: found}
-        base, length = self._base, self._engine.admission.max_model_len
+        base, length = self._base, self._engine.input_processor.max_model_len
         cards = {name: card_of(name, base.path, None, self._started, length) for name in base.names}
         for name, version in self._loaded.items():
             cards[name] = card_of(name, version.lora_request.path, version.parent, version.created)
@@ -169,9 +169,9 @@ class Models:
             )
         return [card for name, card in cards.items() if is_wanted(name)]
 
-    def _model(self, lora_request: LoRARequest, adapter: Adapter, was_read: bool) -> Model:
+    def _model(self, lora_request: LoRARequest, adapter: Adapter, was_read: bool) -> ServedModel:
         was_in_memory = not was_read and self._engine.llm_engine.catalog.holds(adapter.digest)
-        return Model(lora_request.name, lora_request, adapter, was_in_memory)
+        return ServedModel(lora_request.name, lora_request, adapter, was_in_memory)
 
     async def _find(self, name: str) -> Path | None:
         return await self._engine.helpers.run(self._folder.find, name) if self._folder else None
@@ -193,7 +193,7 @@ class Models:
 
     def _require_free(self, name: str, replaces: bool) -> None:
         if name in self._base.names:
-            checks.reject("lora_name", name, "a name that the base model does not have")
+            checks.invalid("lora_name", name, "a name that the base model does not have")
         if name in self._loaded and not replaces:
             message = f"The adapter {name!r} is already loaded. Set load_inplace to replace it."
             raise HttpError(400, message, "lora_name")

@@ -72,7 +72,7 @@ class ServerArgs:
         content_format = self.chat_template_content_format
         checks.choice("--chat-template-content-format", content_format, chat.CONTENT_FORMATS)
         if not isinstance(variables := self.default_chat_template_kwargs or {}, Mapping):
-            checks.reject("--default-chat-template-kwargs", variables, "a JSON object")
+            checks.invalid("--default-chat-template-kwargs", variables, "a JSON object")
         from_environment = os.environ.get("VLLM_API_KEY")
         return dataclasses.replace(
             self,
@@ -94,7 +94,7 @@ class ServerArgs:
         if not has_lora:
             raise ValueError(f"{name} needs --enable-lora.")
         if not os.path.isdir(folder := os.path.expanduser(given)):
-            checks.reject(name, given, "a folder that exists")
+            checks.invalid(name, given, "a folder that exists")
         return os.path.abspath(folder)
 
 
@@ -110,5 +110,5 @@ def _words(flag: str, given: list[str]) -> list[str]:
         try:
             words += json.loads(word) if word.lstrip().startswith("[") else [word]
         except ValueError:
-            checks.reject(flag, word, "words, or a JSON list of strings")
+            checks.invalid(flag, word, "words, or a JSON list of strings")
     return [checks.text(flag, word) for word in words]

@@ -30,10 +30,10 @@ class Derived(NamedTuple):
 
 def derive(name: str, update: Update, base: BaseWeights, vocab_size: int | None) -> Derived:
     """`vocab_size` is given for the token embedding and the head."""
-    part, a, b = update.part, update.a, update.b
-    is_embedding = part.kind == "embedding"
-    num_rows = vocab_size or (part.in_features if is_embedding else part.out_features)
-    num_outputs = part.out_features if is_embedding else num_rows
+    spec, a, b = update.spec, update.a, update.b
+    is_embedding = spec.kind == "embedding"
+    num_rows = vocab_size or (spec.in_features if is_embedding else spec.out_features)
+    num_outputs = spec.out_features if is_embedding else num_rows
     gain = gain_terms = None
     if a is not None and b is not None:
         a, b = resized(a.T, num_rows).T if is_embedding else a, resized(b, num_outputs)
@@ -47,15 +47,15 @@ def derive(name: str, update: Update, base: BaseWeights, vocab_size: int | None)
             if not (gain.isfinite().all() and gain_terms.isfinite().all()):
                 raise ValueError(f"DoRA's norm of a row of {name} is zero, or is not finite")
     bias = _unless_base(update.bias, "bias", update, base)
-    if part.has_bias and num_outputs != part.out_features:
+    if spec.has_bias and num_outputs != spec.out_features:
         bias = resized(base.bias(update.pieces) if bias is None else bias, num_outputs)
     lora_bias, rows, norm_weight = update.lora_bias, None, None
     if lora_bias is not None:
         lora_bias = resized(lora_bias.float() * update.scale, num_outputs)
-    if part.kind != "norm":
+    if spec.kind != "norm":
         rows = _own_rows(update, base, num_rows)
     elif (own := _unless_base(update.weight, "weight", update, base)) is not None:
-        norm_weight = own.float() + part.weight_offset
+        norm_weight = own.float() + spec.weight_offset
     return Derived(update, a, b, rows, gain, gain_terms, bias, lora_bias, norm_weight)
 
 
@@ -104,7 +104,7 @@ def _table(update: Update, base: BaseWeights, num_rows: int) -> Tensor:
 
 
 def _by_rows(update: Update, weight: Tensor) -> Tensor:
-    return weight.T if update.part.kind == "linear" and update.part.is_transposed else weight
+    return weight.T if update.spec.kind == "linear" and update.spec.is_transposed else weight
 
 
 def _with_tokens(update: Update, table: Tensor) -> Tensor:

@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vllm_lora.layers.overrides import HEAD, Change, Changes, LowRank, Rows
+from vllm_lora.layers.overrides import HEAD, LayerOverride, LowRank, ModelOverrides, Rows
 from vllm_lora.lora.pacing import Pace
 from vllm_lora.lora.packing.derive import Derived, derive
-from vllm_lora.lora.peft_format.checked import Contents
+from vllm_lora.lora.peft_format.checked import CheckedAdapter
 from vllm_lora.lora.peft_format.peft_config import CONVERT
 from vllm_lora.lora.peft_format.tensor_file import bits, same_values
 from vllm_lora.model_loader.base_weights import BaseWeights
@@ -61,20 +61,20 @@ class Packer:
     """`dtype` is that of all matrices, or None to keep the file's."""
 
     def __init__(self, model: CausalLM, base: BaseWeights, dtype: torch.dtype | None) -> None:
-        self._base, self._dtype, self._parts = base, dtype, model.parts()
+        self._base, self._dtype, self._specs = base, dtype, model.module_specs()
         self.kernel_modules = {name: index for index, name in enumerate(model.linear_modules())}
         self._vocabulary_layers = model.token_embedding, HEAD
         self._layers: dict[str, list[str]] = defaultdict(list)
-        for name, part in self._parts.items():
-            self._layers[part.layer].append(name)
+        for name, spec in self._specs.items():
+            self._layers[spec.layer].append(name)
 
-    def pack(self, contents: Contents, pace: Pace) -> LoraWeights:
-        if any(update.subtracts == "pissa" for update in contents.updates.values()):
+    def pack(self, checked: CheckedAdapter, pace: Pace) -> LoraWeights:
+        if any(update.subtracts == "pissa" for update in checked.updates.values()):
             logger.warning("Factorising base weights for PiSSA, which is slow. %s.", CONVERT)
         by_layer: dict[str, list[Derived]] = defaultdict(list)
-        for name, update in pace(contents.updates.items()):
-            layer = update.part.layer
-            size = contents.vocab_size if layer in self._vocabulary_layers else None
+        for name, update in pace(checked.updates.items()):
+            layer = update.spec.layer
+            size = checked.vocab_size if layer in self._vocabulary_layers else None
             by_layer[layer].append(derive(name, update, self._base, size))
         modules = [module for layer in by_layer.values() for module in layer]
         buffer = Buffer(self._type_for([f for m in modules for f in (m.a, m.b) if f is not None]))
@@ -85,8 +85,8 @@ class Packer:
         for update, a, b, *_ in pace(filter(_suits_the_kernels, modules)):
             assert a is not None and b is not None
             for piece in update.pieces:
-                index, part = self.kernel_modules[piece], self._parts[piece]
-                own_b = b.narrow(0, part.first_output - update.part.first_output, part.out_features)
+                index, spec = self.kernel_modules[piece], self._specs[piece]
+                own_b = b.narrow(0, spec.first_output - update.spec.first_output, spec.out_features)
                 offsets[index] = buffer.append(a).start // buffer.dtype.itemsize
                 buffer.append(own_b.T)
                 ranks[index], scales[index] = len(a), update.scale
@@ -94,26 +94,28 @@ class Packer:
         layers, tables = {}, _Tables(buffer)
         for path, members in pace(by_layer.items()):
             terms = [term for member in members for term in _own_low_ranks(member, buffer)]
-            change = self._change(path, members, buffer, tables)._replace(low_ranks=tuple(terms))
-            if change != Change() or (path == HEAD and self._is_resized(contents)):
-                layers[path] = change
-        changes = Changes(layers, contents.vocab_size) if layers else None
-        return LoraWeights(buffer.join(pace), offsets, ranks, scales, changes)
+            override = self._override(path, members, buffer, tables)._replace(
+                low_ranks=tuple(terms)
+            )
+            if override != LayerOverride() or (path == HEAD and self._is_resized(checked)):
+                layers[path] = override
+        overrides = ModelOverrides(layers, checked.vocab_size) if layers else None
+        return LoraWeights(buffer.join(pace), offsets, ranks, scales, overrides)
 
-    def _change(
+    def _override(
         self, path: str, members: list[Derived], buffer: Buffer, tables: "_Tables"
-    ) -> Change:
+    ) -> LayerOverride:
         vectors = {}
         for field in "gain", "gain_terms", "bias", "lora_bias", "norm_weight":
             if any(getattr(member, field) is not None for member in members):
                 vectors[field] = buffer.add(self._across(path, members, field), torch.float32)
-        replaced = [(m.update.part.first_output, *m.rows) for m in members if m.rows]
+        replaced = [(m.update.spec.first_output, *m.rows) for m in members if m.rows]
         if not replaced:
-            return Change(**vectors)  # type: ignore[arg-type]
+            return LayerOverride(**vectors)  # type: ignore[arg-type]
         ids = torch.cat([first + ids for first, ids, _ in replaced])
         matrices = [values for *_, values in replaced]
         values = matrices[0] if len(matrices) == 1 else torch.cat(matrices)
-        return Change(tables.add(ids, values, self._type_for(matrices)), **vectors)  # type: ignore[arg-type]
+        return LayerOverride(tables.add(ids, values, self._type_for(matrices)), **vectors)  # type: ignore[arg-type]
 
     def _across(self, path: str, members: list[Derived], field: str) -> Tensor:
         """One vector for all of a layer's modules, neutral where a module has none of its own."""
@@ -127,12 +129,12 @@ class Packer:
             elif name not in covered and field == "bias":
                 vectors.append(self._base.bias((name,)))
             elif name not in covered:
-                shape = *like.shape[:-1], self._parts[name].out_features
+                shape = *like.shape[:-1], self._specs[name].out_features
                 vectors.append(like.new_full(shape, field == "gain"))
         return torch.cat([vector.float() for vector in vectors], dim=-1)
 
-    def _is_resized(self, contents: Contents) -> bool:
-        return contents.vocab_size != self._parts[HEAD].out_features
+    def _is_resized(self, checked: CheckedAdapter) -> bool:
+        return checked.vocab_size != self._specs[HEAD].out_features
 
     def _type_for(self, matrices: list[Tensor]) -> torch.dtype:
         found = {matrix.dtype for matrix in matrices}
@@ -158,7 +160,7 @@ class _Tables:
 
 def _suits_the_kernels(module: Derived) -> bool:
     """They add to the base product, which rows of the adapter's own would then overwrite."""
-    return module.a is not None and module.update.part.kind == "linear" and not module.rows
+    return module.a is not None and module.update.spec.kind == "linear" and not module.rows
 
 
 def _own_low_ranks(module: Derived, buffer: Buffer) -> list[LowRank]:
@@ -166,9 +168,9 @@ def _own_low_ranks(module: Derived, buffer: Buffer) -> list[LowRank]:
     update, a, b = module[:3]
     if a is None or b is None or _suits_the_kernels(module):
         return []
-    a = a.T if update.part.kind == "embedding" else a
+    a = a.T if update.spec.kind == "embedding" else a
     stored = buffer.add(a, buffer.dtype), buffer.add(b.T, buffer.dtype)
-    return [LowRank(*stored, update.part.first_output, update.scale)]
+    return [LowRank(*stored, update.spec.first_output, update.scale)]
 
 
 def _aligned(num_bytes: int) -> int:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-from vllm_lora.layers.base import Part
+from vllm_lora.layers.base import ModuleSpec
 from vllm_lora.lora.peft_format.peft_config import PeftConfig
 from vllm_lora.lora.peft_format.tensor_file import bits
 
@@ -24,7 +24,7 @@ class Tokens(NamedTuple):
 class Update:
     """What the adapter does to one module. None leaves a thing as the base model has it."""
 
-    part: Part
+    spec: ModuleSpec
     pieces: tuple[str, ...]
     a: Tensor | None = None  # [rank, in]
     b: Tensor | None = None  # [out, rank]
@@ -57,7 +57,7 @@ class Update:
 
 
 @dataclass
-class Contents:
+class CheckedAdapter:
     config: PeftConfig
     updates: dict[str, Update]  # By the module's name in the adapter, in the model's order.
     vocab_size: int

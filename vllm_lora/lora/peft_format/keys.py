@@ -4,7 +4,7 @@ import re
 from collections.abc import Container, Iterable, Mapping
 from typing import NamedTuple
 
-from vllm_lora.layers.base import Part
+from vllm_lora.layers.base import ModuleSpec
 from vllm_lora.model_loader.checkpoint import DERIVED_TENSORS
 
 # Left by torch.compile, FSDP and activation checkpointing, at any depth.
@@ -86,7 +86,7 @@ def _parse(spelling: str, modules: Container[str]) -> tuple[Key, str | None]:
 
 
 class Module(NamedTuple):
-    part: Part
+    spec: ModuleSpec
     pieces: tuple[str, ...]  # The model's own modules whose outputs, side by side, are this one's.
 
 
@@ -96,7 +96,7 @@ class Naming:
     def __init__(self, modules: dict[str, Module], backbone: str) -> None:
         self.modules, self.backbone = modules, backbone
         self.embedding, self.head = (
-            next((name for name, module in modules.items() if module.part.kind == kind), "")
+            next((name for name, module in modules.items() if module.spec.kind == kind), "")
             for kind in ("embedding", "head")
         )
 
@@ -112,18 +112,18 @@ class Naming:
 class Namings:
     def __init__(
         self,
-        parts: Mapping[str, Part],
+        specs: Mapping[str, ModuleSpec],
         older_names: Iterable[Mapping[str, tuple[str, ...]]] = (),
         backbone: str = "",
     ) -> None:
         self._all = [
-            Naming({name: Module(part, (name,)) for name, part in parts.items()}, backbone)
+            Naming({name: Module(spec, (name,)) for name, spec in specs.items()}, backbone)
         ]
         for release in older_names:
             older = {}
             for name, pieces in release.items():
-                width = sum(parts[piece].out_features for piece in pieces)
-                older[name] = Module(parts[pieces[0]]._replace(out_features=width), pieces)
+                width = sum(specs[piece].out_features for piece in pieces)
+                older[name] = Module(specs[pieces[0]]._replace(out_features=width), pieces)
             self._all.append(Naming(older, ""))
 
     def __contains__(self, name: object) -> bool:

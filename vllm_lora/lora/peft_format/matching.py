@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from vllm_lora.layers.base import Part
+from vllm_lora.layers.base import ModuleSpec
 from vllm_lora.lora.pacing import Pace
 from vllm_lora.lora.peft_format.checked import Tokens, Update
 from vllm_lora.lora.peft_format.keys import Key, Naming, Namings, canonical, parse_keys
@@ -54,18 +54,18 @@ class Matcher:
             self.absent_targets.append(module)
         elif is_targeted:
             self._add_lora(module, update)
-        part = self._open_ended(module)
+        spec = self._open_ended(module)
         if self._saved[module].keys() & {"copied_weight", "copied_bias"}:
             is_copied = is_copied or self.config.once_saved(module)
         for role in "weight", "bias":  # A bare key is the copy's if there is one.
             if bare := self._saved[module].pop(role, None):
                 self._put(module, f"copied_{role}" if is_copied else f"base_{role}", bare)
-        if part.has_bias:
-            update.bias = self.take(module, "base_bias", (part.out_features,))
+        if spec.has_bias:
+            update.bias = self.take(module, "base_bias", (spec.out_features,))
         if is_copied:
-            update.weight = self.take(module, "copied_weight", part.weight_shape, is_needed=True)
-            if part.has_bias:
-                update.bias = self.take(module, "copied_bias", (part.out_features,), is_needed=True)
+            update.weight = self.take(module, "copied_weight", spec.weight_shape, is_needed=True)
+            if spec.has_bias:
+                update.bias = self.take(module, "copied_bias", (spec.out_features,), is_needed=True)
         return update
 
     def base_weight(self, module: str) -> Tensor | None:
@@ -73,10 +73,10 @@ class Matcher:
         return self.take(module, "base_weight", self._open_ended(module).weight_shape)
 
     def tokens(self, module: str, ids: list[int], is_needed: bool) -> Tokens | None:
-        part = self._open_ended(module)
-        if part.kind == "norm" or (part.kind == "linear" and part.is_transposed):
+        spec = self._open_ended(module)
+        if spec.kind == "norm" or (spec.kind == "linear" and spec.is_transposed):
             raise ValueError(f"trainable_token_indices names {module}, which has no token rows")
-        count, width = part.weight_shape
+        count, width = spec.weight_shape
         if count != self.ANY and max(ids) >= count:
             raise ValueError(f"trainable_token_indices has {max(ids)}; {module} has {count} rows")
         rows = self.take(module, "tokens", (len(ids), width), is_needed)
@@ -151,8 +151,8 @@ class Matcher:
         return not (is_replaceable and (config.uses_dora or config.subtracts))
 
     def _add_lora(self, module: str, update: Update) -> None:
-        config, part, rank = self.config, self._open_ended(module), self.config.rank(module)
-        a, b = ("embedding_a", "embedding_b") if part.kind == "embedding" else ("a", "b")
+        config, spec, rank = self.config, self._open_ended(module), self.config.rank(module)
+        a, b = ("embedding_a", "embedding_b") if spec.kind == "embedding" else ("a", "b")
         for axis, role in enumerate((a, b)):
             saved = self._saved[module].get(role)
             shape = saved.tensor.shape if saved else ()
@@ -161,16 +161,16 @@ class Matcher:
                     f"tensor {self._saved[module][role].key!r} has rank {shape[axis]}, but "
                     f"{CONFIG_FILE} gives {rank}: {MISMATCH}"
                 )
-        update.a = self.take(module, a, (rank, part.in_features), is_needed=True)
-        update.b = self.take(module, b, (part.out_features, rank), is_needed=True)
+        update.a = self.take(module, a, (rank, spec.in_features), is_needed=True)
+        update.b = self.take(module, b, (spec.out_features, rank), is_needed=True)
         update.scale = config.scale(module)
         if config.uses_dora:
-            update.magnitude = self.take(module, "magnitude", (part.out_features,), is_needed=True)
+            update.magnitude = self.take(module, "magnitude", (spec.out_features,), is_needed=True)
         if config.has_lora_bias:
-            update.lora_bias = self.take(module, "lora_bias", (part.out_features,), is_needed=True)
+            update.lora_bias = self.take(module, "lora_bias", (spec.out_features,), is_needed=True)
 
-    def _open_ended(self, module: str) -> Part:
-        part = self.naming.modules[module].part
+    def _open_ended(self, module: str) -> ModuleSpec:
+        spec = self.naming.modules[module].spec
         if module == self.naming.embedding:
-            return part._replace(in_features=self.ANY)
-        return part._replace(out_features=self.ANY) if module == self.naming.head else part
+            return spec._replace(in_features=self.ANY)
+        return spec._replace(out_features=self.ANY) if module == self.naming.head else spec

@@ -119,7 +119,7 @@ class PeftConfig:
         for name, listed in (given if isinstance(given, Mapping) else {embedding: given}).items():
             ids = [checks.integer(key, token, 0) for token in checks.items(key, listed)]
             if not ids or len(set(ids)) < len(ids):
-                checks.reject(key, ids, "a list of ids with none repeated")
+                checks.invalid(key, ids, "a list of ids with none repeated")
             named = [module for module in modules if _is_named([name], (module,))]
             if not named:
                 raise ValueError(f"{key} names {name!r}, which the model lacks. {self.ask_base()}")
@@ -158,14 +158,14 @@ def _refuse_other_features(settings: Mapping[str, Any]) -> None:
 def _flag(key: str, settings: Mapping[str, Any]) -> bool:
     value = settings.get(key) or False
     if value not in (True, False):
-        checks.reject(key, value, "true or false")
+        checks.invalid(key, value, "true or false")
     return bool(value)
 
 
 def _mapping(key: str, settings: Mapping[str, Any]) -> Mapping[str, Any]:
     value = settings.get(key) or {}
     if not isinstance(value, Mapping):
-        checks.reject(key, value, "an object")
+        checks.invalid(key, value, "an object")
     return value
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from vllm_lora.lora.pacing import Pace
 from vllm_lora.lora.peft_format import vocabulary
-from vllm_lora.lora.peft_format.checked import Contents, Update, digest_of
+from vllm_lora.lora.peft_format.checked import CheckedAdapter, Update, digest_of
 from vllm_lora.lora.peft_format.files import AdapterFiles, SizeLimit
 from vllm_lora.lora.peft_format.keys import Namings
 from vllm_lora.lora.peft_format.matching import MISMATCH, Matcher
@@ -24,13 +24,13 @@ class AdapterReader:
     def __init__(
         self, model: CausalLM, base: BaseWeights, dtype: torch.dtype | None, max_rank: int | None
     ) -> None:
-        self._namings = Namings(model.parts(), model.older_names(), model.backbone)
+        self._namings = Namings(model.module_specs(), model.older_names(), model.backbone)
         self._default_targets = model.default_lora_targets
         self._base, self._dtype, self._max_rank = base, dtype, max_rank
 
     def read(
         self, files: AdapterFiles, settings: Mapping[str, Any], limit: SizeLimit, pace: Pace
-    ) -> Contents:
+    ) -> CheckedAdapter:
         tensors, header = read_tensors(files.weights, self._dtype, limit, pace)
         matcher = Matcher(settings, tensors, self._namings, self._default_targets, pace)
         updates = self._updates(matcher, pace)
@@ -41,7 +41,7 @@ class AdapterReader:
             added = read_tensors(path, self._dtype, limit).tensors
             extended_to = vocabulary.add_new_embeddings(*sides, added, self._base.is_tied)
         vocab_size = vocabulary.settle_size(*sides, matcher.vocab_sizes, extended_to)
-        is_resized = vocab_size != sides[1].part.out_features
+        is_resized = vocab_size != sides[1].spec.out_features
         updates = {
             name: update
             for name, update in updates.items()
@@ -50,7 +50,9 @@ class AdapterReader:
         self._check_ranks(updates)
         modules = ((update.description(), update.values()) for update in pace(updates.values()))
         digest = digest_of(vocab_size, modules)
-        return Contents(matcher.config, updates, vocab_size, digest, header, matcher.absent_targets)
+        return CheckedAdapter(
+            matcher.config, updates, vocab_size, digest, header, matcher.absent_targets
+        )
 
     def _updates(self, matcher: Matcher, pace: Pace) -> dict[str, Update]:
         config, naming = matcher.config, matcher.naming
@@ -59,9 +61,9 @@ class AdapterReader:
         ties_copies = config.ties_copies and self._base.is_tied
         ties_lora = config.ties_lora and self._base.is_tied
         updates, base_weights = {}, {}
-        for module, (part, _) in pace(naming.modules.items()):
+        for module, (spec, _) in pace(naming.modules.items()):
             is_tied = module in sides
-            is_targeted = part.kind != "norm" and config.targets(module, part.kind == "linear")
+            is_targeted = spec.kind != "norm" and config.targets(module, spec.kind == "linear")
             updates[module] = matcher.update(
                 module,
                 is_targeted=is_targeted or (is_tied and ties_lora),
@@ -81,7 +83,7 @@ class AdapterReader:
             if update.weight is None:
                 update.weight = base_weights[module]
             # A saved weight overwrites the one that the initialisation changed.
-            if update.a is not None and update.weight is None and update.part.kind != "embedding":
+            if update.a is not None and update.weight is None and update.spec.kind != "embedding":
                 update.subtracts = config.subtracts
         if head.subtracts and self._base.is_tied:
             raise ValueError(
@@ -113,7 +115,7 @@ class AdapterReader:
         if not any(update.rank for update in updates.values()):
             raise ValueError(f"target_modules names no module that has LoRA tensors: {MISMATCH}")
         for module, update in updates.items():
-            if update.subtracts and update.rank // 2 > min(update.part.weight_shape):
+            if update.subtracts and update.rank // 2 > min(update.spec.weight_shape):
                 raise ValueError(f"{module} is too small for {update.subtracts} at its rank")
         module, update = max(updates.items(), key=lambda item: item[1].rank)
         if self._max_rank is not None and update.rank > self._max_rank:

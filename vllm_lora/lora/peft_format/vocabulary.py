@@ -30,7 +30,7 @@ def add_new_embeddings(
     embedding: Update, head: Update, tensors: Mapping[str, Tensor], is_tied: bool
 ) -> int:
     """vLLM's older way to add tokens: rows after the base vocabulary. Returns the new size."""
-    base_size, width = embedding.part.weight_shape
+    base_size, width = embedding.spec.weight_shape
     if is_tied and len(tensors) == 1 and tensors.keys() <= set(_SIDES):
         tensors = dict.fromkeys(_SIDES, *tensors.values())
     shapes = {key: tuple(tensor.shape) for key, tensor in tensors.items()}
@@ -55,7 +55,7 @@ def settle_size(
     """The adapter's vocabulary size. `implied` is the size of each tensor that has one, and
     `extended_to` what new_embeddings gives. Such an adapter's other tensors may stop at the base
     vocabulary, and count as zero beyond it."""
-    base_size = head.part.out_features
+    base_size = head.spec.out_features
     trained = [max(side.tokens.ids) + 1 for side in (embedding, head) if side.tokens]
     size = extended_to or max(implied.values(), default=max([base_size, *trained]))
     for key, own_size in implied.items():
@@ -70,7 +70,7 @@ def settle_size(
     for side in embedding, head:
         supplied = base_size if side.weight is None else len(side.weight)
         supplied += sum(token >= supplied for token in side.tokens.ids) if side.tokens else 0
-        lacks_bias = side.part.has_bias and side.bias is None and not extended_to
+        lacks_bias = side.spec.has_bias and side.bias is None and not extended_to
         if size > base_size and (supplied < size or lacks_bias):
             raise ValueError(
                 f"it was trained with a resized vocabulary, of {size} tokens against the model's "

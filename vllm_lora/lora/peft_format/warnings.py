@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from vllm_lora.checks import listed
-from vllm_lora.lora.peft_format.checked import Contents
+from vllm_lora.lora.peft_format.checked import CheckedAdapter
 from vllm_lora.lora.peft_format.config_keys import unknown_keys
 from vllm_lora.lora.peft_format.files import AdapterFiles
 from vllm_lora.lora.peft_format.tensor_file import bits, is_zero
@@ -14,7 +14,7 @@ from vllm_lora.model_loader.info import ModelInfo, with_older_rope_keys
 from vllm_lora.storage.file_names import CONFIG_FILE, MODEL_CONFIG_FILE
 from vllm_lora.storage.text import read_json_object
 
-_MOST_LISTED = 8
+_MAX_LISTED = 8
 _IN_HUB_CACHE = re.compile(r"(?:.*/)?models--[^/]*--([^/]+)(?:/snapshots/[^/]+)?")
 _DIGEST = re.compile(r"[0-9a-f]{32}")
 # The words by which a quantised or converted copy's name differs from the original's.
@@ -26,7 +26,7 @@ _OF_A_COPY = re.compile(
 
 def config_warnings(settings: Mapping[str, Any]) -> Iterator[str]:
     if notes := unknown_keys(settings):
-        yield f"{CONFIG_FILE} sets {listed(notes, _MOST_LISTED)}, which is ignored, as in PEFT."
+        yield f"{CONFIG_FILE} sets {listed(notes, _MAX_LISTED)}, which is ignored, as in PEFT."
     if settings.get("lora_alpha") == 0:
         others = " that alpha_pattern does not name" if settings.get("alpha_pattern") else ""
         yield f"lora_alpha is 0, so its LoRA changes nothing in any module{others}."
@@ -39,14 +39,14 @@ def absent_targets_warning(modules: list[str]) -> str:
     )
 
 
-def lost_training_warnings(contents: Contents) -> Iterator[str]:
-    updates = contents.updates.values()
+def lost_training_warnings(checked: CheckedAdapter) -> Iterator[str]:
+    updates = checked.updates.values()
     # An embedding starts with A at zero, and a linear layer with B.
     factors = ((u.a, u.b) for u in updates if u.a is not None and u.b is not None)
     if all(is_zero(bits(b)) or is_zero(bits(a)) for a, b in factors):
         yield "Every lora_B in it is zero: its LoRA changes nothing."
-    biased = [update for update in updates if update.rank and update.part.has_bias]
-    if contents.config.trains_biases and any(update.bias is None for update in biased):
+    biased = [update for update in updates if update.rank and update.spec.has_bias]
+    if checked.config.trains_biases and any(update.bias is None for update in biased):
         yield "It was trained with biases that were not saved. As in PEFT, the base model's apply."
 
 

@@ -18,7 +18,7 @@ from vllm_lora.storage.text import read_text
 
 logger = logging.getLogger(__name__)
 
-_MOST_LISTED = 12
+_MAX_LISTED = 12
 
 
 def locate(path: str | Path) -> AdapterFiles:
@@ -57,7 +57,7 @@ def _only_one(candidates: Iterable[str]) -> str | None:
     found = sorted(candidates, key=lambda name: (len(name), name))
     if len(found) > 1:
         raise ValueError(
-            f"it holds {len(found)} adapters: {listed(found, _MOST_LISTED)}. Give the path of one"
+            f"it holds {len(found)} adapters: {listed(found, _MAX_LISTED)}. Give the path of one"
         )
     return found[0] if found else None
 
@@ -92,5 +92,5 @@ def missing(names: Iterable[str], name: str) -> LoRAAdapterNotFoundError:
     advice = "Give the folder that PEFT's save_pretrained wrote"
     if MODEL_CONFIG_FILE in held and any(n.startswith(("model", "pytorch_model")) for n in held):
         advice = "That is a full or merged model: pass it as the model, with no adapter"
-    contents = listed(held, _MOST_LISTED) or "nothing"
+    contents = listed(held, _MAX_LISTED) or "nothing"
     return LoRAAdapterNotFoundError(f"{name} was not found; the folder holds {contents}. {advice}")

@@ -21,18 +21,18 @@ from vllm_lora.storage.remote import (
     Choice,
     Listing,
     RemoteFile,
-    Store,
+    RemoteStore,
     download_folder,
     named_templates,
 )
 
-_MOST_SEARCHED = 128  # Subfolders. Each costs a request.
+_MAX_SEARCHED = 128  # Subfolders. Each costs a request.
 
 
 def download(url: str, config: ModelConfig, limit: SizeLimit) -> Path:
     """Only the adapter's own files, side by side under their usual names. Returns their folder."""
 
-    def choose(store: Store) -> Choice:
+    def choose(store: RemoteStore) -> Choice:
         files = _Search(store).run()
         for name, file in files.items():
             limit.check(name, file.size)
@@ -48,7 +48,7 @@ def download(url: str, config: ModelConfig, limit: SizeLimit) -> Path:
 class _Search:
     """Folders are named relative to `_top`."""
 
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: RemoteStore) -> None:
         self._store, self._top = store, store.root
         self._listings: dict[PurePosixPath, Listing] = {}
 
@@ -98,7 +98,7 @@ class _Search:
         return PurePosixPath(name or "")
 
     def _only_adapter(self, paths: list[PurePosixPath]) -> str | None:
-        if len(paths) > _MOST_SEARCHED:
+        if len(paths) > _MAX_SEARCHED:
             raise ValueError(
                 f"it holds {len(paths)} folders, too many to search. Give the path of one adapter"
             )

@@ -21,11 +21,11 @@ def keep_agreed(
 ) -> None:
     """A fault after the first place only ends the run. If it is real, the next step meets it."""
     result.error = found[0].error
-    guesses = sequence.token_ids[sequence.stop - sequence.num_guessed :]
-    for place, guess in zip(found, [*guesses, None], strict=True):
+    draft_token_ids = sequence.token_ids[sequence.stop - sequence.num_guessed :]
+    for place, draft in zip(found, [*draft_token_ids, None], strict=True):
         if place.error:
             return
         result.token_ids += place.token_ids
         result.scores += place.scores
-        if place.token_ids != [guess]:
+        if place.token_ids != [draft]:
             return

@@ -20,10 +20,10 @@ from vllm_lora.storage.text import decode
 
 MAX_NAME_CHARACTERS, MAX_ID_CHARACTERS = 1024, 256
 # Every stop string and bad word is looked for at every token, while all other requests wait.
-_MOST_WORDS = 256
+_MAX_WORDS = 256
 
 _Name = Annotated[str, Field(min_length=1, max_length=MAX_NAME_CHARACTERS)]
-_Words = Annotated[list[_Name], Field(max_length=_MOST_WORDS, fail_fast=True)]
+_Words = Annotated[list[_Name], Field(max_length=_MAX_WORDS, fail_fast=True)]
 _TokenIds = Annotated[list[StrictInt], Field(fail_fast=True)]
 
 _NOTHING: tuple[Any, ...] = None, False, "", [], {}
@@ -196,11 +196,11 @@ def read_body(kind: type[Body], content: bytes) -> Body:
     fields = {name: v for name, v in fields.items() if v is not None or name == "max_tokens"}
     for name in sorted(fields.keys() & _UNSUPPORTED.keys()):
         if fields[name] not in _UNSUPPORTED[name]:
-            checks.refuse(name)
+            checks.unsupported(name)
     known = {*kind.model_fields, "metadata"}  # That one of OpenAI's holds only labels.
     for path, name, value in _set_fields({k: v for k, v in fields.items() if k not in known}):
         if advice := kind.advice_against(name, value, fields.get("model")):
-            checks.refuse(path, advice)
+            checks.unsupported(path, advice)
     if isinstance(stop := fields.get("stop"), str):
         fields["stop"] = [stop] if stop else []
     try:
@@ -258,7 +258,7 @@ class Sampling:
         is_cap = config.generation_config not in ("auto", "vllm") or bool(
             config.override_generation_config.keys() & {"max_tokens", "max_new_tokens"}
         )
-        self._most_tokens: int | None = defaults.get("max_tokens") if is_cap else None
+        self._max_tokens: int | None = defaults.get("max_tokens") if is_cap else None
 
     def params(
         self, body: GenerationBody, logprobs: int | None
@@ -269,12 +269,12 @@ class Sampling:
             given[name] = list(dict.fromkeys(given[name]))  # Repeats would slow every step.
         if given.get("max_tokens", 0) > self._max_model_len:
             wanted = f"at most max_model_len ({self._max_model_len})"
-            checks.reject("max_tokens", given["max_tokens"], wanted)
+            checks.invalid("max_tokens", given["max_tokens"], wanted)
         fields: dict[str, Any] = {"max_tokens": None, **self._defaults, **given}
         if "max_tokens" not in given and fields["max_tokens"]:
             fields["max_tokens"] = max(fields["max_tokens"], body.min_tokens)
-        if self._most_tokens:
-            fields["max_tokens"] = min(fields["max_tokens"], self._most_tokens)
+        if self._max_tokens:
+            fields["max_tokens"] = min(fields["max_tokens"], self._max_tokens)
         if body.use_beam_search:
             return _search(body, fields, logprobs)
         kind = RequestOutputKind.DELTA if body.stream else RequestOutputKind.FINAL_ONLY
@@ -284,11 +284,11 @@ class Sampling:
 def _search(body: GenerationBody, fields: dict[str, Any], logprobs: int | None) -> BeamSearchParams:
     for name, neutral in _BEYOND_BEAMS.items():
         if getattr(body, name) not in (None, neutral):
-            checks.refuse(name, "A request with use_beam_search must leave it unset.")
+            checks.unsupported(name, "A request with use_beam_search must leave it unset.")
     if body.best_of not in (None, 1, body.n):
-        checks.refuse("best_of", "With use_beam_search, n is the beam width.")
+        checks.unsupported("best_of", "With use_beam_search, n is the beam width.")
     if logprobs is not None and not 0 <= logprobs <= 2 * body.n:
-        checks.reject("logprobs", logprobs, f"from 0 to {2 * body.n}, a beam's candidates")
+        checks.invalid("logprobs", logprobs, f"from 0 to {2 * body.n}, a beam's candidates")
     names = "ignore_eos", "include_stop_str_in_output", "skip_special_tokens", "allowed_token_ids"
     return BeamSearchParams(
         body.n,
