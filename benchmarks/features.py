@@ -70,7 +70,9 @@ def main() -> None:
                     temperature=0, max_tokens=job.output_tokens, ignore_eos=True
                 )
                 start = time.perf_counter()
-                outputs = llm.generate(job.prompts, params, None, False, adapters[feature])
+                outputs = llm.generate(
+                    job.prompts, params, use_tqdm=False, lora_request=adapters[feature]
+                )
                 tokens = [output.outputs[0].token_ids for output in outputs]
                 speeds[feature].append(tokens_per_second(job, tokens, time.perf_counter() - start))
     medians = {feature: statistics.median(speeds[feature][1:]) for feature in FEATURES}

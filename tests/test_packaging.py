@@ -58,8 +58,7 @@ def test_the_engines_need_none_of_the_servers_packages(model):
 
 
 def test_vllms_other_import_paths():
-    from vllm_lora import LLMEngine, logprobs, sequence
+    from vllm_lora import LLMEngine
     from vllm_lora.v1.engine import llm_engine
 
     assert llm_engine.LLMEngine is LLMEngine
-    assert sequence.Logprob is logprobs.Logprob

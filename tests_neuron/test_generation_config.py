@@ -88,7 +88,7 @@ def test_a_server_that_cannot_follow_a_default_starts_and_names_its_source(
 ):
     flags = {
         "without logits": ["--override-neuron-config", json.dumps(DEVICE)],
-        "speculating": ["--speculative-model", model, "--num-speculative-tokens=3"],
+        "speculating": ["--spec-model", model, "--spec-tokens=3"],
     }[mode]
     folder = with_defaults(repetition_penalty=1.5)
     with on_a_thread(folder, *flags, *SMALL, device="neuron") as server:

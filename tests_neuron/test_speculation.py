@@ -55,11 +55,11 @@ def test_stops_and_limits_inside_an_accepted_run(nxdi, model, oracle):
         assert stopped.outputs[0].token_ids == tokens[: tokens.index(tokens[count]) + 1]
 
 
-def test_older_arguments_and_a_draft_of_another_family(nxdi, model, tmp_path):
+def test_separate_arguments_and_a_draft_of_another_family(nxdi, model, tmp_path):
     qwen = save_family("qwen3", tmp_path / "qwen", use_sliding_window=False)
     overrides = {"enable_fused_speculation": True}
     for target, draft in (model, qwen), (qwen, model):
-        llm = start(target, [], overrides, speculative_model=draft, num_speculative_tokens=3)
+        llm = start(target, [], overrides, spec_model=draft, spec_tokens=3)
         check_traffic(llm, Oracle(target), [])
 
 

@@ -23,7 +23,7 @@ from vllm_lora.utils import FlexibleArgumentParser
         ("cpu_offload_gb", 1),
         ("kv_cache_dtype", "fp8"),
         ("speculative_config", {"method": "ngram"}),
-        ("speculative_model", "[ngram]"),
+        ("spec_model", "ngram"),
         ("lora_target_modules", ["q_proj"]),
         ("override_neuron_config", "x"),
         ("task", "embed"),
@@ -69,7 +69,7 @@ def test_dtype_spellings(given, meant):
 
 @pytest.mark.parametrize("parser", [argparse.ArgumentParser, FlexibleArgumentParser])
 def test_every_argument_is_a_flag(parser):
-    words = "--model m --enable-lora --max-loras=3 --no-enable-prefix-caching --rope-theta 1e4"
+    words = "--model m --enable-lora --max-loras=3 --no-enable-prefix-caching --swap-space .5"
     if parser is FlexibleArgumentParser:
         words = words.replace("max-loras", "max_loras")
     args = EngineArgs.add_cli_args(parser()).parse_args(
@@ -80,7 +80,7 @@ def test_every_argument_is_a_flag(parser):
         enable_lora=True,
         max_loras=3,
         enable_prefix_caching=False,
-        rope_theta=1e4,
+        swap_space=0.5,
         hf_overrides={"a_b": 1},
     )
 
@@ -137,10 +137,20 @@ def test_sampling_parameters_are_normalised_as_in_vllm():
 
 
 def test_lora_request_spellings(tmp_path):
-    old, new = LoRARequest("a", 0, lora_local_path=str(tmp_path)), LoRARequest("a", 0, tmp_path)
-    assert old.path == new.local_path == new.lora_path == str(tmp_path)
-    assert len({old, new, LoRARequest("a", 1, "x")}) == 2
+    text, path = LoRARequest("a", 0, str(tmp_path)), LoRARequest("a", 0, tmp_path)
+    assert text.path == path.lora_path == str(tmp_path)
+    assert len({text, path, LoRARequest("a", 1, "x")}) == 2
     with pytest.raises(ValueError, match="lora_path"):
         LoRARequest("a", 1)
     with pytest.raises(ValueError, match="load_inplace"):
         LoRARequest("a", 1, "x", None, 4096)
+
+
+def test_deleted_spellings_are_errors_and_never_ignored(llm):
+    for name in "speculative_model", "num_speculative_tokens", "rope_scaling", "rope_theta":
+        with pytest.raises(TypeError, match=name):
+            EngineArgs("m", **{name: 1})
+    with pytest.raises(TypeError, match="lora_local_path"):
+        LoRARequest("a", 1, "x", lora_local_path="y")
+    with pytest.raises(TypeError, match="positional"):  # Or the adapter would become another flag.
+        llm.generate("a", None, None, False, LoRARequest("a", 1, "x"))

@@ -1,7 +1,6 @@
 import asyncio
 import copy
 import gc
-import pickle
 import random
 from contextlib import aclosing
 
@@ -276,16 +275,13 @@ def test_an_engine_that_is_dropped_ends_its_thread(model):
     assert not thread.is_alive()
 
 
-def test_the_tokenizer_may_be_awaited_and_is_not_the_engines(engine, model):
-    async def run():
-        return await engine.get_tokenizer()
-
-    plain, expected = engine.get_tokenizer(), AutoTokenizer.from_pretrained(model).encode("the fox")
-    for one in plain, asyncio.run(run()), pickle.loads(pickle.dumps(plain)), copy.deepcopy(plain):
-        assert one.encode("the fox") == expected
-    plain("the fox", truncation=True, max_length=1)
-    assert engine.llm_engine.get_tokenizer().backend_tokenizer.truncation is None
-    assert engine.input_processor.tokenizer_for(None).backend_tokenizer.truncation is None
+def test_the_tokenizer_is_not_the_engines(engine, model):
+    lent, expected = engine.get_tokenizer(), AutoTokenizer.from_pretrained(model).encode("the fox")
+    assert lent.encode("the fox") == expected
+    lent.add_tokens(["the fox"])
+    assert (
+        asyncio.run(last(engine.generate("the fox", greedy(1), "a"))).prompt_token_ids == expected
+    )
 
 
 def test_arguments_count_as_they_were_at_the_call(engine, oracle, adapters):

@@ -28,7 +28,7 @@ def in_both(name, work):
     found[name] = os.read(reader, 2**16).decode(), os.wait()[1], json.dumps(work())
 
 def offline():
-    outputs = llm.generate(["a b"] * len(adapters), params, None, False, adapters)
+    outputs = llm.generate(["a b"] * len(adapters), params, use_tqdm=False, lora_request=adapters)
     return [output.outputs[0].token_ids for output in outputs]
 
 async def generate():

@@ -60,7 +60,7 @@ def test_request_ids(engine):
         engine.add_request("a", "hello", greedy())
     with pytest.raises(TypeError, match="string"):
         engine.add_request(1, "hello", greedy())
-    engine.abort_request(request_id="a")
+    engine.abort_request("a")
     assert not engine.has_unfinished_requests()
 
 

@@ -120,7 +120,7 @@ def test_sampled_output_keeps_its_distribution(guessing, oracle, steps):
     [
         {"speculative_config": NGRAM},
         {"speculative_config": {"model": "ngram", "num_speculative_tokens": 3}},
-        {"speculative_model": "[ngram]", "num_speculative_tokens": 3, "ngram_prompt_lookup_max": 2},
+        {"spec_model": "[ngram]", "spec_tokens": 3, "speculative_config": {"prompt_lookup_max": 2}},
         {"spec_method": "ngram", "spec_tokens": 3},
     ],
 )
@@ -190,7 +190,7 @@ def test_min_tokens_counts_each_guessed_place(counting_model):
 
 
 def test_a_wrong_guess_that_would_fail_does_no_harm(counting_model, monkeypatch):
-    monkeypatch.setattr(PromptLookup, "guess", lambda _, *arguments: [POISON][: arguments[-1]])
+    monkeypatch.setattr(PromptLookup, "propose", lambda _, *arguments: [POISON][: arguments[-1]])
     llm = LLM(counting_model, device="cpu", speculative_config=NGRAM)
     assert tokens_of(llm.generate(CYCLE, greedy(7))) == [CYCLE]
 

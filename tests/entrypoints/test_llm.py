@@ -42,7 +42,7 @@ def test_every_form_of_prompt_gives_pefts_text(llm, oracle, adapters):
     ]
     outputs = llm.generate(forms, params, lora_request=adapters[0])
     outputs += [llm.generate(form, params, lora_request=adapters[0])[0] for form in forms]
-    outputs += llm.generate(None, params, [ids], False, adapters[0])  # Older vLLM's order.
+    outputs += llm.generate([ids], params, lora_request=adapters[0])
     assert [output.request_id for output in outputs] == [str(index) for index in range(11)]
     assert [output.prompt for output in outputs[:3]] == ["the fox", "the fox", None]
     for output in outputs:

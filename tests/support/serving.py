@@ -100,7 +100,7 @@ def check_error(response, status, *words):
     assert response.status == status, response.text
     error = response.json["error"]
     assert error.keys() == {"message", "type", "param", "code"} and error["code"] == status
-    assert response.json["message"] == error["message"]  # Older vLLM's place for it.
+    assert response.json.keys() == {"error"}
     for word in words:
         assert word in error["message"]
 

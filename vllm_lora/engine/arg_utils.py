@@ -51,8 +51,6 @@ class EngineArgs(InertArgs, RefusedArgs, SpeculativeArgs):
     hf_overrides: Mapping[str, Any] | Callable[[Any], Any] | None = option(
         None, "Values laid over config.json."
     )
-    rope_scaling: Mapping[str, Any] | None = option(None, "Older spelling of an hf_overrides key.")
-    rope_theta: float | None = option(None, "Older spelling of an hf_overrides key.")
     load_format: str = option("auto", "auto or safetensors; dummy for random weights.")
     dtype: str = option("auto", "The weights' type. auto keeps the checkpoint's.")
     max_model_len: int | None = option(None, "Most tokens in a prompt plus its output.")
@@ -155,13 +153,13 @@ class EngineArgs(InertArgs, RefusedArgs, SpeculativeArgs):
         model = checks.path_or_name("model", self.model)
         tokenizer = checks.path_or_name("tokenizer", self.tokenizer or model)
         mode = checks.choice("tokenizer_mode", self.tokenizer_mode, ("auto", "hf", "slow"))
-        formats = ("auto", "hf", "safetensors", "dummy")
+        formats, overrides = ("auto", "hf", "safetensors", "dummy"), self.hf_overrides
         return ModelConfig(
             model=model,
             revision=self.revision,
             download_dir=self.download_dir,
             hf_token=self.hf_token,
-            hf_overrides=self._overrides(),
+            hf_overrides=overrides if callable(overrides) else self._mapping("hf_overrides"),
             tokenizer=None if self.skip_tokenizer_init else tokenizer,
             tokenizer_revision=self.tokenizer_revision
             or (self.revision if tokenizer == model else None),
@@ -172,16 +170,6 @@ class EngineArgs(InertArgs, RefusedArgs, SpeculativeArgs):
             max_model_len=None if self.max_model_len == -1 else self._count("max_model_len"),
             seed=checks.optional_integer("seed", self.seed) or 0,
         )
-
-    def _overrides(self) -> Mapping[str, Any] | Callable[[Any], Any]:
-        older = {name: v for name in ("rope_scaling", "rope_theta") if (v := getattr(self, name))}
-        if not callable(self.hf_overrides):
-            return older | self._mapping("hf_overrides")
-        if older:
-            checks.unsupported(
-                f"{next(iter(older))} beside an hf_overrides function", "Set it there."
-            )
-        return self.hf_overrides
 
     def _lora_config(self, modules: tuple[LoraModule, ...]) -> LoraConfig:
         max_loras, max_cpu_loras = self._count("max_loras"), self._count("max_cpu_loras")

@@ -21,7 +21,6 @@ from typing import Any, TypeVar
 from vllm_lora import checks
 from vllm_lora.config import EngineConfig
 from vllm_lora.engine.arg_utils import EngineArgs
-from vllm_lora.engine.awaitable_tokenizer import awaitable_copy
 from vllm_lora.engine.inputs.snapshots import snapshot
 from vllm_lora.engine.llm_engine import LLMEngine, id_in_use
 from vllm_lora.engine.observer import EngineStats
@@ -66,7 +65,6 @@ class AsyncLLMEngine:
         self.steps = StepLoop(self.llm_engine, self.helpers.stop_reading)
         self._log_requests = log_requests
         self._unqueued: dict[str, _Unqueued] = {}
-        self._tokenizers: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
         weakref.finalize(self, _stop, self.steps, _STOP_SECONDS)
 
     @classmethod
@@ -200,12 +198,8 @@ class AsyncLLMEngine:
         return await self._between_steps(self.llm_engine.reset_prefix_cache)
 
     def get_tokenizer(self, lora_request: LoRARequest | None = None) -> Any:
-        """As `LLMEngine`'s. The result may also be awaited. An adapter that has not been loaded is
-        read on the caller's thread."""
-        tokenizer = self.input_processor.tokenizer_for(lora_request)
-        if tokenizer not in self._tokenizers:
-            self._tokenizers[tokenizer] = awaitable_copy(tokenizer)
-        return self._tokenizers[tokenizer]
+        """As `LLMEngine`'s. An adapter that has not been loaded is read on the caller's thread."""
+        return self.llm_engine.get_tokenizer(lora_request)
 
     def get_num_unfinished_requests(self) -> int:
         return self.llm_engine.get_num_unfinished_requests() if self.is_running else 0

@@ -133,12 +133,9 @@ class LLMEngine:
             self._sequences.update((s.sequence_id, s) for s in state.sequences)
             self._scheduler.add(state.live_sequences())
 
-    def abort_request(
-        self, request_ids: str | Iterable[str] = (), *, request_id: str | Iterable[str] = ()
-    ) -> None:
+    def abort_request(self, request_ids: str | Iterable[str]) -> None:
         """Drop requests, with no further output. Unknown ids are ignored."""
-        given = request_ids or request_id
-        aborted = {given} if isinstance(given, str) else set(given)
+        aborted = {request_ids} if isinstance(request_ids, str) else set(request_ids)
         with deferred_interrupt():
             for known_id in aborted & self._requests.keys():
                 self._retire(self._requests[known_id])

@@ -49,12 +49,11 @@ class LLM:
 
     def generate(
         self,
-        prompts: Prompts | None = None,
+        prompts: Prompts,
         sampling_params: Params = None,
-        prompt_token_ids: Sequence[int] | Sequence[Sequence[int]] | None = None,
+        *,
         use_tqdm: ProgressBar = True,
         lora_request: Adapters = None,
-        *,
         priority: Priorities = None,
         tokenization_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
@@ -63,13 +62,10 @@ class LLM:
         `sampling_params`, `lora_request` and `priority` are one value for all, or a list with one
         for each prompt. Bad input raises `ValueError` before anything is queued.
         """
-        if (prompts is None) == (prompt_token_ids is None):
-            checks.invalid("prompts", prompts, "given, or else prompt_token_ids, but not both")
-        given = prompt_token_ids if prompts is None else prompts
         with self._lock, self._aborting_on_failure() as request_ids:
             self._submit(
                 self._check(
-                    _as_list(given), sampling_params, lora_request, priority, tokenization_kwargs
+                    _as_list(prompts), sampling_params, lora_request, priority, tokenization_kwargs
                 ),
                 request_ids,
             )

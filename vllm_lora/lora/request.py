@@ -19,30 +19,21 @@ class LoRARequest:
     load_inplace: bool = False  # Read the files again even if they look unchanged.
     _: KW_ONLY
     lora_scale: float = 1.0  # The adapter's strength, as if its lora_alpha were multiplied by it.
-    lora_local_path: InitVar[str | None] = None  # Older vLLM's name for `lora_path`.
-    long_lora_max_len: InitVar[int | None] = None
     tensorizer_config_dict: InitVar[dict[str, Any] | None] = None
     is_3d_lora_weight: InitVar[bool] = False
 
     def __post_init__(
-        self,
-        lora_local_path: str | None,
-        long_lora_max_len: int | None,
-        tensorizer_config_dict: dict[str, Any] | None,
-        is_3d_lora_weight: bool,
+        self, tensorizer_config_dict: dict[str, Any] | None, is_3d_lora_weight: bool
     ) -> None:
-        for name, value in (
-            ("long_lora_max_len", long_lora_max_len),
-            ("tensorizer_config_dict", tensorizer_config_dict),
-            ("is_3d_lora_weight", is_3d_lora_weight),
-        ):
-            if value:
-                checks.unsupported(name)
+        if tensorizer_config_dict:
+            checks.unsupported("tensorizer_config_dict")
+        if is_3d_lora_weight:
+            checks.unsupported("is_3d_lora_weight")
         self.lora_int_id = checks.integer("lora_int_id", self.lora_int_id)
         self.lora_scale = checks.number("lora_scale", self.lora_scale)
-        if not isinstance(self.load_inplace, bool):  # Older vLLM has another field in its place.
+        if not isinstance(self.load_inplace, bool):
             checks.invalid("load_inplace", self.load_inplace, "True or False")
-        path = self.lora_path or lora_local_path
+        path = self.lora_path
         if not path or not isinstance(path, str | os.PathLike):
             wanted = "the adapter's folder, Hub id or address, or ' ' if its name is preregistered"
             checks.invalid("lora_path", path, wanted)
@@ -51,7 +42,6 @@ class LoRARequest:
     adapter_id = property(lambda self: self.lora_int_id)
     name = property(lambda self: self.lora_name)
     path = property(lambda self: self.lora_path)
-    local_path = path
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, LoRARequest):

@@ -21,7 +21,6 @@ PROMPT = {"prompt": "the fox"}
 MODEL_ROUTES = {
     "/v1/completions": PROMPT,
     "/v1/chat/completions": {"messages": [{"role": "user", "content": "a"}], "max_tokens": 2},
-    "/generate": PROMPT,
     "/tokenize": PROMPT,
     "/detokenize": {"tokens": [5]},
 }

@@ -18,7 +18,7 @@ BEAMS = {"use_beam_search": True, "n": 2}
     ids=range(7),
 )
 def test_malformed_json(server, content):
-    for route in COMPLETE, CHAT, "/generate", "/tokenize", "/detokenize", "/v1/load_lora_adapter":
+    for route in COMPLETE, CHAT, "/tokenize", "/detokenize", "/v1/load_lora_adapter":
         check_error(server.call(route, content), 400, "JSON")
 
 
@@ -157,7 +157,6 @@ def test_a_request_that_fails_while_it_runs(server, peft):
     check_error(server.call(COMPLETE, body), 400, "finite")
     [event] = events(server.call(COMPLETE, body | {"stream": True}).text)
     assert "finite" in event["error"]["message"]
-    assert "finite" in json.loads(server.call("/generate", body | {"stream": True}).text)["message"]
     assert server.text("base") == peft(None)
 
 
@@ -196,7 +195,6 @@ ODD += [[{"role": "a", "content": value}] for value in (5, 0, {}, {"a": 1}, [1],
 STARTS = {
     COMPLETE: (requests.CompletionBody, {"prompt": "a", "max_tokens": 2}),
     CHAT: (requests.ChatBody, {"messages": MESSAGES, "max_tokens": 2}),
-    "/generate": (requests.CompletionBody, {"prompt": "a", "max_tokens": 2}),
     "/tokenize": (requests.TokenizeBody, {"messages": MESSAGES}),
     "/detokenize": (requests.DetokenizeBody, {"tokens": [5]}),
 }

@@ -141,12 +141,6 @@ def test_echo_lists_as_many_alternatives_as_logprobs_asks_for(server):
     assert min(map(len, choice["logprobs"]["top_logprobs"][1:])) >= 3
 
 
-def test_generate_needs_the_json_type_from_a_web_page_only(server):
-    body, plain = {"prompt": "a", "max_tokens": 1}, {"Content-Type": "text/plain"}
-    assert server.call("/generate", body, plain).status == 200
-    assert server.call("/generate", body, plain | {"Origin": "null"}).status == 400
-
-
 def test_prompt_logprobs_and_token_ids(server, peft, oracle, adapters):
     body = {"model": "rank3", "prompt": "the fox", "prompt_logprobs": 0, "return_token_ids": True}
     body |= {"add_special_tokens": False, **GREEDY}
@@ -217,16 +211,6 @@ def test_the_operators_defaults_fill_what_a_request_leaves_out(model, llm, peft)
         ]:
             answer = server.call("/v1/completions", {"prompt": "the fox", **fields}).json
             assert answer["choices"][0]["text"] == expected
-
-
-def test_the_older_generate_route(server, peft, adapters):
-    body = {"prompt": "the fox", **GREEDY}
-    assert server.call("/generate", body, headers={}).json == {"text": ["the fox" + peft(None)]}
-    lines = server.call("/generate", body | {"model": "rank3", "stream": True}).text.splitlines()
-    texts = [text for line in lines for text in json.loads(line)["text"]]
-    assert texts[-1] == "the fox" + peft(adapters[0]) and all(map(texts[-1].startswith, texts))
-    assert len(server.call("/generate", {"prompt": "a", "n": 3}).json["text"]) == 3
-    check_error(server.call("/generate", {"prompt": ["a", "b"]}), 400, "one prompt")
 
 
 def test_a_model_with_no_tokenizer_works_in_token_ids(model, peft):

@@ -22,7 +22,6 @@ LONG = {"model": "rank3", "prompt": "a", "max_tokens": 250, "ignore_eos": True}
         ("/v1/completions", {"stream": True, "prompt": ["a", "b"], "n": 2}),
         ("/v1/completions", {"stream": True, "use_beam_search": True, "n": 3}),
         ("/v1/chat/completions", {"messages": [{"role": "user", "content": "a"}]}),
-        ("/generate", {"stream": True}),
     ],
 )
 def test_a_hang_up_frees_the_blocks_before_the_next_step(server, route, fields):

@@ -22,7 +22,6 @@ def test_counts_are_those_of_the_traffic(model, adapters):
             "generation_tokens_total": 6 * 6,
             "prefix_cache_queries_total": 5 * 40,
             "prefix_cache_hits_total": 2 * 32,
-            "gpu_prefix_cache_hits_total": 2 * 32,
             "request_success_total": 6,
             "num_preemptions_total": 0,
             "time_to_first_token_seconds_count": 5,
@@ -41,7 +40,7 @@ def test_counts_are_those_of_the_traffic(model, adapters):
         parts = [server.metric(f"request_{p}_time_seconds_sum") for p in ("queue", "prefill")]
         decode = server.metric("request_decode_time_seconds_sum")
         assert server.metric("time_to_first_token_seconds_sum") == pytest.approx(sum(parts))
-        assert server.metric("time_per_output_token_seconds_sum") == pytest.approx(decode)
+        assert server.metric("inter_token_latency_seconds_sum") == pytest.approx(decode)
         assert server.metric("e2e_request_latency_seconds_sum") == pytest.approx(
             sum(parts) + decode
         )
@@ -66,7 +65,7 @@ def test_the_adapters_in_use_now_even_during_a_step(model, adapters):
             assert info.value == pytest.approx(time.time(), abs=600)
             assert [server.metric(f"num_requests_{s}") for s in ("running", "waiting")] == [1, 2]
             num_blocks = server.engine.llm_engine.capacity.num_blocks
-            assert server.metric("gpu_cache_usage_perc") == pytest.approx(3 / num_blocks)
+            assert server.metric("kv_cache_usage_perc") == pytest.approx(3 / num_blocks)
         assert [receive(connection).status for connection in connections] == [200] * 3
         assert server.metric("lora_generation_tokens_total", lora_name=odd) == 6
 

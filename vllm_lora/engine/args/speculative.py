@@ -13,19 +13,7 @@ from vllm_lora.exceptions import VLLMValidationError
 from vllm_lora.prompt_lookup import NGRAM_NAMES
 
 # Each separate argument, and its key in speculative_config.
-_KEYS = {
-    "speculative_model": "model",
-    "spec_model": "model",
-    "spec_method": "method",
-    "num_speculative_tokens": "num_speculative_tokens",
-    "spec_tokens": "num_speculative_tokens",
-    "ngram_prompt_lookup_max": "prompt_lookup_max",
-    "ngram_prompt_lookup_min": "prompt_lookup_min",
-    "speculative_draft_tensor_parallel_size": "draft_tensor_parallel_size",
-    "speculative_max_model_len": "max_model_len",
-    "speculative_model_quantization": "quantization",
-    "speculative_disable_by_batch_size": "disable_by_batch_size",
-}
+_KEYS = {"spec_model": "model", "spec_method": "method", "spec_tokens": "num_speculative_tokens"}
 _NEURON_KEYS = re.compile("speculation|fused_spec|eagle|medusa|token_tree")
 
 
@@ -34,17 +22,9 @@ class SpeculativeArgs:
     speculative_config: Mapping[str, Any] | None = option(
         None, "Without LoRA: the method ngram on CPU and CUDA, or a draft model on Neuron."
     )
-    speculative_model: str | None = None
-    num_speculative_tokens: int | None = None
     spec_model: str | None = None
     spec_tokens: int | None = None
     spec_method: str | None = None
-    ngram_prompt_lookup_max: int | None = None
-    ngram_prompt_lookup_min: int | None = None
-    speculative_draft_tensor_parallel_size: int | None = None
-    speculative_max_model_len: int | None = None
-    speculative_model_quantization: str | None = None
-    speculative_disable_by_batch_size: int | None = None
 
     def _speculative_config(
         self, lora_setting: str | None, neuron_overrides: Mapping[str, Any]

@@ -142,13 +142,6 @@ def build_app(
     async def chat(request: Request) -> Response:
         return await generation.chat(_call(request), _body(request, ChatBody))
 
-    @app.post("/generate")
-    async def generate(request: Request) -> Response:
-        call = _call(request)
-        if "origin" in request.headers:  # vLLM's examples, unlike web pages, send no content type.
-            _require_json(request)
-        return await generation.generate(call, read_body(CompletionBody, call.body))
-
     @app.post("/tokenize")
     async def tokenize_route(request: Request) -> Response:
         body = _body(request, TokenizeBody)
@@ -192,15 +185,11 @@ def _call(request: Request) -> Call:
 
 
 def _body(request: Request, kind: type[Body]) -> Body:
-    _require_json(request)
-    return read_body(kind, _call(request).body)
-
-
-def _require_json(request: Request) -> None:
     # Any web page can make a browser send the other types here.
     given = request.headers.get("content-type", "")
     if given.partition(";")[0].strip().lower() != "application/json":
         checks.invalid("The Content-Type header", given, "'application/json'")
+    return read_body(kind, _call(request).body)
 
 
 def _require_administrator(request: Request) -> None:

@@ -17,7 +17,6 @@ from vllm_lora.entrypoints.server.chat import Templates
 from vllm_lora.entrypoints.server.limits import RequestQueue
 from vllm_lora.entrypoints.server.middleware import Call
 from vllm_lora.entrypoints.server.protocol.errors import HttpError, JsonResponse, to_json
-from vllm_lora.entrypoints.server.protocol.offsets import echo_of
 from vllm_lora.entrypoints.server.protocol.requests import (
     ChatBody,
     CompletionBody,
@@ -74,38 +73,6 @@ class Generation:
             if name := names.get(old := error.parameter or ""):
                 error.args, error.parameter = (re.sub(rf"^{old}\b", name, str(error)),), name
             raise
-
-    async def generate(self, call: Call, body: CompletionBody) -> Response:
-        """vLLM's demonstration route: each text is the prompt and all that follows it so far."""
-        prompts = _prompts(body.prompt)
-        if len(prompts) > 1:
-            checks.invalid("prompt", body.prompt, "one prompt; /v1/completions takes several")
-        texts: dict[int, str] = {}
-        starts: list[str] = []
-
-        def begin(_: str, requests: Sequence[Request]) -> None:
-            starts.append(echo_of(requests[0], body, has_offsets=False).text)
-
-        params = self._sampling.params(body, None)
-        outputs = await self._start(call, body, params, prompts, begin)
-
-        async def states() -> AsyncIterator[dict[str, Any]]:
-            async for output in outputs:
-                for sample in output.outputs:
-                    texts[sample.index] = texts.get(sample.index, starts[0]) + sample.text
-                count = len(output.outputs) if body.use_beam_search else body.n
-                yield {"text": [texts.get(index, starts[0]) for index in range(count)]}
-
-        async def lines() -> AsyncIterator[str]:
-            try:
-                async for state in states():
-                    yield to_json(state) + "\n"
-            except Exception as error:
-                yield to_json(HttpError.of(error).body()) + "\n"
-
-        if body.stream:
-            return StreamingResponse(lines(), 200, _STREAM_HEADERS, "application/x-ndjson")
-        return JsonResponse([state async for state in states()][-1])
 
     async def _answer(
         self,

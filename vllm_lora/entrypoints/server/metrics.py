@@ -46,13 +46,6 @@ _HISTOGRAMS = {
     "request_params_max_tokens": "The most tokens that a request allowed.",
     "iteration_tokens_total": "Tokens in a step.",
 }
-# Dashboards made for older vLLM look for these.
-_OLDER_NAMES = {
-    "vllm:kv_cache_usage_perc": "vllm:gpu_cache_usage_perc",
-    "vllm:prefix_cache_queries": "vllm:gpu_prefix_cache_queries",
-    "vllm:prefix_cache_hits": "vllm:gpu_prefix_cache_hits",
-    "vllm:inter_token_latency_seconds": "vllm:time_per_output_token_seconds",
-}
 
 
 @dataclass(slots=True)
@@ -156,12 +149,6 @@ class Metrics:
         for metric in *self._read_now(), *kept:
             metric.samples = [s for s in metric.samples if not s.name.endswith("_created")]
             yield metric
-            if older := _OLDER_NAMES.get(metric.name):
-                twin = Metric(older, metric.documentation, metric.type)
-                twin.samples = [
-                    s._replace(name=s.name.replace(metric.name, older)) for s in metric.samples
-                ]
-                yield twin
 
     def _read_now(self) -> Iterator[Metric]:
         now, capacity = self._engine.stats(), self._engine.capacity

@@ -66,10 +66,9 @@ class HttpError(Exception):
         return cls(500, "The server met a fault of its own, which is in its log.")
 
     def body(self) -> dict[str, Any]:
-        """Newer vLLM nests the fields, as OpenAI does, and older vLLM does not."""
         kind = _TYPES.get(self.status) or HTTPStatus(self.status).phrase.replace(" ", "") + "Error"
         fields = {"message": str(self), "type": kind, "param": self.parameter, "code": self.status}
-        return {"error": fields, "object": "error", **fields}
+        return {"error": fields}
 
     def response(self) -> Response:
         return JsonResponse(self.body(), self.status, _HEADERS.get(self.status))
