@@ -1,1 +1,1 @@
-"""Throughput beside a peer. Run with `make bench`; docs/performance.md has the method."""
+"""Throughput beside a peer. Run with `make bench`; README.md has the method."""

@@ -1,4 +1,4 @@
-"""Time the scheduler alone. On a GPU, its cost is the floor of a step."""
+"""Time the scheduler alone."""
 
 import gc
 import itertools

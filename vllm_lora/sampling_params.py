@@ -158,7 +158,7 @@ class SamplingParams:
 
 @dataclass
 class BeamSearchParams:
-    """vLLM's beam search parameters; docs/beam-search.md describes each."""
+    """vLLM's beam search parameters; docs/decoding.md describes each."""
 
     beam_width: int
     max_tokens: int | None

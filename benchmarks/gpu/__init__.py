@@ -1,1 +1,1 @@
-"""The GPU benchmark: `python -m benchmarks.gpu`. docs/cuda.md has the method."""
+"""The GPU benchmark: `python -m benchmarks.gpu`. benchmarks/README.md has the method."""
