@@ -11,7 +11,7 @@ import os, sys, time
 from concurrent.futures import ThreadPoolExecutor
 import torch
 from vllm_lora import LLM
-from vllm_lora.openmp import beside_steps, release_team
+from vllm_lora.host.openmp import beside_steps, release_team
 
 def threads_added(since, expected):
     for _ in range(500):  # A team's members end a moment after they are told to.

@@ -55,3 +55,4 @@ class Request:
     cache_salt: str | None
     priority: int
     arrival_time: float
+    lora_id: int | None = None  # What `list_loras` shows the adapter as, if anything.

@@ -37,7 +37,7 @@ async def last(outputs):
 
 def is_empty(engine):
     stats = engine.stats()
-    return not (stats.running or stats.waiting or stats.num_used_blocks)
+    return not (stats.running or stats.waiting or stats.num_used_blocks or stats.num_leases)
 
 
 def test_requests_get_pefts_results_from_any_event_loop(engine, oracle, adapters, steps):

@@ -69,7 +69,7 @@ def test_the_least_recently_used_goes_unless_pinned(make_llm, adapters, are_dist
 
 
 def test_the_bound_in_bytes_spares_a_pin(make_llm, adapters):
-    sizes = [make_llm().llm_engine.input_processor.resolve(one).num_bytes for one in adapters]
+    sizes = [make_llm().llm_engine.lora_manager.resolve(one).num_bytes for one in adapters]
     llm = make_llm(max_cpu_lora_bytes=sizes[0] + max(sizes[1:]))
     llm.add_lora(adapters[0])
     llm.pin_lora(1)
@@ -172,7 +172,7 @@ def test_steps_go_on_while_an_adapter_is_read_back(make_llm, oracle, adapters, m
 
 
 def test_a_pin_whose_files_are_gone_is_dropped(make_llm, oracle, adapters, tmp_path, caplog):
-    sizes = [make_llm().llm_engine.input_processor.resolve(one).num_bytes for one in adapters]
+    sizes = [make_llm().llm_engine.lora_manager.resolve(one).num_bytes for one in adapters]
     llm = make_llm(max_cpu_lora_bytes=sizes[0] + sizes[2])
     for adapter in copy_adapter(adapters[0], tmp_path / "a"), adapters[1], adapters[2]:
         llm.add_lora(adapter)

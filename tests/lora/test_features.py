@@ -38,7 +38,7 @@ from tests.support.features import (
     save_group,
     whole_batch,
 )
-from tests.support.internals import store_of
+from tests.support.internals import core_of, store_of
 from vllm_lora import LLM, SamplingParams
 from vllm_lora.exceptions import GenerationError
 from vllm_lora.lora.request import LoRARequest
@@ -64,7 +64,7 @@ def serve(model, **settings):
 
 def weights_of(llm, adapter):
     engine = llm.llm_engine
-    return store_of(engine).fetch(engine.input_processor.resolve(adapter))
+    return store_of(engine).fetch(core_of(engine).lora_manager.resolve(adapter))
 
 
 @pytest.mark.parametrize(("group", "name"), [(g, name) for g in GROUPS for name in GROUPS[g]])
@@ -234,7 +234,7 @@ def test_a_scale_that_overflows_fails_only_its_request(saved):
 def test_only_what_differs_from_the_base_is_kept(saved):
     model, _, plain, features = saved("tied")
     llm, table_bytes = serve(model), VOCAB_SIZE * 72 * 4
-    assert weights_of(llm, plain).changes is None
+    assert weights_of(llm, plain).overrides is None
     assert (Path(features["embedding"].path) / WEIGHTS).stat().st_size > table_bytes
     for name in "embedding", "more tokens":
         assert weights_of(llm, features[name]).data.nbytes < table_bytes / 4

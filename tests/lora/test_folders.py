@@ -98,7 +98,7 @@ def test_any_spelling_of_the_keys_is_the_same_adapter(llm, model, tmp_path):
     targets = ["q_proj", "embed_tokens", "down_proj"]
     extras = {"modules_to_save": ["norm"], "trainable_token_indices": {"lm_head": [4]}}
     clean = save_adapter(model, tmp_path / "clean", use_dora=True, target_modules=targets, **extras)
-    resolve, rng = llm.llm_engine.input_processor.resolve, random.Random(0)
+    resolve, rng = llm.llm_engine.lora_manager.resolve, random.Random(0)
     prefixes = ["", PREFIX, PREFIX * 2, f"module.{PREFIX}", f"_orig_mod.{PREFIX}", "model."]
     for trial in range(60):
         style = rng.choice(prefixes), rng.choice([None, "default", "my-task"]), rng.random() < 0.3

@@ -8,7 +8,7 @@ import pytest
 
 from tests.support import greedy
 from tests.support.brakes import wait_until
-from tests.support.internals import store_of, worker_of
+from tests.support.internals import core_of, store_of, worker_of
 from vllm_lora import AsyncEngineArgs, AsyncLLMEngine
 from vllm_lora.lora import pacing
 from vllm_lora.sampling_params import RequestOutputKind
@@ -49,7 +49,7 @@ def test_the_engine_tells_when_it_streams(model, adapters, monkeypatch, kind):
 
     def load_in_a_step(step):
         if step.sequences[0].start and not loaded:
-            loaded.append(engine.input_processor.resolve(adapters[0]))
+            loaded.append(core_of(engine).lora_manager.resolve(adapters[0]))
         return execute(step)
 
     async def run():

@@ -153,7 +153,7 @@ def test_processes_and_threads_share_one_download(make_llm, s3, start_fetch, ora
     url, llm, release = s3.upload(adapters[0].path, "shared"), make_llm(), hold_the_weights(s3)
     processes = [start_fetch(url) for _ in range(2)]
     with ThreadPoolExecutor(3) as pool:
-        resolve = llm.llm_engine.input_processor.resolve
+        resolve = llm.llm_engine.lora_manager.resolve
         threads = [pool.submit(resolve, LoRARequest("a", 1, url)) for _ in range(3)]
         said = [process.stdout.readline() for process in processes]
         release.set()

@@ -48,7 +48,7 @@ def test_random_traffic_in_little_room(two, threads, adapters, oracle, seed):
         if rng.random() < 0.2:
             engine.abort_request(rng.choice(list(chosen)))
     ended += [output for output in drain(engine) if output.finished]
-    assert len(ended) >= 16 and engine.occupancy().num_preemptions
+    assert len(ended) >= 16 and engine.stats().num_preemptions
     oracle.check(ended, [chosen[output.request_id] for output in ended])
     assert all(count <= 2 for count, _ in held(threads))
 
@@ -132,7 +132,7 @@ def test_steps_go_on_while_shards_are_sent(two, adapters, oracle, monkeypatch):
 
 
 def test_an_adapter_counts_as_its_largest_shard(two, threads, llm, adapters):
-    whole = llm.llm_engine.input_processor.resolve(adapters[0]).num_bytes
+    whole = llm.llm_engine.lora_manager.resolve(adapters[0]).num_bytes
     split = two()
     split.generate("a", greedy(1), lora_request=adapters[0])
     sizes = [
@@ -140,7 +140,7 @@ def test_an_adapter_counts_as_its_largest_shard(two, threads, llm, adapters):
     ]
     assert (
         whole / 2
-        < split.llm_engine.input_processor.resolve(adapters[0]).num_bytes
+        < split.llm_engine.lora_manager.resolve(adapters[0]).num_bytes
         == max(sizes)
         < whole
     )

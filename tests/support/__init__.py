@@ -163,7 +163,7 @@ def check_idle(engine):
     """Nothing is queued, and no block or adapter has leaked."""
     engine.audit()
     stats = engine.stats()
-    assert not (stats.running or stats.waiting or stats.num_used_blocks)
+    assert not (stats.running or stats.waiting or stats.num_used_blocks or stats.num_leases)
 
 
 def run_python(*words, **variables):

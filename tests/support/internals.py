@@ -1,11 +1,13 @@
 """The only ways past an engine's public methods, for tests of a worker or of timing."""
 
-from vllm_lora import LLMEngine
+from vllm_lora import AsyncLLMEngine
 
 
 def core_of(engine):
     """The `LLMEngine` of an `LLM` or an `AsyncLLMEngine`."""
-    return engine if isinstance(engine, LLMEngine) else engine.llm_engine
+    if isinstance(engine, AsyncLLMEngine):
+        return engine._engine
+    return getattr(engine, "llm_engine", engine)
 
 
 def worker_of(engine):
@@ -13,11 +15,11 @@ def worker_of(engine):
 
 
 def store_of(engine):
-    return core_of(engine).cache
+    return core_of(engine).lora_manager.cache
 
 
 def step_loop_of(engine):
-    return engine.steps
+    return engine._steps
 
 
 def num_queued_calls(engine):

@@ -14,7 +14,7 @@ from collections.abc import (
     Mapping,
     Sequence,
 )
-from contextlib import asynccontextmanager, suppress
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from functools import partial
 from typing import Any, TypeVar
 
@@ -23,7 +23,8 @@ from vllm_lora.config import EngineConfig
 from vllm_lora.engine.arg_utils import EngineArgs
 from vllm_lora.engine.inputs.snapshots import snapshot
 from vllm_lora.engine.llm_engine import LLMEngine, id_in_use
-from vllm_lora.engine.observer import EngineStats
+from vllm_lora.engine.lora_manager import Lease, NamedAdapter
+from vllm_lora.engine.observer import EngineStats, Observer
 from vllm_lora.engine.outputs.output_stream import OutputStream
 from vllm_lora.engine.step_loop import StepLoop
 from vllm_lora.engine.thread_pools import ThreadPools
@@ -31,7 +32,7 @@ from vllm_lora.exceptions import EngineDeadError
 from vllm_lora.inputs import PromptType
 from vllm_lora.lora.request import LoRARequest
 from vllm_lora.outputs import CompletionOutput, RequestMetrics, RequestOutput
-from vllm_lora.request import Adapter, Request
+from vllm_lora.request import Request
 from vllm_lora.sampling_params import BeamSearchParams, SamplingParams
 
 logger = logging.getLogger(__name__)
@@ -54,18 +55,24 @@ class _Unqueued:
 
 
 class AsyncLLMEngine:
-    """Build it anywhere, and use it from any event loop."""
+    """An `LLMEngine` on a thread of its own. Build it anywhere, and use it from any event loop."""
 
     def __init__(self, config: EngineConfig, log_requests: bool = False) -> None:
-        self.llm_engine = LLMEngine(config)  # From here on, only the step loop may change it.
-        self.input_processor = self.llm_engine.input_processor
-        if (tokenizer := self.input_processor.prompts_for(None).tokenizer) is not None:
+        self._engine = engine = LLMEngine(config)  # From here on, only the step loop may change it.
+        self._inputs, self._loras = engine.input_processor, engine.lora_manager
+        if (tokenizer := self._inputs.encoder_for(None).tokenizer) is not None:
             tokenizer.encode("a")  # The first call may change its settings, which none may share.
-        self.helpers = ThreadPools(self.input_processor)
-        self.steps = StepLoop(self.llm_engine, self.helpers.stop_reading)
+        self._pools = ThreadPools(self._loras)
+        self._steps = StepLoop(engine, self._pools.stop_reading)
+        self._loras.between_steps = self._steps.tell
+        self.capacity, self.default_sampling = engine.capacity, engine.default_sampling
+        self.max_model_len, self.has_lora = self._inputs.max_model_len, self._loras.is_enabled
+        # The parts of `generate`, for front doors that render prompts or queue several at once.
+        self.run_in_thread, self.encoder_for = self._pools.run, self._inputs.encoder_for
+        self.process_input, self.refuse_if_fixed = self._inputs.process, self._loras.refuse_if_fixed
         self._log_requests = log_requests
         self._unqueued: dict[str, _Unqueued] = {}
-        weakref.finalize(self, _stop, self.steps, _STOP_SECONDS)
+        weakref.finalize(self, _stop, self._steps, _STOP_SECONDS)
 
     @classmethod
     def from_engine_args(
@@ -117,14 +124,18 @@ class AsyncLLMEngine:
         if not isinstance(request_id, str):
             raise TypeError(f"request_id must be a string, got {type(request_id).__name__}.")
         await self.check_health()
-        arrival_time = time.time()
+        arrival_time, leases = time.time(), AsyncExitStack()
 
         async def check() -> Request:
-            adapter = None if lora_request is None else await self._resolve(lora_request)
-            return await self.helpers.run(
-                self.input_processor.check,
-                *(request_id, prompt, sampling_params, arrival_time, lora_request, adapter),
-                *(tokenization_kwargs, priority),
+            return await self.run_in_thread(
+                self.process_input,
+                request_id,
+                prompt,
+                sampling_params,
+                await leases.enter_async_context(self.lease(lora_request)),
+                arrival_time=arrival_time,
+                tokenization_kwargs=tokenization_kwargs,
+                priority=priority,
             )
 
         own = _Unqueued(check())
@@ -138,6 +149,7 @@ class AsyncLLMEngine:
                 yield _never_begun(request_id, sampling_params, lora_request, arrival_time)
                 return
             async with self.running([request]) as outputs:
+                await leases.aclose()  # The queued request has its own.
                 del self._unqueued[request_id]
                 if own.is_aborted:  # From another thread, just before it was queued.
                     await self.abort(request_id)
@@ -147,19 +159,43 @@ class AsyncLLMEngine:
             own.checking.cancel()
             if self._unqueued.get(request_id) is own:
                 del self._unqueued[request_id]
+            await leases.aclose()
+
+    @asynccontextmanager
+    async def lease(self, lora_request: LoRARequest | None) -> AsyncIterator[Lease]:
+        """Read and check an adapter beside the steps, and hold that version during the block."""
+        if lora_request is None:
+            yield Lease()
+            return
+        adapter, seconds = await self._pools.resolve(lora_request)
+        if seconds is not None and self._engine.observer:
+            self._engine.observer.adapter_read(seconds)
+        with self._loras.lease(lora_request, adapter, was_read=seconds is not None) as lease:
+            yield lease
+
+    @asynccontextmanager
+    async def lease_name(self, name: str, path: str) -> AsyncIterator[Lease]:
+        """`lease` for the version that was loaded under a name or, if none was, for `path`."""
+        named = self._loras.name_for(name, path)
+        if named.adapter:
+            with self._loras.lease(named.lora_request, named.adapter, has_id=False) as lease:
+                yield lease
+        else:
+            async with self.lease(named.lora_request) as lease:
+                yield lease
 
     @asynccontextmanager
     async def running(self, requests: Sequence[Request]) -> AsyncIterator[OutputStream]:
         """Queue all of these checked requests or none. They do not outlive the block."""
         stream = OutputStream(requests)
         try:
-            await asyncio.wrap_future(self.steps.submit(stream))
+            await asyncio.wrap_future(self._steps.submit(stream))
             for request in requests if self._log_requests else ():
                 _log(request)
             yield stream
         finally:
             if stream.unfinished:
-                self.steps.drop(stream)
+                self._steps.drop(stream)
 
     async def abort(self, request_id: str | Iterable[str]) -> None:
         """Each generator ends on an output whose `finish_reason` is "abort". Unknown ids are
@@ -168,48 +204,66 @@ class AsyncLLMEngine:
         for unqueued in filter(None, map(self._unqueued.get, request_ids)):
             unqueued.abort()
         if self.is_running:  # Shielded, because its caller is often being cancelled.
-            await asyncio.shield(asyncio.wrap_future(self.steps.abort(request_ids)))
+            await asyncio.shield(asyncio.wrap_future(self._steps.abort(request_ids)))
 
     async def add_lora(self, lora_request: LoRARequest) -> bool:
-        self.input_processor.preregistered.refuse_if_fixed("add_lora")
-        if lora_request is None:
-            checks.invalid("lora_request", lora_request, "a vllm_lora LoRARequest")
+        self._loras.refuse_if_fixed("add_lora")
         await self.check_health()
         lora_request = snapshot(lora_request)
-        return await self.add_checked_lora(lora_request, await self._resolve(lora_request))
-
-    async def add_checked_lora(self, lora_request: LoRARequest, adapter: Adapter) -> bool:
-        engine = self.llm_engine
-        lora_id = await self._between_steps(engine.name_adapter, lora_request, adapter)
-        if engine.cache is not None and not engine.cache.holds(adapter.digest):
-            await self.helpers.fetch(engine.cache, adapter)
-        return await self._between_steps(engine.catalog.is_loaded, lora_id)
+        lora_id = self._loras.look_up(lora_request).lora_int_id
+        async with self.lease(lora_request) as lease:
+            assert lease.adapter is not None
+            await self._between_steps(self._loras.add, lora_id, lease.adapter)
+            await self._pools.fetch(lease.adapter)
+        return await self._between_steps(self._loras.is_loaded, lora_id)
 
     async def remove_lora(self, lora_id: int) -> bool:
-        return await self._between_steps(self.llm_engine.remove_lora, lora_id)
+        return await self._between_steps(self._engine.remove_lora, lora_id)
 
     async def pin_lora(self, lora_id: int) -> bool:
-        return await self._between_steps(self.llm_engine.pin_lora, lora_id)
+        return await self._between_steps(self._engine.pin_lora, lora_id)
 
     async def list_loras(self) -> set[int]:
-        return await self._between_steps(self.llm_engine.list_loras)
+        return await self._between_steps(self._engine.list_loras)
+
+    @property
+    def adapter_names(self) -> Mapping[str, NamedAdapter]:
+        return self._loras.names
+
+    async def load_preregistered_names(self) -> None:
+        await self._between_steps(self._loras.load_preregistered_names)
+
+    async def load_name(self, name: str, path: str, replaces: bool) -> None:
+        """Give a name the version now at `path`. If that fails, the name keeps its meaning."""
+        await self.check_health()
+        lora_request = self._loras.begin_load(name, path, replaces)
+        async with self.lease(lora_request) as lease:
+            assert lease.adapter is not None
+            await self._pools.fetch(lease.adapter)
+            self._loras.finish_load(lora_request, lease.adapter, replaces)
+
+    def unload_name(self, name: str) -> bool:
+        return self._loras.unload(name)
 
     async def reset_prefix_cache(self) -> bool:
-        return await self._between_steps(self.llm_engine.reset_prefix_cache)
+        return await self._between_steps(self._engine.reset_prefix_cache)
 
     def get_tokenizer(self, lora_request: LoRARequest | None = None) -> Any:
         """As `LLMEngine`'s. An adapter that has not been loaded is read on the caller's thread."""
-        return self.llm_engine.get_tokenizer(lora_request)
+        return self._engine.get_tokenizer(lora_request)
 
     def get_num_unfinished_requests(self) -> int:
-        return self.llm_engine.get_num_unfinished_requests() if self.is_running else 0
+        return self._engine.get_num_unfinished_requests() if self.is_running else 0
+
+    def observe(self, observer: Observer) -> None:
+        self._engine.observer = observer
 
     def stats(self) -> EngineStats:
-        return self.llm_engine.stats()
+        return self._engine.stats()
 
     async def audit(self) -> None:
         """`LLMEngine.audit`, once every earlier call has taken effect."""
-        await self._between_steps(self.llm_engine.audit)
+        await self._between_steps(self._engine.audit)
 
     async def check_health(self) -> None:
         if not self.is_running:
@@ -217,23 +271,20 @@ class AsyncLLMEngine:
 
     @property
     def is_running(self) -> bool:
-        return self.steps.is_running
+        return self._steps.is_running
 
     is_stopped = errored = property(lambda self: not self.is_running)
 
     @property
     def dead_error(self) -> EngineDeadError:
-        return self.steps.dead_error()
+        return self._steps.dead_error()
 
     def shutdown(self, timeout: float | None = None) -> None:
         """Wait for the current step, and stop. Unfinished requests raise `EngineDeadError`."""
-        _stop(self.steps, timeout)
-
-    async def _resolve(self, lora_request: LoRARequest) -> Adapter:
-        return (await self.helpers.resolve(lora_request))[0]
+        _stop(self._steps, timeout)
 
     async def _between_steps(self, function: Callable[..., T], *arguments: Any) -> T:
-        return await asyncio.wrap_future(self.steps.call(partial(function, *arguments)))
+        return await asyncio.wrap_future(self._steps.call(partial(function, *arguments)))
 
 
 def _stop(steps: StepLoop, timeout: float | None) -> None:

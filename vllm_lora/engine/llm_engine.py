@@ -14,10 +14,10 @@ from vllm_lora.core.residency import Residency
 from vllm_lora.core.scheduler import Scheduler
 from vllm_lora.core.sequence import Sequence
 from vllm_lora.engine.arg_utils import EngineArgs
-from vllm_lora.engine.catalog import AdapterCatalog
 from vllm_lora.engine.inputs.defaults import default_sampling
 from vllm_lora.engine.inputs.processor import InputProcessor
 from vllm_lora.engine.interrupts import Deferral, deferred_interrupt
+from vllm_lora.engine.lora_manager import LoRAManager
 from vllm_lora.engine.observer import EngineStats, Observer, State
 from vllm_lora.engine.outputs.beam_state import BeamState
 from vllm_lora.engine.outputs.request_state import RequestState
@@ -29,9 +29,9 @@ from vllm_lora.inputs import PromptType
 from vllm_lora.lora.request import LoRARequest
 from vllm_lora.model_loader.info import ModelInfo, describe_model
 from vllm_lora.outputs import RequestOutput
-from vllm_lora.platforms.interface import AdapterCache, Auditable, HealthChecker, RequestChecker
+from vllm_lora.platforms.interface import Auditable, HealthChecker, RequestChecker
 from vllm_lora.platforms.registry import select_platform
-from vllm_lora.request import Adapter, Request
+from vllm_lora.request import Request
 from vllm_lora.sampling_params import BeamSearchParams, SamplingParams
 from vllm_lora.step import StepResult
 
@@ -64,17 +64,10 @@ class LLMEngine:
         self._prefix_caching = config.cache.prefix_caching
         self._residency = Residency(self.capacity, self._worker)
         self._scheduler = Scheduler(self.capacity, self._residency, self._prefix_caching)
-        self.cache = resolver if isinstance(resolver, AdapterCache) else None
-        self.catalog = AdapterCatalog(
-            self._residency,
-            self.cache,
-            self.capacity.keeps_idle_adapters,
-            config.lora.max_cpu_loras if config.lora and self.capacity.loads_adapters else None,
-        )
+        self.lora_manager = LoRAManager(config.lora, resolver, self._residency, self.capacity)
         checker = self._worker if isinstance(self._worker, RequestChecker) else None
-        self.input_processor = InputProcessor(config, model, self.capacity, resolver, checker)
-        self._preregistered = self.input_processor.preregistered
-        for lora_request in self._preregistered.requests.values():
+        self.input_processor = InputProcessor(config, model, self.capacity, checker)
+        for lora_request in self.lora_manager.preregistered.values():
             self._add_lora(lora_request)
         self.observer: Observer | None = None
         self._requests: dict[str, State] = {}
@@ -103,18 +96,17 @@ class LLMEngine:
         """Check a request and its adapter, and queue it. Bad input raises `ValueError`."""
         if not isinstance(request_id, str):
             raise TypeError(f"request_id must be a string, got {type(request_id).__name__}.")
-        self.submit(
-            self.input_processor.check(
+        with self.lora_manager.resolve_and_lease(lora_request) as lease:
+            request = self.input_processor.process(
                 request_id,
                 prompt,
                 params,
-                arrival_time,
-                lora_request,
-                self.input_processor.resolve(lora_request),
-                tokenization_kwargs,
-                priority,
+                lease,
+                arrival_time=arrival_time,
+                tokenization_kwargs=tokenization_kwargs,
+                priority=priority,
             )
-        )
+            self.submit(request)
         return request_id
 
     def submit(self, request: Request) -> None:
@@ -125,10 +117,7 @@ class LLMEngine:
             request, self._sequence_ids
         )
         with deferred_interrupt():
-            if request.adapter and request.lora_request:
-                self.catalog.acquire(
-                    self._preregistered.id_of(request.lora_request), request.adapter
-                )
+            self.lora_manager.acquire(request)
             self._requests[request.request_id] = state
             self._sequences.update((s.sequence_id, s) for s in state.sequences)
             self._scheduler.add(state.live_sequences())
@@ -191,7 +180,8 @@ class LLMEngine:
             num_used_blocks=self.capacity.num_blocks - scheduler.kv.pool.num_free,
             num_preemptions=scheduler.num_preemptions,
             num_resident_adapters=len(self._residency.digests()),
-            num_cached_adapters=getattr(self.cache, "num_adapters", 0),
+            num_cached_adapters=getattr(self.lora_manager.cache, "num_adapters", 0),
+            num_leases=self.lora_manager.num_leases,
         )
 
     def audit(self) -> None:
@@ -200,14 +190,17 @@ class LLMEngine:
         live = {sequence for state in states for sequence in state.live_sequences()}
         assert live == set(self._sequences.values())
         self._scheduler.audit(live)
-        self.catalog.audit(state.request.adapter for state in states)
-        for holder in self._worker, self.cache:
+        self.lora_manager.audit(state.request for state in states)
+        for holder in self._worker, self.lora_manager.cache:
             if isinstance(holder, Auditable):
                 holder.audit(self._residency.digests())
 
     def get_tokenizer(self, lora_request: LoRARequest | None = None) -> Any:
         """A copy of the adapter's own tokenizer if it has one, or else of the base model's."""
-        tokenizer = self.input_processor.tokenizer_for(lora_request)
+        adapter = None
+        if lora_request is not None and self.lora_manager.is_enabled:
+            adapter = self.lora_manager.resolve(lora_request)
+        tokenizer = self.input_processor.encoder_for(adapter).require_tokenizer("get_tokenizer()")
         if (lent := self._lent_tokenizers.get(tokenizer)) is None:
             lent = self._lent_tokenizers.setdefault(tokenizer, copy.deepcopy(tokenizer))
         return lent
@@ -215,45 +208,38 @@ class LLMEngine:
     def add_lora(self, lora_request: LoRARequest) -> bool:
         """Check an adapter and bring it into host memory, ahead of its requests. Returns False if
         pins and waiting requests leave it no room there for now."""
-        self._preregistered.refuse_if_fixed("add_lora")
+        self.lora_manager.refuse_if_fixed("add_lora")
         return self._add_lora(lora_request)
 
     def remove_lora(self, lora_id: int) -> bool:
         """Forget an id and its pin; returns whether it was known. Its requests still finish."""
-        self._preregistered.refuse_if_fixed("remove_lora")
+        self.lora_manager.refuse_if_fixed("remove_lora")
         with deferred_interrupt():
-            return self.catalog.remove(checks.integer("lora_id", lora_id))
+            return self.lora_manager.remove(checks.integer("lora_id", lora_id))
 
     def pin_lora(self, lora_id: int) -> bool:
         """Keep a loaded adapter on the device until it is removed."""
-        self._preregistered.refuse_if_fixed("pin_lora")
+        self.lora_manager.refuse_if_fixed("pin_lora")
         with deferred_interrupt():
-            self.catalog.pin(checks.integer("lora_id", lora_id))
+            self.lora_manager.pin(checks.integer("lora_id", lora_id))
         return True
 
     def list_loras(self) -> set[int]:
         """The ids, added or used by requests, whose adapters are in device or host memory."""
-        return self.catalog.ids()
+        return self.lora_manager.loaded_ids()
 
     def reset_prefix_cache(self) -> bool:
         self._scheduler.kv.pool.forget_keys()
         return True
 
-    def name_adapter(self, lora_request: LoRARequest, adapter: Adapter) -> int:
-        """The part of `add_lora` that reads no file. Returns the id."""
-        lora_id = self._preregistered.id_of(lora_request)
-        with deferred_interrupt():
-            self.catalog.add(lora_id, adapter)
-        return lora_id
-
     def _add_lora(self, lora_request: LoRARequest) -> bool:
-        adapter = self.input_processor.resolve(lora_request)
-        if adapter is None:
-            checks.invalid("lora_request", lora_request, "a vllm_lora LoRARequest")
-        lora_id = self.name_adapter(lora_request, adapter)
-        if self.cache is not None:
-            self.cache.fetch(adapter)
-        return self.catalog.is_loaded(lora_id)
+        manager = self.lora_manager
+        lora_id, adapter = manager.look_up(lora_request).lora_int_id, manager.resolve(lora_request)
+        with deferred_interrupt():
+            manager.add(lora_id, adapter)
+        if manager.cache is not None:
+            manager.cache.fetch(adapter)
+        return manager.is_loaded(lora_id)
 
     def _run_step(self, deferral: Deferral) -> None:
         step, now = self._scheduler.schedule(), time.time()
@@ -313,7 +299,7 @@ class LLMEngine:
                 if state.request.adapter == adapter:
                     self._fail(state, cause)
                     failed.append(state)
-            self.catalog.fail(adapter, cause)
+            self.lora_manager.fail(adapter, cause)
         return failed
 
     def _report(self, state: State, now: float) -> None:
@@ -326,8 +312,7 @@ class LLMEngine:
 
     def _forget(self, state: State) -> None:
         del self._requests[state.request.request_id]
-        if state.request.adapter:
-            self.catalog.release(state.request.adapter)
+        self.lora_manager.release(state.request)
         if self.observer:
             self.observer.ended(state)
 
@@ -347,7 +332,7 @@ class LLMEngine:
     def _start_over(self) -> None:
         """A step that broke off leaves the cache unknown. The tokens are enough to go on."""
         self._residency.clear()
-        self.catalog.load_pins()
+        self.lora_manager.load_pins()
         self._scheduler = Scheduler(self.capacity, self._residency, self._prefix_caching)
         for state in list(self._requests.values()):
             self._report(state, time.time())

@@ -21,6 +21,9 @@ class Observer(Protocol):
     def ended(self, state: State) -> None:
         """Called once for each request, however it ends."""
 
+    def adapter_read(self, seconds: float) -> None:
+        """An adapter's files took this long to read. Unlike the rest, called on an event loop."""
+
     def adapter_arrived(self, seconds: float) -> None:
         """The worker took this long to bring in an adapter that it did not hold."""
 
@@ -34,3 +37,4 @@ class EngineStats(NamedTuple):
     num_preemptions: int
     num_resident_adapters: int  # On the device, or on their way there.
     num_cached_adapters: int  # In host memory.
+    num_leases: int

@@ -36,7 +36,8 @@ class StepLoop:
     ) -> None:
         """`on_end` is given `dead_error`, perhaps more than once."""
         self._engine, self._on_end = engine, on_end
-        self._pacer = engine.cache if isinstance(engine.cache, LoadPacer) else None
+        cache = engine.lora_manager.cache
+        self._pacer = cache if isinstance(cache, LoadPacer) else None
         self._calls: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None]
         self._calls = queue.SimpleQueue()
         self._streams: dict[str, OutputStream] = {}  # By the id of an unfinished request.

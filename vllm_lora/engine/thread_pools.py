@@ -9,11 +9,10 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
 
-from vllm_lora.engine.inputs.processor import InputProcessor
+from vllm_lora.engine.lora_manager import LoRAManager
 from vllm_lora.host.openmp import beside_steps
 from vllm_lora.lora.request import LoRARequest
 from vllm_lora.lora.sources import is_downloaded
-from vllm_lora.platforms.interface import AdapterCache
 from vllm_lora.request import Adapter
 
 T = TypeVar("T")
@@ -77,43 +76,42 @@ def _answer(callers: list[_Caller], result: Any, error: BaseException | None) ->
 class ThreadPools:
     """Prompts, folders and downloads each have their own, so that none waits for a slower kind."""
 
-    def __init__(self, input_processor: InputProcessor) -> None:
-        self._input_processor = input_processor
+    def __init__(self, manager: LoRAManager) -> None:
+        self._manager = manager
         self._text = ThreadPoolExecutor(_TEXT_THREADS, "text")
         self._reads = SharedWork(_READING_THREADS, "adapter-reader")
         self._downloads = SharedWork(_READING_THREADS, "adapter-downloader")
 
-    async def run(self, work: Callable[..., T], *arguments: Any) -> T:
+    async def run(self, work: Callable[..., T], *arguments: Any, **keywords: Any) -> T:
         """For tokenising, templates and quick looks at the file system."""
-        return await asyncio.wrap_future(self._text.submit(work, *arguments))
+        return await asyncio.wrap_future(self._text.submit(work, *arguments, **keywords))
 
-    async def fetch(self, cache: AdapterCache, adapter: Adapter) -> None:
-        await self._reads.run(adapter, partial(beside_steps, cache.fetch, adapter))
+    async def fetch(self, adapter: Adapter) -> None:
+        """Bring a resolved adapter back into host memory, if it has left."""
+        if (cache := self._manager.cache) is not None and not cache.holds(adapter.digest):
+            await self._reads.run(adapter, partial(beside_steps, cache.fetch, adapter))
 
     async def resolve(self, lora_request: LoRARequest) -> tuple[Adapter, float | None]:
         """The adapter that its files hold now, and the seconds that reading them took. Of requests
         that share a read, only one is told the seconds."""
-        input_processor, seconds = self._input_processor, None
-        path = (input_processor.look_up(lora_request) or lora_request).path
+        manager, seconds = self._manager, None
+        path = manager.look_up(lora_request).path
 
-        def read() -> Adapter | None:
+        def read() -> Adapter:
             nonlocal seconds
-            if known := input_processor.recall(
-                lora_request
-            ):  # The run before this one has read it.
+            if known := manager.recall(lora_request):  # The run before this one has read it.
                 return known
             began = time.monotonic()
-            adapter = beside_steps(input_processor.resolve, lora_request)
+            adapter = beside_steps(manager.resolve, lora_request)
             seconds = time.monotonic() - began
             return adapter
 
         adapter, is_remote = await self.run(
-            lambda: (input_processor.recall(lora_request), is_downloaded(path))
+            lambda: (manager.recall(lora_request), is_downloaded(path))
         )
         if adapter is None:
             key = str(lora_request.name), path, bool(lora_request.load_inplace)
             adapter = await (self._downloads if is_remote else self._reads).run(key, read)
-        assert adapter is not None
         return adapter, seconds
 
     def stop_reading(self, refusal: Callable[[], Exception]) -> None:

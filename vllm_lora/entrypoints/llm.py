@@ -5,7 +5,7 @@ import itertools
 import numbers
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -14,9 +14,10 @@ from tqdm.auto import tqdm
 from vllm_lora import checks
 from vllm_lora.beam_search import BeamSearchOutput
 from vllm_lora.engine.arg_utils import EngineArgs
-from vllm_lora.engine.inputs.prompts import PromptEncoder
+from vllm_lora.engine.inputs.prompts import PromptEncoder, check_each
 from vllm_lora.engine.interrupts import deferred_interrupt
 from vllm_lora.engine.llm_engine import LLMEngine
+from vllm_lora.engine.lora_manager import Lease
 from vllm_lora.entrypoints import beams, chat
 from vllm_lora.exceptions import GenerationError, VLLMValidationError
 from vllm_lora.host.openmp import release_team
@@ -63,12 +64,10 @@ class LLM:
         for each prompt. Bad input raises `ValueError` before anything is queued.
         """
         with self._lock, self._aborting_on_failure() as request_ids:
-            self._submit(
-                self._check(
-                    _as_list(prompts), sampling_params, lora_request, priority, tokenization_kwargs
-                ),
-                request_ids,
-            )
+            with self._checked(
+                _as_list(prompts), sampling_params, lora_request, priority, tokenization_kwargs
+            ) as requests:
+                self._submit(requests, request_ids)
             return self._collect(request_ids, use_tqdm)
 
     def chat(
@@ -109,12 +108,10 @@ class LLM:
             )
 
         with self._lock, self._aborting_on_failure() as request_ids:
-            self._submit(
-                self._check(
-                    conversations, sampling_params, lora_request, priority, tokenization, render
-                ),
-                request_ids,
-            )
+            with self._checked(
+                conversations, sampling_params, lora_request, priority, tokenization, render
+            ) as requests:
+                self._submit(requests, request_ids)
             return self._collect(request_ids, use_tqdm)
 
     def beam_search(
@@ -132,10 +129,13 @@ class LLM:
             checks.invalid("params", params, "a vllm_lora.sampling_params.BeamSearchParams")
         limit = checks.optional_integer("concurrency_limit", concurrency_limit, 1)
         params = dataclasses.replace(params, include_stop_str_in_output=True)
-        with self._lock, self._aborting_on_failure() as request_ids:
-            requests = self._check(
-                _as_list(prompts), params, lora_request, priority, None, is_search=True
-            )
+        with (
+            self._lock,
+            self._aborting_on_failure() as request_ids,
+            self._checked(
+                _as_list(prompts), params, lora_request, priority, is_search=True
+            ) as requests,
+        ):
             self._submit(requests[:limit], request_ids)
             convert = partial(
                 beams.as_offline, requests, self.llm_engine.input_processor.max_model_len
@@ -157,12 +157,10 @@ class LLM:
     ) -> list[str]:
         """Queue prompts for `wait_for_completion`, and return their request ids."""
         with self._lock, self._aborting_on_failure() as request_ids:
-            self._submit(
-                self._check(
-                    _as_list(prompts), sampling_params, lora_request, priority, tokenization_kwargs
-                ),
-                request_ids,
-            )
+            with self._checked(
+                _as_list(prompts), sampling_params, lora_request, priority, tokenization_kwargs
+            ) as requests:
+                self._submit(requests, request_ids)
             self._enqueued += request_ids
             return request_ids
 
@@ -198,16 +196,18 @@ class LLM:
         with self._lock:
             return self.llm_engine.list_loras()
 
-    def _check(
+    @contextmanager
+    def _checked(
         self,
         prompts: list[Any],
         params: Params | BeamSearchParams,
         adapters: Adapters,
         priorities: Priorities,
-        tokenization_kwargs: Mapping[str, Any] | None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
         render: Callable[[Any, PromptEncoder], str] | None = None,
         is_search: bool = False,
-    ) -> list[Request]:
+    ) -> Iterator[list[Request]]:
+        """A request for each prompt, with a lease on every adapter during the block."""
         rows = zip(
             prompts,
             _one_each("sampling_params", params, len(prompts)),
@@ -215,35 +215,32 @@ class LLM:
             _one_each("priority", priorities, len(prompts)),
             strict=True,
         )
-        requests, input_processor = [], self.llm_engine.input_processor
-        resolved: dict[Any, Adapter | None] = {}  # One look at the files serves the whole call.
-        for index, (prompt, own_params, named, priority) in enumerate(rows):
-            try:
-                if isinstance(own_params, BeamSearchParams) and not is_search:
-                    checks.unsupported("BeamSearchParams as sampling_params", "Call beam_search().")
-                found = input_processor.look_up(named)
-                key = found and (found.path, found.load_inplace)
-                if key not in resolved:
-                    resolved[key] = input_processor.resolve(named)
-                request = input_processor.check(
-                    next(self._request_ids),
-                    render(prompt, input_processor.prompts_for(resolved[key]))
-                    if render
-                    else prompt,
-                    self.get_default_sampling_params() if own_params is None else own_params,
-                    None,
-                    named,
-                    resolved[key],
-                    tokenization_kwargs,
-                    priority or 0,
-                )
-            except VLLMValidationError as error:
-                if len(prompts) > 1:
-                    error.args = (f"Prompt {index}: {error}",)
-                raise
+        processor, manager = self.llm_engine.input_processor, self.llm_engine.lora_manager
+        resolved: dict[tuple[str, bool], Adapter] = {}  # One look at the files serves the call.
+
+        def lease(named: LoRARequest) -> Lease:
+            found = manager.look_up(named)
+            if (key := (found.path, found.load_inplace)) not in resolved:
+                resolved[key] = manager.resolve(named)
+            return leases.enter_context(manager.lease(named, resolved[key]))
+
+        def check(prompt: Any, params: Any, named: LoRARequest | None, priority: Any) -> Request:
+            if isinstance(params, BeamSearchParams) and not is_search:
+                checks.unsupported("BeamSearchParams as sampling_params", "Call beam_search().")
+            own = Lease() if named is None else lease(named)
+            request = processor.process(
+                next(self._request_ids),
+                render(prompt, processor.encoder_for(own.adapter)) if render else prompt,
+                self.get_default_sampling_params() if params is None else params,
+                own,
+                tokenization_kwargs=tokenization_kwargs,
+                priority=priority or 0,
+            )
             request.rules.params.output_kind = RequestOutputKind.FINAL_ONLY
-            requests.append(request)
-        return requests
+            return request
+
+        with ExitStack() as leases:
+            yield check_each(lambda row: check(*row), list(rows))
 
     @contextmanager
     def _aborting_on_failure(self) -> Iterator[list[str]]:

@@ -1,15 +1,13 @@
 """Adapters in host memory, keyed by content, over their folders on disk."""
 
-import dataclasses
 import math
 import os
 import threading
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
-from weakref import WeakValueDictionary
 
 from vllm_lora.config import EngineConfig
 from vllm_lora.lora.loader import FAULTS, AdapterLoader, as_sentence, naming_the_adapter
@@ -55,10 +53,7 @@ class AdapterStore:
         self._num_bytes = 0
         self._pinned: set[str] = set()
         self._last_reads: OrderedDict[AdapterFiles, _LastRead] = OrderedDict()
-        # An `Adapter` lives as long as a request refers to it, which tells us what is wanted.
-        self._wanted: WeakValueDictionary[tuple[str, str, str, int], Adapter] = (
-            WeakValueDictionary()
-        )
+        self._leased: Container[str] = ()
 
     def resolve(self, lora_request: LoRARequest) -> Adapter:
         """Check the files as they are now. Unchanged ones are not read again."""
@@ -72,10 +67,8 @@ class AdapterStore:
         with naming_the_adapter(lora_request.name, lora_request.path):
             return self._recall(self._loader.locate(lora_request.path))
 
-    def want(self, adapter: Adapter) -> Adapter:
-        key = adapter.digest, adapter.folder, adapter.weights_file, id(adapter.tokenizer)
-        with self._lock:
-            return self._wanted.setdefault(key, dataclasses.replace(adapter))
+    def watch_leases(self, leased: Container[str]) -> None:
+        self._leased = leased
 
     def refuse_larger_than(self, num_bytes: int, setting: str) -> None:
         """For a device with less room than the host. Call it before any `resolve`."""
@@ -142,7 +135,7 @@ class AdapterStore:
         tokenizer = self._tokenizers.find(known.tokenizer_key) if known.tokenizer_key else None
         if known.tokenizer_key and tokenizer is None:
             return None
-        return self._handle(known, files, tokenizer)
+        return _as_adapter(known, files, tokenizer)
 
     def _load(self, files: AdapterFiles) -> Adapter:
         pace, fingerprint = self._pacer.begin(), files.fingerprint()
@@ -159,9 +152,8 @@ class AdapterStore:
         known = _LastRead(fingerprint, checked.digest, num_bytes, checked.vocab_size, key)
         if can_be_recalled:
             self._remember(files, known)
-        adapter = self._handle(known, files, tokenizer)
         self._keep(known.digest, weights)
-        return adapter
+        return _as_adapter(known, files, tokenizer)
 
     def _remember(self, files: AdapterFiles, known: _LastRead) -> None:
         """Also looks at the next two older entries, so that deleted folders cannot pile up."""
@@ -177,17 +169,6 @@ class AdapterStore:
                 with self._lock:
                     self._last_reads.pop(entry, None)
 
-    def _handle(self, known: _LastRead, files: AdapterFiles, tokenizer: Any) -> Adapter:
-        adapter = Adapter(
-            digest=known.digest,
-            num_bytes=known.num_bytes,
-            folder=str(files.folder),
-            weights_file=files.weights.name,
-            vocab_size=known.vocab_size,
-            tokenizer=tokenizer,
-        )
-        return self.want(adapter)
-
     def _keep(self, digest: str, weights: LoraWeights) -> LoraWeights:
         """Cache the weights if there is room; returns the one copy of this content."""
         with self._lock:
@@ -201,16 +182,25 @@ class AdapterStore:
             return weights
 
     def _shrink(self) -> None:
-        wanted = {key[0] for key in self._wanted}
+        """Evict idle adapters, least recently used first, and then leased ones, newest first:
+        requests are served in order, so the newest is needed last."""
         unpinned = [digest for digest in self._weights if digest not in self._pinned]
-        # Requests are served in order, so among wanted adapters the newest is needed last.
-        victims = [d for d in unpinned if d not in wanted] + [
-            d for d in unpinned[::-1] if d in wanted
-        ]
-        for digest in victims:
+        leased = dict.fromkeys(digest for digest in reversed(unpinned) if digest in self._leased)
+        for digest in *(digest for digest in unpinned if digest not in leased), *leased:
             if not self._is_over_limit():
                 break
             self._num_bytes -= self._weights.pop(digest).data.nbytes
 
     def _is_over_limit(self) -> bool:
         return len(self._weights) > self._max_count or self._num_bytes > self.max_bytes
+
+
+def _as_adapter(known: _LastRead, files: AdapterFiles, tokenizer: Any) -> Adapter:
+    return Adapter(
+        digest=known.digest,
+        num_bytes=known.num_bytes,
+        folder=str(files.folder),
+        weights_file=files.weights.name,
+        vocab_size=known.vocab_size,
+        tokenizer=tokenizer,
+    )

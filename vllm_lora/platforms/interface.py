@@ -1,5 +1,6 @@
 """What a platform provides. docs/platforms.md walks through writing one."""
 
+from collections.abc import Container
 from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
 from vllm_lora.config import EngineConfig
@@ -23,8 +24,13 @@ class AdapterMemory(Protocol):
     def recall(self, lora_request: "LoRARequest") -> Adapter | None:
         """What `resolve` would give, or None if that would take a download or a read."""
 
-    def want(self, adapter: Adapter) -> Adapter:
-        """An equal adapter. While that is referred to, its weights are among the last to go."""
+
+@runtime_checkable
+class LeaseWatcher(Protocol):
+    """A resolver that evicts the adapters of unfinished requests last."""
+
+    def watch_leases(self, leased: Container[str]) -> None:
+        """Keep this live view of the digests that requests hold. Called once, first."""
 
 
 @runtime_checkable

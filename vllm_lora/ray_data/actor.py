@@ -12,13 +12,13 @@ from collections.abc import AsyncIterator, Mapping
 from contextlib import AbstractAsyncContextManager, nullcontext
 from typing import Any
 
+from vllm_lora.engine.lora_manager import Lease
 from vllm_lora.entrypoints.chat import Probes
 from vllm_lora.exceptions import EngineDeadError
-from vllm_lora.lora.request import LoRARequest
 from vllm_lora.ray_data import rows
 from vllm_lora.ray_data.plan import Plan
 from vllm_lora.ray_data.rows import Row
-from vllm_lora.request import Adapter, Request
+from vllm_lora.request import Request
 from vllm_lora.sampling_params import RequestOutputKind, SamplingParams
 from vllm_lora.storage.remote import download_model, is_remote
 
@@ -44,11 +44,10 @@ class LoraEngineActor:
         self._plan, self._engine = plan, AsyncLLMEngine.from_engine_args(arguments)
         limit = plan.max_pending_requests
         if limit is None:
-            limit = math.ceil(_PENDING_PER_SLOT * self._engine.llm_engine.capacity.max_num_seqs)
+            limit = math.ceil(_PENDING_PER_SLOT * self._engine.capacity.max_num_seqs)
         self._turn: AbstractAsyncContextManager[Any]
         self._turn = asyncio.Semaphore(limit) if limit > 0 else nullcontext()
         self._request_ids = itertools.count()
-        self._adapter_ids: dict[str, int] = {}
         self._probes: Probes = {}
 
     async def __call__(self, batch: Mapping[str, Any]) -> AsyncIterator[dict[str, list[bytes]]]:
@@ -78,23 +77,17 @@ class LoraEngineActor:
             return rows.failed(row, error)
 
     async def _answer(self, row: Row) -> Row:
-        helpers, began = self._engine.helpers, time.perf_counter()
+        engine, began = self._engine, time.perf_counter()
         request_id, params = next(self._request_ids), rows.params_of(row)
-        lora_request = adapter = None
-        if named := rows.adapter_of(row, self._plan):
-            name, path = named
-            lora_id = self._adapter_ids.setdefault(name, len(self._adapter_ids) + 1)
-            lora_request = LoRARequest(name, lora_id, path)
-            adapter, _ = await helpers.resolve(lora_request)
-        request = await helpers.run(
-            self._check, str(request_id), row, params, lora_request, adapter
-        )
-        async with self._engine.running([request]) as stream:
-            [output] = [output async for output in stream]
+        named = rows.adapter_of(row, self._plan)
+        async with engine.lease_name(*named) if named else engine.lease(None) as lease:
+            request = await engine.run_in_thread(self._check, str(request_id), row, params, lease)
+            async with engine.running([request]) as stream:
+                [output] = [output async for output in stream]
         sample = output.outputs[0]
         text = sample.text
         if self._plan.detokenizes:
-            tokenizer = self._engine.input_processor.prompts_for(adapter).tokenizer
+            tokenizer = engine.encoder_for(lease.adapter).tokenizer
             text = tokenizer.decode(sample.token_ids, skip_special_tokens=True)
         return rows.answered(row, output, text) | {
             "request_id": request_id,
@@ -102,21 +95,13 @@ class LoraEngineActor:
             "params": str(params),
         }
 
-    def _check(
-        self,
-        request_id: str,
-        row: Row,
-        params: SamplingParams,
-        lora_request: LoRARequest | None,
-        adapter: Adapter | None,
-    ) -> Request:
-        input_processor = self._engine.input_processor
-        prompts = input_processor.prompts_for(adapter)
+    def _check(self, request_id: str, row: Row, params: SamplingParams, lease: Lease) -> Request:
+        prompts = self._engine.encoder_for(lease.adapter)
         prompt, options = rows.prompt_of(row, self._plan, prompts, self._probes)
         params = dataclasses.replace(params, output_kind=RequestOutputKind.FINAL_ONLY)
         has_logprobs = (params.logprobs, params.prompt_logprobs) != (None, None)
         if self._plan.detokenizes and not (params.stop or has_logprobs):
             params.detokenize = False  # The engine's text, made token by token, would go unused.
-        return input_processor.check(
-            request_id, prompt, params, None, lora_request, adapter, options, 0
+        return self._engine.process_input(
+            request_id, prompt, params, lease, tokenization_kwargs=options
         )

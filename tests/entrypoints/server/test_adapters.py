@@ -10,7 +10,6 @@ import pytest
 
 from tests.support import copy_adapter, edit_json
 from tests.support.brakes import Brake, held_steps, wait_until
-from tests.support.internals import num_queued_calls
 from tests.support.serving import check_error, lora_flags, on_a_thread, receive
 from vllm_lora.entrypoints.server import served_models
 from vllm_lora.entrypoints.server.lora_dir import LoraDir
@@ -99,18 +98,16 @@ def test_requests_finish_on_the_version_they_began_with(
     old, body = copy_adapter(adapters[0], tmp_path / "old"), REQUEST | {"model": "rank3"}
     with on_a_thread(model, *lora_flags([old]), "--max-num-seqs=1") as server:
         engine = server.engine
-        with Brake(engine.input_processor, "check", lambda *given: given[-1] == 7) as checks:
-            unchecked = server.send("/v1/completions", body | {"priority": 7})
+        with Brake(
+            engine, "process_input", lambda _, prompt, *__: "prompt_token_ids" in prompt
+        ) as checks:
+            unchecked = server.send("/v1/completions", body | {"prompt": peft.encode("the fox")})
             checks.wait()
-            with held_steps(engine) as steps, ThreadPoolExecutor() as pool:
+            with held_steps(engine) as steps:
                 running, waiting = (server.send("/v1/completions", body) for _ in range(2))
                 steps.allow(2)
                 new = copy_adapter(adapters[1], tmp_path / ("old" if is_same_folder else "new"))
-                replaced = pool.submit(server.load, "rank3", new.path, load_inplace=True)
-                wait_until(lambda: engine.stats().num_cached_adapters == 2)
-                wait_until(lambda: num_queued_calls(engine))
-                steps.__exit__()
-                assert replaced.result().status == 200
+                assert server.load("rank3", new.path, load_inplace=True).status == 200
             assert server.text("rank3") == peft(adapters[1])
             assert num_in_memory(server) == 2
         for connection in running, waiting, unchecked:
@@ -137,7 +134,7 @@ def test_with_memory_full_an_idle_adapter_goes_before_a_replaced_one(
     old, body = copy_adapter(adapters[0], tmp_path / "old"), REQUEST | {"model": "rank3"}
     with on_a_thread(model, *lora_flags([old, adapters[2]]), "--max-cpu-loras=2") as server:
         assert server.text("rank40") == peft(adapters[2])
-        with Brake(server.engine.input_processor, "check") as checks:
+        with Brake(server.engine, "process_input") as checks:
             waiting = server.send("/v1/completions", body)
             checks.wait()
             shutil.rmtree(old.path)
@@ -253,8 +250,8 @@ def test_the_names_of_deleted_folders_are_forgotten(model, peft, adapters, tmp_p
             passing = copy_adapter(adapters[1], tmp_path / str(number)).path
             assert server.text(str(number)) == peft(adapters[1])
             shutil.rmtree(passing)
-        ids = asyncio.run(server.engine.list_loras())
-        assert 1 in ids and len(ids) <= 4
+        assert "stays" in server.engine.adapter_names and len(server.engine.adapter_names) <= 4
+        assert 1 <= len(asyncio.run(server.engine.list_loras())) <= 4
 
 
 def test_a_link_that_goes_while_it_is_followed_names_no_model(adapters, tmp_path, monkeypatch):

@@ -117,7 +117,7 @@ def test_errors_name_the_fields_of_a_chat(server):
     for fields in {"logprobs": True, "top_logprobs": 99}, {"max_completion_tokens": 999}:
         response, name = server.call(ROUTE, {"messages": MESSAGES} | fields), list(fields)[-1]
         check_error(response, 400, f"{name} must be")
-        assert response.json["param"] == name
+        assert response.json["error"]["param"] == name
 
 
 def test_min_tokens_lifts_the_models_own_default_length(model, tmp_path):

@@ -64,7 +64,7 @@ def test_the_adapters_in_use_now_even_during_a_step(model, adapters):
             }
             assert info.value == pytest.approx(time.time(), abs=600)
             assert [server.metric(f"num_requests_{s}") for s in ("running", "waiting")] == [1, 2]
-            num_blocks = server.engine.llm_engine.capacity.num_blocks
+            num_blocks = server.engine.capacity.num_blocks
             assert server.metric("kv_cache_usage_perc") == pytest.approx(3 / num_blocks)
         assert [receive(connection).status for connection in connections] == [200] * 3
         assert server.metric("lora_generation_tokens_total", lora_name=odd) == 6

@@ -11,11 +11,10 @@ from typing import Any
 from vllm_lora import checks
 from vllm_lora.config import EngineConfig
 from vllm_lora.engine.inputs.prompts import PromptEncoder
-from vllm_lora.engine.preregistration import Preregistered
+from vllm_lora.engine.lora_manager import Lease
 from vllm_lora.exceptions import VLLMValidationError
-from vllm_lora.lora.request import LoRARequest
 from vllm_lora.model_loader.info import ModelInfo
-from vllm_lora.platforms.interface import AdapterMemory, AdapterResolver, RequestChecker
+from vllm_lora.platforms.interface import RequestChecker
 from vllm_lora.request import Adapter, Request, SamplingRules
 from vllm_lora.sampling_params import BeamSearchParams, SamplingParams, params_of_a_beam
 from vllm_lora.step import Capacity
@@ -27,19 +26,16 @@ _ALLOWED_CANDIDATES = 256  # vLLM makes every allowed token a candidate, and all
 
 
 class InputProcessor:
+    """Tokenises a prompt and checks its parameters. Any thread may use it."""
+
     def __init__(
         self,
         config: EngineConfig,
         model: ModelInfo,
         capacity: Capacity,
-        resolver: AdapterResolver | None,
         checker: RequestChecker | None,
     ) -> None:
-        modules = config.lora.modules if config.lora else ()
-        self.preregistered = Preregistered(modules, is_fixed=not capacity.loads_adapters)
         self._capacity, self._checker = capacity, checker
-        self._resolver, self.has_lora = resolver, resolver is not None
-        self._memory = resolver if isinstance(resolver, AdapterMemory) else None
         self._max_logprobs = config.sampling.max_logprobs
         self._use_priority = config.scheduler.use_priority
         self._seeds = random.Random(config.model.seed)
@@ -59,60 +55,26 @@ class InputProcessor:
                 self.max_model_len, note = self._longest_that_fits, f", or {_MORE_KV}"
         self._prompts = PromptEncoder(model.tokenizer, model.vocab_size, self.max_model_len, note)
 
-    def look_up(self, lora_request: LoRARequest | None) -> LoRARequest | None:
-        """With the id and path in force, which for a preregistered name are not the request's."""
-        if lora_request is None:
-            return None
-        if not isinstance(lora_request, LoRARequest):
-            checks.invalid("lora_request", lora_request, "a vllm_lora LoRARequest or None")
-        if self._resolver is None:
-            raise VLLMValidationError(
-                f"Adapter {lora_request.name!r} was requested, but LoRA is not enabled. Start the "
-                "engine with enable_lora=True.",
-                parameter="lora_request",
-            )
-        return self.preregistered.look_up(lora_request)
-
-    def resolve(self, lora_request: LoRARequest | None) -> Adapter | None:
-        """Read and check the adapter that a request names. Raises `ValueError`."""
-        found = self.look_up(lora_request)
-        return self._resolver.resolve(found) if found and self._resolver else None
-
-    def recall(self, lora_request: LoRARequest) -> Adapter | None:
-        """As `resolve`, or None where that would be slow."""
-        found = self.look_up(lora_request)
-        return self._memory.recall(found) if found and self._memory else None
-
-    def want(self, adapter: Adapter) -> Adapter:
-        """For a request that has its adapter from elsewhere than `resolve` or `recall`."""
-        return self._memory.want(adapter) if self._memory else adapter
-
-    def prompts_for(self, adapter: Adapter | None) -> PromptEncoder:
+    def encoder_for(self, adapter: Adapter | None) -> PromptEncoder:
         if adapter is None:
             return self._prompts
         return self._prompts.with_vocabulary(adapter.tokenizer, adapter.vocab_size)
 
-    def tokenizer_for(self, lora_request: LoRARequest | None) -> Any:
-        """The tokenizer that prompts go through. A call with padding or truncation changes one, so
-        callers get only a copy."""
-        adapter = self.resolve(lora_request) if self.has_lora else None
-        return self.prompts_for(adapter).require_tokenizer("get_tokenizer()")
-
-    def check(
+    def process(
         self,
         request_id: str,
         prompt: Any,
         params: SamplingParams | BeamSearchParams,
-        arrival_time: float | None,
-        lora_request: LoRARequest | None,
-        adapter: Adapter | None,
-        tokenization_kwargs: Mapping[str, Any] | None,
-        priority: int,
+        lease: Lease,
+        *,
+        arrival_time: float | None = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+        priority: int = 0,
     ) -> Request:
-        """`adapter` is what `resolve` gave. Raises `ValueError`. The result shares nothing that the
-        caller can change."""
+        """A checked request, which shares nothing that the caller can change, or `ValueError`."""
+        lora_request, adapter = lease.lora_request, lease.adapter
         arrival_time = time.time() if arrival_time is None else arrival_time
-        prompts = self.prompts_for(adapter)
+        prompts = self.encoder_for(adapter)
         search = None
         if isinstance(params, BeamSearchParams):
             search = dataclasses.replace(params)
@@ -148,6 +110,7 @@ class InputProcessor:
             stop_token_ids=frozenset([*stop_token_ids, *active_eos_ids[1:]]),
             tokenizer=prompts.tokenizer if params.detokenize else None,
             lora_request=lora_request,
+            lora_id=lease.lora_id,
             adapter=adapter,
             lora_scale=checks.number("lora_scale", lora_request.lora_scale)
             if lora_request

@@ -1,11 +1,14 @@
 """Turn a prompt of any form into checked token ids."""
 
 import functools
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 from vllm_lora import checks
 from vllm_lora.exceptions import VLLMValidationError
+from vllm_lora.request import Request
+
+T = TypeVar("T")
 
 _PROMPT_KEYS = {"prompt", "prompt_token_ids", "cache_salt"}
 _TOKENIZATION_KEYS = {
@@ -140,3 +143,14 @@ def _as_fields(prompt: Any) -> Mapping[str, Any]:
         if key not in _PROMPT_KEYS and value is not None:
             checks.unsupported(f"The prompt key {key!r}", "Only text and token ids are served.")
     return prompt
+
+
+def check_each(check: Callable[[T], Request], prompts: Sequence[T]) -> list[Request]:
+    """Check a call's prompts in order. If there are several, an error says which is at fault."""
+    requests: list[Request] = []
+    try:
+        requests.extend(map(check, prompts))
+    except VLLMValidationError as error:
+        error.args = (f"Prompt {len(requests)}: {error}",) if prompts[1:] else error.args
+        raise
+    return requests

@@ -114,7 +114,7 @@ def _generate(args: argparse.Namespace) -> None:
     if (lora := engine_args.create_engine_config().lora) and _BASE_LABEL in dict(lora.modules):
         raise ValueError(f"{_BASE_LABEL!r} labels the base model's answer. Rename that adapter.")
     llm = LLM.from_engine_args(engine_args)
-    registered = llm.llm_engine.input_processor.preregistered.requests
+    registered = llm.llm_engine.lora_manager.preregistered
     labels, adapters = [_BASE_LABEL, *registered], [None, *registered.values()]
 
     prompts = [prompt for prompt in args.prompt for _ in adapters]

@@ -1,6 +1,7 @@
 """The FastAPI application: its engine, its served models, its metrics and its routes."""
 
 import asyncio
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from fastapi import FastAPI, Request, Response
@@ -10,9 +11,11 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
 
 from vllm_lora import checks
+from vllm_lora.config import LoraModule
 from vllm_lora.engine.arg_utils import AsyncEngineArgs
 from vllm_lora.engine.args.lora_modules import parse_lora_module
 from vllm_lora.engine.async_llm_engine import AsyncLLMEngine
+from vllm_lora.engine.inputs.prompts import PromptEncoder
 from vllm_lora.entrypoints.server.auth import Keys
 from vllm_lora.entrypoints.server.chat import Templates, detokenize, tokenize
 from vllm_lora.entrypoints.server.generation import Generation
@@ -33,6 +36,7 @@ from vllm_lora.entrypoints.server.protocol.requests import (
 )
 from vllm_lora.entrypoints.server.served_models import ServedBase, ServedModels, unknown_model
 from vllm_lora.entrypoints.server.settings import UPDATING_VARIABLE, ServerArgs, allows_updating
+from vllm_lora.lora.request import LoRARequest
 from vllm_lora.sampling_params import SamplingParams
 from vllm_lora.version import __version__
 
@@ -55,44 +59,31 @@ def assemble(engine_args: AsyncEngineArgs, settings: ServerArgs, keys: Keys) -> 
 
     engine = AsyncLLMEngine(config, engine_args.logs_requests)
     try:
-        asyncio.run(_warm_up(engine))
-        inner = engine.llm_engine
-        metrics = Metrics(inner, names[0], config.cache.prefix_caching)
         base = ServedBase(names, config.model.model)
-        models = ServedModels(engine, metrics, base, parents, settings.lora_dir)
+        models = ServedModels(engine, base, parents, settings.lora_dir)
+        asyncio.run(_start(engine, config.lora.modules if config.lora else ()))
     except BaseException:
         engine.shutdown()
         raise
-    inner.observer = metrics
-    sampling = Sampling(
-        config.sampling, inner.default_sampling, engine.input_processor.max_model_len
-    )
-    return Service(
-        engine, build_app(engine, models, metrics, sampling, keys, settings, is_updating)
-    )
+    metrics = Metrics(engine, names[0], config.cache.prefix_caching)
+    engine.observe(metrics)
+    sampling = Sampling(config.sampling, engine.default_sampling, engine.max_model_len)
+    queue, templates = RequestQueue(settings.max_num_queued_reqs), Templates(settings)
+    generation = Generation(engine, models, queue, metrics, sampling, templates, settings)
+    return Service(engine, build_app(generation, keys, is_updating))
 
 
-async def _warm_up(engine: AsyncLLMEngine) -> None:
-    """Kernels compile at their first use, which should not be a client's."""
-    first = list(engine.input_processor.preregistered.requests.values())[:1]
+async def _start(engine: AsyncLLMEngine, modules: Sequence[LoraModule]) -> None:
+    """Warm up, since kernels compile at their first use, and take over the preregistered names."""
     params = SamplingParams(temperature=0, max_tokens=2, ignore_eos=True)
-    for lora_request in None, *first:
+    for lora_request in None, *(LoRARequest(name, 1, " ") for name, _ in modules[:1]):
         async for _ in engine.generate([0], params, "warm-up", lora_request):
             pass
+    await engine.load_preregistered_names()
 
 
-def build_app(
-    engine: AsyncLLMEngine,
-    models: ServedModels,
-    metrics: Metrics,
-    sampling: Sampling,
-    keys: Keys,
-    settings: ServerArgs,
-    allows_updating: bool,
-) -> FastAPI:
-    queue = RequestQueue(engine, models, metrics, settings.max_num_queued_reqs)
-    templates = Templates(settings)
-    generation = Generation(engine, queue, sampling, templates, settings)
+def build_app(generation: Generation, keys: Keys, allows_updating: bool) -> FastAPI:
+    engine, models, settings = generation.engine, generation.models, generation.settings
     app = FastAPI(
         openapi_url=None,
         telemetry=_NO_TELEMETRY,
@@ -120,7 +111,9 @@ def build_app(
     @app.get("/metrics")
     async def read_metrics(request: Request) -> Response:
         _require_administrator(request)
-        return Response(await engine.helpers.run(metrics.render), media_type=CONTENT_TYPE_LATEST)
+        return Response(
+            await engine.run_in_thread(generation.metrics.render), media_type=CONTENT_TYPE_LATEST
+        )
 
     @app.get("/v1/models")
     @app.get("/v1/models/")
@@ -142,23 +135,28 @@ def build_app(
     async def chat(request: Request) -> Response:
         return await generation.chat(_call(request), _body(request, ChatBody))
 
+    async def encoder_for(request: Request, name: str) -> PromptEncoder:
+        generation.queue.admit(call := _call(request), 1)
+        async with models.use(name, call.caller) as model:
+            return engine.encoder_for(model.lease.adapter)
+
     @app.post("/tokenize")
     async def tokenize_route(request: Request) -> Response:
         body = _body(request, TokenizeBody)
-        prompts = await queue.vocabulary(_call(request), body.model)
-        return JsonResponse(await engine.helpers.run(tokenize, body, prompts, templates))
+        encoder, templates = await encoder_for(request, body.model), generation.templates
+        return JsonResponse(await engine.run_in_thread(tokenize, body, encoder, templates))
 
     @app.post("/detokenize")
     async def detokenize_route(request: Request) -> Response:
         body = _body(request, DetokenizeBody)
-        prompts = await queue.vocabulary(_call(request), body.model)
-        return JsonResponse(await engine.helpers.run(detokenize, body, prompts))
+        encoder = await encoder_for(request, body.model)
+        return JsonResponse(await engine.run_in_thread(detokenize, body, encoder))
 
     def require_updating(request: Request) -> None:
         _require_administrator(request)
         if not allows_updating:
             raise HttpError(404, f"This route is off. Start the server with {UPDATING_VARIABLE}=1.")
-        if not engine.input_processor.has_lora:
+        if not engine.has_lora:
             raise HttpError(400, "LoRA is not enabled. Start the server with --enable-lora.")
 
     @app.post("/v1/load_lora_adapter")

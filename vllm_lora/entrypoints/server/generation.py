@@ -3,18 +3,20 @@
 import dataclasses
 import re
 import time
-from collections.abc import AsyncIterator, Callable, Iterable, Sequence
+from collections.abc import AsyncIterator, Iterable
 from typing import Any
 
 from starlette.responses import Response, StreamingResponse
 
 from vllm_lora import checks
 from vllm_lora.engine.async_llm_engine import AsyncLLMEngine
-from vllm_lora.engine.inputs.prompts import PromptEncoder
+from vllm_lora.engine.inputs.prompts import check_each
+from vllm_lora.engine.lora_manager import Lease
 from vllm_lora.engine.outputs.output_stream import OutputStream
 from vllm_lora.entrypoints.server import limits
 from vllm_lora.entrypoints.server.chat import Templates
 from vllm_lora.entrypoints.server.limits import RequestQueue
+from vllm_lora.entrypoints.server.metrics import Metrics
 from vllm_lora.entrypoints.server.middleware import Call
 from vllm_lora.entrypoints.server.protocol.errors import HttpError, JsonResponse, to_json
 from vllm_lora.entrypoints.server.protocol.requests import (
@@ -24,6 +26,7 @@ from vllm_lora.entrypoints.server.protocol.requests import (
     Sampling,
 )
 from vllm_lora.entrypoints.server.protocol.responses import Answer, ChatAnswer, CompletionAnswer
+from vllm_lora.entrypoints.server.served_models import ServedModel, ServedModels
 from vllm_lora.entrypoints.server.settings import ServerArgs
 from vllm_lora.exceptions import VLLMValidationError
 from vllm_lora.request import Request
@@ -33,17 +36,17 @@ from vllm_lora.utils import random_uuid
 _STREAM_HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 
 
+@dataclasses.dataclass
 class Generation:
-    def __init__(
-        self,
-        engine: AsyncLLMEngine,
-        queue: RequestQueue,
-        sampling: Sampling,
-        templates: Templates,
-        settings: ServerArgs,
-    ) -> None:
-        self._engine, self._queue, self._sampling = engine, queue, sampling
-        self._templates, self._settings = templates, settings
+    """The completion and chat routes."""
+
+    engine: AsyncLLMEngine
+    models: ServedModels
+    queue: RequestQueue
+    metrics: Metrics
+    sampling: Sampling
+    templates: Templates
+    settings: ServerArgs
 
     async def complete(self, call: Call, body: CompletionBody) -> Response:
         changes: dict[str, Any] = {}
@@ -54,8 +57,8 @@ class Generation:
                 checks.unsupported("echo with logprobs", "A beam search does not score its prompt.")
             counts = body.logprobs, body.prompt_logprobs or 0
             changes["prompt_logprobs"] = min(counts) if min(counts) < 0 else max(counts)
-        params = self._sampling.params(body.model_copy(update=changes), body.logprobs)
-        answer = CompletionAnswer(body, self._settings, body.logprobs)
+        params = self.sampling.params(body.model_copy(update=changes), body.logprobs)
+        answer = CompletionAnswer(body, self.settings, body.logprobs)
         return await self._answer(call, answer, params, _prompts(body.prompt))
 
     async def chat(self, call: Call, body: ChatBody) -> Response:
@@ -63,9 +66,9 @@ class Generation:
             checks.invalid("top_logprobs", body.top_logprobs, "unset unless logprobs is true")
         if body.max_completion_tokens is not None:
             body.max_tokens = checks.integer("max_completion_tokens", body.max_completion_tokens, 1)
-        answer = ChatAnswer(body, self._settings, body.top_logprobs if body.logprobs else None)
+        answer = ChatAnswer(body, self.settings, body.top_logprobs if body.logprobs else None)
         try:
-            params = self._sampling.params(body, answer.num_logprobs)
+            params = self.sampling.params(body, answer.num_logprobs)
             return await self._answer(call, answer, params, [body])
         except VLLMValidationError as error:  # Name the field as the client did.
             names = {"logprobs": "top_logprobs"}
@@ -88,62 +91,63 @@ class Generation:
             checks.unsupported(
                 "prompt_logprobs", "A stream has no place for them: leave stream unset."
             )
+        await self.engine.check_health()
+        arrival_time, num_choices = time.time(), len(prompts) * body.n
+        limits.check_lists(body, num_choices)
+        self.queue.admit(call, num_choices)
         answer_id = f"{answer.id_prefix}-{call.request_id or body.request_id or random_uuid()}"
-        outputs = await self._start(
-            call, body, params, prompts, lambda *begun: answer.begin(answer_id, *begun)
-        )
+
+        def check(model: ServedModel) -> list[Request]:
+            requests = self._check(call, body, params, prompts, model.lease, arrival_time)
+            answer.begin(answer_id, model.name, requests)
+            return requests
+
+        async with self.models.use(body.model, call.caller) as model:
+            if model.lease.adapter:
+                self.metrics.adapter_wanted(model.lease.was_in_memory)
+            requests = await self.engine.run_in_thread(check, model)
+            outputs = await call.held.enter_async_context(self.engine.running(requests))
         if body.stream:
             events = _events(answer, outputs)
             return StreamingResponse(events, 200, _STREAM_HEADERS, "text/event-stream")
         finished = [output async for output in outputs]
-        return await self._engine.helpers.run(lambda: JsonResponse(answer.whole(finished)))
+        return await self.engine.run_in_thread(lambda: JsonResponse(answer.whole(finished)))
 
-    async def _start(
+    def _check(
         self,
         call: Call,
         body: GenerationBody,
         params: SamplingParams | BeamSearchParams,
         prompts: list[Any],
-        begin: Callable[[str, Sequence[Request]], None],
-    ) -> OutputStream:
-        """Check all the prompts and queue them, until the call ends. In between, `begin` gets the
-        model's name and the requests."""
-        arrival_time, input_processor = time.time(), self._engine.input_processor
-        limits.check_lists(body, len(prompts) * body.n)
-        model = await self._queue.admit(call, body.model, len(prompts) * body.n)
-        lora_request = model.lora_request
-        if lora_request:
-            lora_request = dataclasses.replace(lora_request, lora_scale=body.lora_scale)
+        lease: Lease,
+        arrival_time: float,
+    ) -> list[Request]:
+        """A checked request for each prompt. It renders and tokenises, so off the event loop."""
+        if lease.lora_request:
+            scaled = dataclasses.replace(lease.lora_request, lora_scale=body.lora_scale)
+            lease = lease._replace(lora_request=scaled)
         elif body.lora_scale != 1:
             checks.invalid("lora_scale", body.lora_scale, "unset when the model is not an adapter")
         salt, tokenization = call.caller.cache_salt(body.cache_salt), _tokenization(body)
-        encoder = input_processor.prompts_for(model.adapter)
+        encoder = self.engine.encoder_for(lease.adapter)
 
         def check(prompt: Any) -> Request:
-            fields = self._as_fields(prompt, encoder)
-            return input_processor.check(
-                *(random_uuid(), fields | {"cache_salt": salt}, params, arrival_time),
-                *(lora_request, model.adapter, tokenization, body.priority),
+            if isinstance(prompt, ChatBody):
+                prompt = self.templates.render(prompt, encoder)
+            key = "prompt" if isinstance(prompt, str) else "prompt_token_ids"
+            return self.engine.process_input(
+                random_uuid(),
+                {key: prompt, "cache_salt": salt},
+                params,
+                lease,
+                arrival_time=arrival_time,
+                tokenization_kwargs=tokenization,
+                priority=body.priority,
             )
 
-        def check_all() -> list[Request]:
-            requests: list[Request] = []
-            try:
-                requests.extend(map(check, prompts))
-            except VLLMValidationError as error:
-                error.args = (f"Prompt {len(requests)}: {error}",) if prompts[1:] else error.args
-                raise
-            limits.check_prompts(requests, body.n, encoder.vocab_size)
-            begin(model.name, requests)
-            return requests
-
-        requests = await self._engine.helpers.run(check_all)
-        return await call.held.enter_async_context(self._engine.running(requests))
-
-    def _as_fields(self, prompt: Any, encoder: PromptEncoder) -> dict[str, Any]:
-        if isinstance(prompt, ChatBody):
-            prompt = self._templates.render(prompt, encoder)
-        return {"prompt" if isinstance(prompt, str) else "prompt_token_ids": prompt}
+        requests = check_each(check, prompts)
+        limits.check_prompts(requests, body.n, encoder.vocab_size)
+        return requests
 
 
 async def _events(answer: Answer, outputs: OutputStream) -> AsyncIterator[str]:

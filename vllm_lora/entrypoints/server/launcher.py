@@ -53,7 +53,7 @@ def serve(engine_args: AsyncEngineArgs, settings: ServerArgs) -> int:
             Server(service, settings).run([bound])
         finally:
             service.engine.shutdown(timeout=0)
-    status = int(service.engine.steps.fault is not None)
+    status = int(service.engine.dead_error.__cause__ is not None)
     _leave_stuck_threads(status)
     return status
 

@@ -2,13 +2,9 @@
 
 from collections.abc import Sequence
 
-from vllm_lora.engine.async_llm_engine import AsyncLLMEngine
-from vllm_lora.engine.inputs.prompts import PromptEncoder
-from vllm_lora.entrypoints.server.metrics import Metrics
 from vllm_lora.entrypoints.server.middleware import Call
 from vllm_lora.entrypoints.server.protocol.errors import HttpError
 from vllm_lora.entrypoints.server.protocol.requests import GenerationBody
-from vllm_lora.entrypoints.server.served_models import ServedModel, ServedModels
 from vllm_lora.exceptions import VLLMValidationError
 from vllm_lora.request import Request
 
@@ -16,25 +12,13 @@ MAX_ITEMS = 2**23
 
 
 class RequestQueue:
-    def __init__(
-        self, engine: AsyncLLMEngine, models: ServedModels, metrics: Metrics, depth: int
-    ) -> None:
-        self._engine, self._models, self._metrics = engine, models, metrics
+    """Counts the choices that the server has accepted and not yet answered."""
+
+    def __init__(self, depth: int) -> None:
         self._depth, self._num_taken = depth, 0
 
-    async def admit(self, call: Call, name: str, num_choices: int) -> ServedModel:
-        """For a call that generates."""
-        await self._engine.check_health()
-        model = await self._admit(call, name, num_choices)
-        if model.adapter:
-            self._metrics.adapter_wanted(model.was_in_memory)
-        return model
-
-    async def vocabulary(self, call: Call, name: str) -> PromptEncoder:
-        """For a call that only tokenises."""
-        return self._engine.input_processor.prompts_for((await self._admit(call, name, 1)).adapter)
-
-    async def _admit(self, call: Call, name: str, num_choices: int) -> ServedModel:
+    def admit(self, call: Call, num_choices: int) -> None:
+        """Give a call its places until it ends, or refuse it."""
         if num_choices > self._depth:  # Not a 429, since trying again would never help.
             raise HttpError(
                 400,
@@ -50,7 +34,6 @@ class RequestQueue:
             )
         self._take(num_choices)
         call.held.callback(self._take, -num_choices)
-        return await call.held.enter_async_context(self._models.use(name, call.caller))
 
     def _take(self, num_choices: int) -> None:
         self._num_taken += num_choices

@@ -9,7 +9,7 @@ import prometheus_client
 from prometheus_client import CollectorRegistry, Counter, Histogram
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from vllm_lora.engine.llm_engine import LLMEngine
+from vllm_lora.engine.async_llm_engine import AsyncLLMEngine
 from vllm_lora.engine.observer import State
 from vllm_lora.request import Request
 from vllm_lora.step import Step, StepResult
@@ -60,7 +60,7 @@ class _Counted:
 class Metrics:
     """The engine's `Observer`. Its gauges are read when they are asked for."""
 
-    def __init__(self, engine: LLMEngine, model_name: str, caches_prefixes: bool) -> None:
+    def __init__(self, engine: AsyncLLMEngine, model_name: str, caches_prefixes: bool) -> None:
         self._engine, self._labels = engine, {"model_name": model_name, "engine": "0"}
         self._caches_prefixes = caches_prefixes and engine.capacity.shares_blocks
         self._families: list[Any] = []
@@ -166,7 +166,7 @@ class Metrics:
             "enable_prefix_caching": self._caches_prefixes,
         }
         yield _single(gauge, "cache_config_info", "The KV cache.", self._labels | settings, 1)
-        if self._engine.input_processor.has_lora:
+        if self._engine.has_lora:
             labels = {
                 "max_lora": capacity.max_adapters or capacity.max_num_seqs,
                 "running_lora_adapters": _adapter_names(now.running),

@@ -1,0 +1,382 @@
+"""The one owner of adapters' names, ids, pins and leases.
+
+An adapter is its content, known by a digest. Names and ids are aliases of content, pins belong to
+ids, and a request holds a lease on content. So no change of an alias disturbs a request in flight.
+"""
+
+import dataclasses
+import itertools
+import logging
+import os
+import threading
+import time
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+from vllm_lora import checks
+from vllm_lora.config import LoraConfig
+from vllm_lora.core.residency import Residency
+from vllm_lora.exceptions import LoRAAdapterNotFoundError, VLLMValidationError
+from vllm_lora.lora.request import LoRARequest
+from vllm_lora.platforms.interface import AdapterCache, AdapterMemory, AdapterResolver, LeaseWatcher
+from vllm_lora.request import Adapter, Request
+from vllm_lora.step import Capacity
+
+logger = logging.getLogger(__name__)
+
+_MAX_IDS = 65536  # Some callers give every request a new one.
+_MAX_LISTED = 20
+_HOW = "lora_modules=[{'name': ..., 'path': ...}]"
+_FIXED = (
+    "This device compiles its adapters into the model, so all must be preregistered when the "
+    f"engine starts, with {_HOW}"
+)
+
+
+class Lease(NamedTuple):
+    """The adapter version that a request will run on. With no fields set, it is the base model."""
+
+    lora_request: LoRARequest | None = None
+    adapter: Adapter | None = None
+    lora_id: int | None = None  # What `list_loras` will show it as. None for a loaded name.
+    was_in_memory: bool = True
+
+
+@dataclass
+class NamedAdapter:
+    """What a name of the server or of a Ray job stands for."""
+
+    lora_request: LoRARequest
+    # A loaded name keeps this version, whatever becomes of the files. With None it follows them.
+    adapter: Adapter | None = None
+    created: int = field(default_factory=lambda: int(time.time()))
+    has_lease: bool = False
+
+
+class LoRAManager:
+    """Resolves `LoRARequest`s, and decides when an adapter may leave the device and host memory.
+
+    Any thread may use names and take leases. Ids and pins belong to the thread that runs steps.
+    """
+
+    def __init__(
+        self,
+        config: LoraConfig | None,
+        resolver: AdapterResolver | None,
+        residency: Residency,
+        capacity: Capacity,
+    ) -> None:
+        self._resolver, self.is_enabled = resolver, resolver is not None
+        self.cache = resolver if isinstance(resolver, AdapterCache) else None
+        self._memory = resolver if isinstance(resolver, AdapterMemory) else None
+        self._residency, self._keeps_idle = residency, capacity.keeps_idle_adapters
+        self._is_fixed = not capacity.loads_adapters
+        # Runs a function on the thread of the steps. An `AsyncLLMEngine` replaces it.
+        self.between_steps: Callable[[Callable[[], object]], object] = lambda call: call()
+
+        self.preregistered = {
+            name: LoRARequest(name, lora_id, _anchored(path))
+            for lora_id, (name, path) in enumerate(config.modules if config else (), 1)
+        }
+        self._warned: set[str] = set()
+        self._new_ids = itertools.count(len(self.preregistered) + 1)
+        self._ids: OrderedDict[int, Adapter] = OrderedDict()  # Least recently used first.
+        self._max_ids = (config and not self._is_fixed and config.max_cpu_loras) or _MAX_IDS
+        self._pinned_ids: set[int] = set()
+
+        self._lock = threading.RLock()  # The garbage collector may end a lease on any thread.
+        self.names: dict[str, NamedAdapter] = {}
+        self._leases: Counter[str] = Counter()  # By digest, as are the next two.
+        self._leased_sizes: dict[str, int] = {}
+        self._removed: set[str] = set()  # Lost an alias. Freed once they have no alias or lease.
+        if isinstance(resolver, LeaseWatcher):
+            resolver.watch_leases(self._leases)
+
+    # From a `LoRARequest` to content.
+
+    def look_up(self, given: LoRARequest) -> LoRARequest:
+        """The request with the id and path in force, which a preregistered name overrules."""
+        if not isinstance(given, LoRARequest):
+            checks.invalid("lora_request", given, "a vllm_lora LoRARequest")
+        if not self.is_enabled:
+            raise VLLMValidationError(
+                f"Adapter {given.name!r} was requested, but LoRA is not enabled. Start the "
+                "engine with enable_lora=True.",
+                parameter="lora_request",
+            )
+        known = self.preregistered.get(str(given.name))
+        if known is None:
+            if self._is_fixed or not given.path.strip():
+                raise self._unknown(given.name)
+            return given
+        if given.load_inplace:
+            self.refuse_if_fixed("load_inplace")
+        is_elsewhere = given.path.strip() and given.path != known.path
+        if is_elsewhere and known.name not in self._warned and _anchored(given.path) != known.path:
+            self._warned.add(known.name)
+            message = "Adapter %r is preregistered from %r, so a request's path %r is not used."
+            logger.warning(message, known.name, known.path, given.path)
+        return LoRARequest(known.name, known.adapter_id, known.path, None, given.load_inplace)
+
+    def resolve(self, lora_request: LoRARequest) -> Adapter:
+        """Read and check the adapter that a request names. Raises `ValueError`."""
+        found = self.look_up(lora_request)
+        assert self._resolver is not None
+        return self._resolver.resolve(found)
+
+    def recall(self, lora_request: LoRARequest) -> Adapter | None:
+        """What `resolve` would give, or None if that would take a read or a download."""
+        return self._memory.recall(self.look_up(lora_request)) if self._memory else None
+
+    def refuse_if_fixed(self, action: str) -> None:
+        if self._is_fixed:
+            checks.unsupported(action, f"{_FIXED}. To change them, start a new engine.")
+
+    # Leases.
+
+    @contextmanager
+    def lease(
+        self,
+        lora_request: LoRARequest,
+        adapter: Adapter,
+        was_read: bool = False,
+        has_id: bool = True,
+    ) -> Iterator[Lease]:
+        """Hold a resolved adapter: no removal frees it, and the cache evicts it last."""
+        lora_id = self.look_up(lora_request).lora_int_id if has_id else None
+        self._hold(adapter)
+        try:
+            yield Lease(lora_request, adapter, lora_id, not was_read and self._holds(adapter))
+        finally:
+            if self._unhold(adapter):
+                self.between_steps(partial(self._let_go, adapter.digest))
+
+    def resolve_and_lease(self, lora_request: LoRARequest | None) -> AbstractContextManager[Lease]:
+        if lora_request is None:
+            return nullcontext(Lease())
+        return self.lease(lora_request, self.resolve(lora_request))
+
+    def acquire(self, request: Request) -> None:
+        """Give a request that is being queued a lease of its own, and its adapter its id."""
+        if request.adapter and request.lora_request:
+            if request.lora_id is None:
+                self._require_room(request.lora_request.name, request.adapter)
+            else:
+                self.add(request.lora_id, request.adapter)
+            self._hold(request.adapter)
+
+    def release(self, request: Request) -> None:
+        if request.adapter and self._unhold(request.adapter):
+            self._let_go(request.adapter.digest)
+
+    @property
+    def num_leases(self) -> int:
+        with self._lock:
+            return self._leases.total()
+
+    # Names.
+
+    def load_preregistered_names(self) -> None:
+        """Turn the preregistered adapters into loaded names, which a server can then change."""
+        for name, lora_request in self.preregistered.items():
+            self.names[name] = NamedAdapter(lora_request, self.resolve(lora_request))
+            self._ids.pop(lora_request.lora_int_id, None)
+        self.preregistered = {}
+
+    def name_for(self, name: str, path: str) -> NamedAdapter:
+        """The name's entry. A new one gets an id, and follows the files at `path`."""
+        with self._lock:
+            if name not in self.names:
+                self.names[name] = NamedAdapter(LoRARequest(name, next(self._new_ids), path))
+            return self.names[name]
+
+    def begin_load(self, name: str, path: str, replaces: bool) -> LoRARequest:
+        """The request to resolve for a load under this name, and to pass to `finish_load`."""
+        self.refuse_if_fixed("Loading an adapter")
+        with self._lock:
+            old = self._replaceable(name, replaces)
+            if old and old.adapter and old.lora_request.path == path and not old.has_lease:
+                # Its files may be gone. Should this load fail, memory has the name's only copy.
+                self._hold(old.adapter)
+                old.has_lease = True
+        return LoRARequest(name, next(self._new_ids), path, load_inplace=True)
+
+    def finish_load(self, lora_request: LoRARequest, adapter: Adapter, replaces: bool) -> None:
+        with self._lock:
+            try:
+                self._require_room(lora_request.name, adapter)
+                old = self._replaceable(lora_request.name, replaces)  # Another load may have won.
+            except VLLMValidationError:
+                self._retire(NamedAdapter(lora_request, adapter))
+                raise
+            self.names[lora_request.name] = NamedAdapter(lora_request, adapter)
+            self._retire(old)
+
+    def unload(self, name: str) -> bool:
+        """Forget a name, and return whether it was known. Its requests still finish."""
+        self.refuse_if_fixed("Unloading an adapter")
+        with self._lock:
+            self._retire(old := self.names.pop(name, None))
+        return old is not None
+
+    # Ids and pins.
+
+    def add(self, lora_id: int, adapter: Adapter) -> None:
+        """Point an id at an adapter. If pins leave it no room: `ValueError`, and no change."""
+        is_new = self._ids.get(lora_id) != adapter
+        moves_pin = is_new and lora_id in self._pinned_ids
+        if moves_pin:
+            self._check_pin(lora_id, adapter)
+        else:
+            self._require_room(lora_id, adapter)
+        if is_new:  # An idle id must not keep a tokenizer in memory.
+            self._ids[lora_id] = dataclasses.replace(adapter, tokenizer=None)
+        self._ids.move_to_end(lora_id)
+        if moves_pin:
+            self._update_pins()
+        if len(self._ids) > self._max_ids:
+            del self._ids[next(known for known in self._ids if known not in self._pinned_ids)]
+
+    def remove(self, lora_id: int) -> bool:
+        adapter = self._ids.pop(lora_id, None)
+        if adapter is not None:
+            self._pinned_ids.discard(lora_id)
+            self._removed.add(adapter.digest)
+            self._update_pins()
+            self._let_go(adapter.digest)
+        return adapter is not None
+
+    def pin(self, lora_id: int) -> None:
+        if lora_id not in self._ids:
+            checks.invalid("lora_id", lora_id, "the id of a loaded adapter (call add_lora first)")
+        self._check_pin(lora_id, self._ids[lora_id])
+        self._pinned_ids.add(lora_id)
+        self._update_pins()
+
+    def loaded_ids(self) -> set[int]:
+        return set(filter(self.is_loaded, self._ids))
+
+    def is_loaded(self, lora_id: int) -> bool:
+        """Whether the id's adapter is in memory, or pinned and on its way."""
+        adapter = self._ids.get(lora_id)
+        return adapter is not None and (lora_id in self._pinned_ids or self._holds(adapter))
+
+    def load_pins(self) -> None:
+        """Bring pinned adapters to the device. One that finds no room waits for leases to end."""
+        for digest, adapter in self._residency.pinned.items():
+            if not self._residency.holds(digest):
+                self._residency.request(adapter, self._leases)
+
+    def fail(self, adapter: Adapter, cause: str) -> None:
+        """Drop an adapter that the worker could not bring in, and its pins."""
+        self._residency.evict(adapter.digest)
+        if lost := {known for known in self._pinned_ids if self._ids[known] == adapter}:
+            logger.error("Adapter ids %s are no longer pinned. %s", sorted(lost), cause)
+            self._pinned_ids -= lost
+            self._update_pins()
+
+    def audit(self, queued: Iterable[Request]) -> None:
+        """Raise `AssertionError` if a request lacks its lease, or an adapter outlived its use."""
+        with self._lock:
+            assert Counter(one.adapter.digest for one in queued if one.adapter) <= self._leases
+            held = {*self._leases, *self._residency.pinned}
+            assert self._removed <= held and (self._keeps_idle or self._residency.digests() <= held)
+
+    def _holds(self, adapter: Adapter) -> bool:
+        digest = adapter.digest
+        return self.cache is None or self.cache.holds(digest) or self._residency.holds(digest)
+
+    def _hold(self, adapter: Adapter) -> None:
+        with self._lock:
+            self._leases[adapter.digest] += 1
+            self._leased_sizes[adapter.digest] = adapter.num_bytes
+
+    def _unhold(self, adapter: Adapter) -> bool:
+        """End a lease, and return whether it was the adapter's last."""
+        with self._lock:
+            self._leases[adapter.digest] -= 1
+            if is_last := not self._leases[adapter.digest]:
+                del self._leases[adapter.digest], self._leased_sizes[adapter.digest]
+            return is_last
+
+    def _replaceable(self, name: str, replaces: bool) -> NamedAdapter | None:
+        if (old := self.names.get(name)) and old.adapter and not replaces:
+            message = f"The adapter {name!r} is already loaded. Set load_inplace to replace it."
+            raise VLLMValidationError(message, parameter="lora_name")
+        return old
+
+    def _retire(self, named: NamedAdapter | None) -> None:
+        if named and named.adapter:
+            if named.has_lease:
+                self._unhold(named.adapter)
+            self._removed.add(named.adapter.digest)
+            self.between_steps(partial(self._let_go, named.adapter.digest))
+        elif named:
+            self.between_steps(partial(self.remove, named.lora_request.lora_int_id))
+
+    def _require_room(self, alias: int | str, adapter: Adapter) -> None:
+        if not self._residency.fits(_sizes(*self._residency.pinned.values(), adapter)):
+            raise self._no_room(f"Adapter {alias!r} does not fit beside the pinned ones")
+
+    def _check_pin(self, lora_id: int, adapter: Adapter) -> None:
+        """Refuse a pin beside which another pin, or a request that was accepted, cannot run."""
+        pins = _sizes(*(self._ids[known] for known in self._pinned_ids - {lora_id}), adapter)
+        if not self._residency.fits(pins):
+            raise self._no_room(f"Adapter {lora_id} does not fit beside the pinned ones")
+        for digest, num_bytes in self._leased_sizes.copy().items():
+            if not self._residency.fits(pins | {digest: num_bytes}):
+                raise self._no_room(f"Pinning adapter {lora_id} leaves unfinished requests no room")
+
+    def _update_pins(self) -> None:
+        before = self._residency.pinned
+        self._residency.pinned = {self._ids[i].digest: self._ids[i] for i in self._pinned_ids}
+        for digest in before.keys() - self._residency.pinned.keys():
+            self._let_go(digest)
+        self.load_pins()
+
+    def _let_go(self, digest: str) -> None:
+        """Free what an adapter takes, as far as no lease, pin or alias wants it kept."""
+        with self._lock:
+            if digest in self._leases or digest in self._residency.pinned:
+                return
+            is_unwanted = digest in self._removed and not self._has_alias(digest)
+            self._removed.discard(digest)
+            if (is_unwanted or not self._keeps_idle) and self._residency.holds(digest):
+                self._residency.evict(digest)
+            if is_unwanted and self.cache is not None:
+                self.cache.drop(digest)
+        self.load_pins()
+
+    def _has_alias(self, digest: str) -> bool:
+        adapters = *self._ids.values(), *(named.adapter for named in self.names.values())
+        return any(adapter and adapter.digest == digest for adapter in adapters)
+
+    def _unknown(self, name: str) -> LoRAAdapterNotFoundError:
+        listed = checks.listed(list(self.preregistered), _MAX_LISTED)
+        advice = _FIXED if self._is_fixed else f"Give its path, or preregister it with {_HOW}"
+        return LoRAAdapterNotFoundError(
+            f"Adapter {name!r} is not preregistered. {advice}. Registered: {listed or 'none'}.",
+            parameter="lora_request",
+        )
+
+    def _no_room(self, problem: str) -> VLLMValidationError:
+        return VLLMValidationError(
+            f"{problem}. Pinned ids: {sorted(self._pinned_ids)}. Call remove_lora on one, or raise "
+            "max_loras, max_cpu_loras or the adapters' memory (max_cpu_lora_bytes, "
+            "max_gpu_lora_bytes).",
+            parameter="lora_request",
+        )
+
+
+def _sizes(*adapters: Adapter) -> dict[str, int]:
+    return {adapter.digest: adapter.num_bytes for adapter in adapters}
+
+
+def _anchored(path: str) -> str:
+    """The absolute path of what exists, so that a change of working directory cannot change it."""
+    return str(Path(path).absolute()) if os.path.exists(path) else path
