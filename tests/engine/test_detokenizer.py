@@ -43,3 +43,29 @@ def test_any_tokens_at_all_add_up_to_the_tokenizers_text():
         detokenizer = Detokenizer(tokenizer, tokenizer.encode("the"), True, True)
         text = "".join(map(detokenizer.push, tokens)) + detokenizer.flush()
         assert text == tokenizer.decode(tokens, skip_special_tokens=True)
+
+
+@pytest.mark.parametrize("make_tokenizer", [byte_level_tokenizer, byte_fallback_tokenizer])
+@pytest.mark.parametrize("skip_special", [True, False])
+def test_the_stream_gives_the_pieces_of_a_tokenizer_that_decodes_in_python(
+    make_tokenizer, skip_special
+):
+    fast, own, rng, calls = make_tokenizer(), make_tokenizer(), random.Random(0), []
+
+    class Own(type(own)):
+        def decode(self, *given, **options):
+            calls.append(given)
+            return super().decode(*given, **options)
+
+    own.__class__ = Own
+    words = fast.encode("".join(PIECES), add_special_tokens=False)
+    for _ in range(400):
+        tokens = rng.choices([*range(len(fast) + 9), *words * 9], k=rng.randint(1, 30))
+        prompt = rng.choices(words, k=rng.randrange(4))
+        both = [Detokenizer(one, prompt, skip_special, True) for one in (fast, own)]
+        calls.clear()
+        for token in tokens:
+            if rng.random() < 0.2:
+                assert both[0].peek(words[0]) == both[1].peek(words[0])
+            assert both[0].push(token) == both[1].push(token), (prompt, tokens)
+        assert both[0].flush() == both[1].flush() and len(calls) >= len(tokens)

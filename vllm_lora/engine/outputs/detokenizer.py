@@ -2,6 +2,9 @@
 
 from typing import Any
 
+from tokenizers.decoders import DecodeStream
+from transformers import PreTrainedTokenizerFast
+
 from vllm_lora.logprobs import Logprob
 from vllm_lora.request import Request
 from vllm_lora.step import TokenScore
@@ -12,8 +15,12 @@ _MAX_CONTEXT_TOKENS = 8
 
 
 class Detokenizer:
-    """A token's text can depend on the one before it (a leading space, the rest of a character),
-    so each is decoded in a short window that starts at text already given out."""
+    """An incremental decoder that also says what a candidate token would add.
+
+    A fast tokenizer's `DecodeStream` takes the tokens that end on a whole character. It holds back
+    all the text of any other, which would delay a stop string, and it cannot look ahead. So those,
+    and a slow tokenizer's, are decoded in a short window that starts at text already given out.
+    """
 
     def __init__(
         self, tokenizer: Any, prompt_token_ids: list[int], skip_special: bool, space_special: bool
@@ -28,6 +35,9 @@ class Detokenizer:
         self._context_text = ""
         self._pending: list[int] = []  # Tokens since the last character boundary.
         self._num_given = 0  # Characters of the pending tokens that were given out.
+        self._backend: Any = tokenizer.backend_tokenizer if _decodes_in_rust(tokenizer) else None
+        self._stream: DecodeStream | None = None
+        self._streamed: list[int] = []  # Tokens that the stream has given out since the window.
         self._move_window(prompt_token_ids)
 
     @classmethod
@@ -55,8 +65,10 @@ class Detokenizer:
 
     def push(self, token_id: int) -> str:
         """The text that this token completes."""
+        if self._backend is not None and not self._pending and (new := self._step_stream(token_id)):
+            return new
+        text, self._stream = self._text_of([*self._pending, token_id]), None
         self._pending.append(token_id)
-        text = self._text_of(self._pending)
         whole = text.rstrip(_INCOMPLETE)
         new = whole[self._num_given :]
         self._num_given += len(new)
@@ -74,7 +86,20 @@ class Detokenizer:
         """Whether it is skipped, or unknown to the tokenizer. One alone may be a dropped space."""
         return not self._decode([token_id, token_id])
 
+    def _step_stream(self, token_id: int) -> str | None:
+        if self._stream is None:
+            skips = self._options["skip_special_tokens"]
+            self._stream = DecodeStream(ids=self._context, skip_special_tokens=skips)
+        try:
+            new = self._stream.step(self._backend, token_id)
+        except Exception:  # Its only kind. This token changes text that was already given out.
+            return None
+        self._streamed += [token_id] if new else []
+        return new
+
     def _text_of(self, pending: list[int]) -> str:
+        if self._streamed:
+            self._move_window(self._context + self._streamed)
         text = self._decode(self._context + pending)
         if text.startswith(self._context_text):
             return text[len(self._context_text) :]
@@ -83,7 +108,8 @@ class Detokenizer:
 
     def _move_window(self, token_ids: list[int]) -> None:
         """Keep the shortest ending of `token_ids` whose last character is whole."""
-        self._context, self._context_text, self._pending, self._num_given = [], "", [], 0
+        self._context, self._context_text, self._num_given = [], "", 0
+        self._pending, self._streamed = [], []
         for size in range(1, min(len(token_ids), _MAX_CONTEXT_TOKENS) + 1):
             text = self._decode(token_ids[-size:])
             if text and not text.endswith(_INCOMPLETE):
@@ -92,6 +118,12 @@ class Detokenizer:
 
     def _decode(self, token_ids: list[int]) -> str:
         return self._tokenizer.decode(token_ids, **self._options)
+
+
+def _decodes_in_rust(tokenizer: Any) -> bool:
+    """Whether the tokenizer is fast, and its class adds no decoding of its own."""
+    kind, fast = type(tokenizer), PreTrainedTokenizerFast
+    return issubclass(kind, fast) and (kind.decode, kind._decode) == (fast.decode, fast._decode)
 
 
 def as_logprobs(scores: list[TokenScore], detokenizer: Detokenizer | None) -> dict[int, Logprob]:
