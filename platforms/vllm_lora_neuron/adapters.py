@@ -40,7 +40,7 @@ class RegisteredAdapters:
                 continue
             with naming_the_adapter(name, path), torch.autocast("cpu", enabled=False):
                 files = loader.locate(path)
-                fingerprint, checked = files.fingerprint(), loader.read_in_full(files)
+                fingerprint, checked = files.fingerprint(), loader.read(files)
                 _, tokenizer = tokenizers.load(files, checked.vocab_size) or (None, None)
                 files.require_unchanged(fingerprint)
                 if checked.digest not in self._converted:

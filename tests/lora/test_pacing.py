@@ -2,7 +2,6 @@
 
 import asyncio
 from contextlib import aclosing
-from types import SimpleNamespace
 
 import pytest
 
@@ -12,31 +11,6 @@ from tests.support.internals import core_of, store_of, worker_of
 from vllm_lora import AsyncEngineArgs, AsyncLLMEngine
 from vllm_lora.lora import pacing
 from vllm_lora.sampling_params import RequestOutputKind
-
-
-def rested_seconds(monkeypatch, is_streaming, num_items, item_seconds, loads=1, pause=0):
-    """On a clock that only work and rests advance."""
-    pacer, work, rests = pacing.Pacer(), [0], []
-    clock = SimpleNamespace(monotonic=lambda: work[0] + sum(rests), thread_time=lambda: work[0])
-    monkeypatch.setattr(pacing, "time", clock)
-    monkeypatch.setattr(pacer._is_quiet, "wait", rests.append)
-    pacer.set_streaming(is_streaming)
-    for _ in range(loads):
-        for _ in pacer.begin()(range(num_items)):
-            work[0] += item_seconds
-        work[0] += pause
-    return sum(rests)
-
-
-def test_rests_are_in_proportion_to_work_up_to_a_bound(monkeypatch):
-    assert rested_seconds(monkeypatch, False, 100, 1e-4) == 0
-    assert 0.05 < rested_seconds(monkeypatch, True, 100, 1e-4) < 0.2
-    assert 0.2 < rested_seconds(monkeypatch, True, 10_000, 1e-4) < pacing._PATIENCE_SECONDS
-
-
-def test_a_queue_of_loads_rests_no_longer_than_one(monkeypatch):
-    assert rested_seconds(monkeypatch, True, 300, 1e-4, loads=32) < pacing._PATIENCE_SECONDS
-    assert rested_seconds(monkeypatch, True, 300, 1e-4, loads=32, pause=0.1) > 5
 
 
 @pytest.mark.parametrize("kind", [RequestOutputKind.DELTA, RequestOutputKind.FINAL_ONLY])

@@ -4,6 +4,8 @@ import shutil
 import time
 
 import pytest
+import torch
+from safetensors.torch import load_file, save_file
 
 from tests.support import copy_adapter, drain, edit_json, greedy, random_prompts, save_adapter
 from tests.support.internals import store_of
@@ -109,3 +111,10 @@ def test_deleted_folders_are_forgotten(llm, adapters, tmp_path, monkeypatch):
         shutil.rmtree(folder)
     assert len(store._last_reads) <= 3
     assert store.recall(adapters[1])
+
+
+def test_the_digest_keeps_its_value(llm, adapters, tmp_path):
+    """It is part of the key of compiled Neuron models on disk."""
+    own, weights = copy_adapter(adapters[1], tmp_path), tmp_path / "adapter_model.safetensors"
+    save_file({key: torch.ones_like(t) for key, t in load_file(weights).items()}, weights)
+    assert llm.llm_engine.lora_manager.resolve(own).digest[:16] == "509053619e84050f"

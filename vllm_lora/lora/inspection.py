@@ -70,7 +70,7 @@ def inspect_adapter(path: str, config: EngineConfig, has_model: bool) -> Report:
         )
         report.weights_file, report.file_bytes = str(files.weights), files.weights.stat().st_size
         settings = read_settings(files.config)
-        tensors = read_tensors(files.weights, None, limit).tensors
+        tensors = read_tensors(files.weights, None, limit)
         keys = parse_keys(tensors, ())
         _summarise(report, files, settings, tensors, keys)
         if info is None:
@@ -80,7 +80,7 @@ def inspect_adapter(path: str, config: EngineConfig, has_model: bool) -> Report:
             without_weights = dataclasses.replace(config.model, dummy_weights=True)
             loader = AdapterLoader(info, without_weights, config.lora, limit)
             loader.warn = lambda _, warning: report.warnings.append(warning)
-            checked = loader.read_in_full(files)
+            checked = loader.read(files)
             report.vocab_size = checked.vocab_size
             AdapterTokenizers(info).load(files, checked.vocab_size)
         report.servable = report.problem is None

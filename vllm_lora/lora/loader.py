@@ -2,10 +2,9 @@
 
 import functools
 import logging
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -17,8 +16,6 @@ from vllm_lora.exceptions import (
 )
 from vllm_lora.host.memory import available_host_bytes
 from vllm_lora.lora import sources
-from vllm_lora.lora.layouts import Layouts, PlainAdapter
-from vllm_lora.lora.pacing import Pace
 from vllm_lora.lora.packing.pack import Packer
 from vllm_lora.lora.peft_format.checked import CheckedAdapter
 from vllm_lora.lora.peft_format.files import AdapterFiles, SizeLimit
@@ -26,9 +23,8 @@ from vllm_lora.lora.peft_format.peft_config import read_settings
 from vllm_lora.lora.peft_format.reader import AdapterReader
 from vllm_lora.lora.peft_format.warnings import (
     BaseMatch,
-    absent_targets_warning,
     config_warnings,
-    lost_training_warnings,
+    weights_warnings,
 )
 from vllm_lora.lora.sources import local
 from vllm_lora.model_loader.base_weights import BaseWeights
@@ -57,7 +53,6 @@ class AdapterLoader:
         dtype = None if config.dtype == "auto" else getattr(torch, config.dtype)
         self._reader = AdapterReader(model, self.base, dtype, config.max_rank)
         self._packer = Packer(model, self.base, dtype)
-        self._layouts = Layouts(self._packer.kernel_modules)
         head = model.lm_head.spec
         self._spare_bytes = _HEADER_BYTES + _SPARE_TABLES * 4 * head.in_features * head.out_features
         self._downloads: dict[str, Path] = {}
@@ -79,47 +74,27 @@ class AdapterLoader:
         known = self._downloads.get(path)
         return sources.is_downloaded(path) and (known is None or not known.is_dir())
 
-    def read(self, files: AdapterFiles, pace: Pace) -> CheckedAdapter | PlainAdapter:
-        settings, limit = read_settings(files.config), self._file_limit
-        plain = self._layouts.read(files, settings, limit, pace)
-        checked = plain or self._reader.read(files, settings, limit, pace)
-        self._warn_about(files, settings, checked)
-        return checked
-
-    def read_in_full(self, files: AdapterFiles) -> CheckedAdapter:
-        """For a caller that looks at each module."""
+    def read(self, files: AdapterFiles) -> CheckedAdapter:
+        """Read the files, check them against the model, and log any warnings."""
         settings = read_settings(files.config)
-        checked = self._reader.read(files, settings, self._file_limit, iter)
-        self._warn_about(files, settings, checked)
+        checked = self._reader.read(files, settings, self._file_limit)
+        for warning in (
+            *config_warnings(settings),
+            *self._base_match.warnings(files, settings),
+            *weights_warnings(checked),
+        ):
+            self.warn(str(files.folder), warning)
         return checked
 
-    def pack(self, checked: CheckedAdapter | PlainAdapter, pace: Pace) -> LoraWeights:
-        if isinstance(checked, PlainAdapter):
-            weights = checked.weights
-        else:
-            with torch.no_grad(), torch.autocast("cpu", enabled=False):
-                weights = self._packer.pack(checked, pace)
-            self._layouts.learn(checked, weights, pace)
+    def pack(self, checked: CheckedAdapter) -> LoraWeights:
+        with torch.no_grad(), torch.autocast("cpu", enabled=False):
+            weights = self._packer.pack(checked)
         if weights.data.nbytes > self.largest.num_bytes:
             raise ValueError(
                 f"it takes {weights.data.nbytes} bytes, and adapters may take "
                 f"{self.largest.num_bytes} in all. Raise {self.largest.setting}"
             )
         return weights
-
-    def _warn_about(
-        self,
-        files: AdapterFiles,
-        settings: Mapping[str, Any],
-        checked: CheckedAdapter | PlainAdapter,
-    ) -> None:
-        warnings = [*config_warnings(settings), *self._base_match.warnings(files, settings)]
-        if checked.absent_targets:
-            warnings.append(absent_targets_warning(checked.absent_targets))
-        if isinstance(checked, CheckedAdapter):
-            warnings += lost_training_warnings(checked)
-        for warning in warnings:
-            self.warn(str(files.folder), warning)
 
     @property
     def _file_limit(self) -> SizeLimit:

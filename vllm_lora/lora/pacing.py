@@ -7,8 +7,10 @@ would not help: the step would then wait for the load to give up Python's lock.
 import math
 import threading
 import time
-from collections.abc import Iterable, Iterator
-from typing import Protocol, TypeVar
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, TypeVar
 
 T = TypeVar("T")
 
@@ -16,15 +18,16 @@ _WORK_SECONDS, _REST_SECONDS = 0.0007, 0.007
 _PATIENCE_SECONDS = 1.0  # A load that has taken this long goes on at full speed.
 _QUEUED_SECONDS = 0.02  # One that begins so soon after another's work has been waiting for it.
 
+_pace: ContextVar[Callable[[Iterable[Any]], Iterator[Any]]] = ContextVar("pace", default=iter)
 
-class Pace(Protocol):
-    """Wraps each of a load's long loops, and may rest between items. `iter` never does."""
 
-    def __call__(self, items: Iterable[T], /) -> Iterator[T]: ...
+def paced(items: Iterable[T]) -> Iterator[T]:
+    """Iterate over one of a load's long loops. Inside `Pacer.pacing`, it may rest between items."""
+    return _pace.get()(items)
 
 
 class Pacer:
-    """Loads rest only while somebody is reading tokens as they come."""
+    """Makes loads rest, but only while somebody is reading tokens as they come."""
 
     def __init__(self) -> None:
         self._is_quiet = threading.Event()
@@ -38,8 +41,9 @@ class Pacer:
         else:
             self._is_quiet.set()
 
-    def begin(self) -> Pace:
-        """For one load, on the calling thread. A queue of loads has the patience of one."""
+    @contextmanager
+    def pacing(self) -> Iterator[None]:
+        """Pace the load that runs in this block. A queue of loads has the patience of one."""
         if (now := time.monotonic()) > self._worked_at + _QUEUED_SECONDS:
             self._deadline = now + _PATIENCE_SECONDS
         deadline, rested_at = self._deadline, time.thread_time()
@@ -55,4 +59,8 @@ class Pacer:
                     rested_at = time.thread_time()
                 yield item
 
-        return pace
+        token = _pace.set(pace)
+        try:
+            yield
+        finally:
+            _pace.reset(token)

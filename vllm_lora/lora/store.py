@@ -59,7 +59,10 @@ class AdapterStore:
         """Check the files as they are now. Unchanged ones are not read again."""
         with naming_the_adapter(lora_request.name, lora_request.path):
             files = self._loader.locate(lora_request.path, lora_request.load_inplace)
-            return (not lora_request.load_inplace and self._recall(files)) or self._load(files)
+            if not lora_request.load_inplace and (known := self._recall(files)):
+                return known
+            with self._pacer.pacing():
+                return self._load(files)
 
     def recall(self, lora_request: LoRARequest) -> Adapter | None:
         if lora_request.load_inplace or self._loader.needs_download(lora_request.path):
@@ -116,10 +119,11 @@ class AdapterStore:
     def reload(self, adapter: Adapter) -> LoraWeights:
         """Read a checked adapter again; `ValueError` if its folder no longer has that content."""
         try:
-            folder, pace = Path(adapter.folder), self._pacer.begin()
-            checked = self._loader.read(AdapterFiles(folder, folder / adapter.weights_file), pace)
-            if checked.digest == adapter.digest:
-                return self._keep(adapter.digest, self._loader.pack(checked, pace))
+            folder = Path(adapter.folder)
+            with self._pacer.pacing():
+                checked = self._loader.read(AdapterFiles(folder, folder / adapter.weights_file))
+                if checked.digest == adapter.digest:
+                    return self._keep(adapter.digest, self._loader.pack(checked))
             cause = "its files have changed."
         except FAULTS as error:
             cause = as_sentence(error)
@@ -138,13 +142,13 @@ class AdapterStore:
         return _as_adapter(known, files, tokenizer)
 
     def _load(self, files: AdapterFiles) -> Adapter:
-        pace, fingerprint = self._pacer.begin(), files.fingerprint()
+        fingerprint = files.fingerprint()
         can_be_recalled = is_settled(fingerprint)
         try:  # Meanwhile, other requests may still recall these files.
-            checked = self._loader.read(files, pace)
+            checked = self._loader.read(files)
             key, tokenizer = self._tokenizers.load(files, checked.vocab_size) or (None, None)
             files.require_unchanged(fingerprint)
-            weights = self._weights.get(checked.digest) or self._loader.pack(checked, pace)
+            weights = self._weights.get(checked.digest) or self._loader.pack(checked)
         finally:
             with self._lock:
                 self._last_reads.pop(files, None)

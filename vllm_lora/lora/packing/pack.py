@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from vllm_lora.layers.overrides import HEAD, LayerOverride, LowRank, ModelOverrides, Rows
-from vllm_lora.lora.pacing import Pace
+from vllm_lora.lora.pacing import paced
 from vllm_lora.lora.packing.derive import Derived, derive
 from vllm_lora.lora.peft_format.checked import CheckedAdapter
 from vllm_lora.lora.peft_format.peft_config import CONVERT
@@ -41,10 +41,10 @@ class Buffer:
     def add(self, tensor: Tensor, dtype: torch.dtype) -> Stored:
         return self._place(tensor, _aligned(self._size), dtype)
 
-    def join(self, pace: Pace = iter) -> Tensor:
+    def join(self) -> Tensor:
         raw = allocate(self.num_bytes)
         memory = raw.numpy()
-        for stored, tensor in pace(self._tensors):
+        for stored, tensor in paced(self._tensors):
             converted = tensor if tensor.dtype == stored.dtype else tensor.to(stored.dtype)
             values = bits(converted) if converted.is_floating_point() else converted.numpy()
             np.ndarray(values.shape, values.dtype, memory, stored.start)[...] = values
@@ -62,37 +62,37 @@ class Packer:
 
     def __init__(self, model: CausalLM, base: BaseWeights, dtype: torch.dtype | None) -> None:
         self._base, self._dtype, self._specs = base, dtype, model.module_specs()
-        self.kernel_modules = {name: index for index, name in enumerate(model.linear_modules())}
+        self._kernel_modules = {name: index for index, name in enumerate(model.linear_modules())}
         self._vocabulary_layers = model.token_embedding, HEAD
         self._layers: dict[str, list[str]] = defaultdict(list)
         for name, spec in self._specs.items():
             self._layers[spec.layer].append(name)
 
-    def pack(self, checked: CheckedAdapter, pace: Pace) -> LoraWeights:
+    def pack(self, checked: CheckedAdapter) -> LoraWeights:
         if any(update.subtracts == "pissa" for update in checked.updates.values()):
             logger.warning("Factorising base weights for PiSSA, which is slow. %s.", CONVERT)
         by_layer: dict[str, list[Derived]] = defaultdict(list)
-        for name, update in pace(checked.updates.items()):
+        for name, update in paced(checked.updates.items()):
             layer = update.spec.layer
             size = checked.vocab_size if layer in self._vocabulary_layers else None
             by_layer[layer].append(derive(name, update, self._base, size))
         modules = [module for layer in by_layer.values() for module in layer]
         buffer = Buffer(self._type_for([f for m in modules for f in (m.a, m.b) if f is not None]))
 
-        count = len(self.kernel_modules)
+        count = len(self._kernel_modules)
         offsets, ranks = np.zeros(count, np.int64), np.zeros(count, np.int64)
         scales = np.zeros(count, np.float32)
-        for update, a, b, *_ in pace(filter(_suits_the_kernels, modules)):
+        for update, a, b, *_ in paced(filter(_suits_the_kernels, modules)):
             assert a is not None and b is not None
             for piece in update.pieces:
-                index, spec = self.kernel_modules[piece], self._specs[piece]
+                index, spec = self._kernel_modules[piece], self._specs[piece]
                 own_b = b.narrow(0, spec.first_output - update.spec.first_output, spec.out_features)
                 offsets[index] = buffer.append(a).start // buffer.dtype.itemsize
                 buffer.append(own_b.T)
                 ranks[index], scales[index] = len(a), update.scale
 
         layers, tables = {}, _Tables(buffer)
-        for path, members in pace(by_layer.items()):
+        for path, members in paced(by_layer.items()):
             terms = [term for member in members for term in _own_low_ranks(member, buffer)]
             override = self._override(path, members, buffer, tables)._replace(
                 low_ranks=tuple(terms)
@@ -100,7 +100,7 @@ class Packer:
             if override != LayerOverride() or (path == HEAD and self._is_resized(checked)):
                 layers[path] = override
         overrides = ModelOverrides(layers, checked.vocab_size) if layers else None
-        return LoraWeights(buffer.join(pace), offsets, ranks, scales, overrides)
+        return LoraWeights(buffer.join(), offsets, ranks, scales, overrides)
 
     def _override(
         self, path: str, members: list[Derived], buffer: Buffer, tables: "_Tables"

@@ -46,15 +46,6 @@ class Update:
         rows = self.tokens.rows if self.tokens else None
         return [self.a, self.b, self.magnitude, self.lora_bias, self.weight, self.bias, rows]
 
-    def description(self) -> bytes:
-        """All that the digest covers, but for the values."""
-        forms = [None if t is None else (t.shape, t.dtype) for t in self.tensors()]
-        token_ids = self.tokens and self.tokens.ids
-        return repr((self.pieces, self.scale, self.subtracts, token_ids, forms)).encode()
-
-    def values(self) -> list[np.ndarray]:
-        return [bits(tensor) for tensor in self.tensors() if tensor is not None]
-
 
 @dataclass
 class CheckedAdapter:
@@ -62,16 +53,19 @@ class CheckedAdapter:
     updates: dict[str, Update]  # By the module's name in the adapter, in the model's order.
     vocab_size: int
     digest: str
-    header: bytes  # Of the weights file.
     absent_targets: list[str]  # Modules that the config names, and the file has nothing for.
 
 
-def digest_of(vocab_size: int, modules: Iterable[tuple[bytes, Iterable[np.ndarray]]]) -> str:
-    """Of each module's description and values: what was saved, not what is derived, which rounds
-    differently from run to run."""
+def digest_of(vocab_size: int, updates: Iterable[Update]) -> str:
+    """A hash of what was saved. What is derived from it rounds differently from run to run."""
     digest = hashlib.sha256(str(vocab_size).encode())
-    for description, arrays in modules:
-        digest.update(description)
-        for values in arrays:
-            digest.update(np.ascontiguousarray(values).data)
+    for update in updates:
+        tensors, token_ids = update.tensors(), update.tokens and update.tokens.ids
+        forms = [None if t is None else (t.shape, t.dtype) for t in tensors]
+        digest.update(
+            repr((update.pieces, update.scale, update.subtracts, token_ids, forms)).encode()
+        )
+        for tensor in tensors:
+            if tensor is not None:
+                digest.update(np.ascontiguousarray(bits(tensor)).data)
     return digest.hexdigest()

@@ -9,7 +9,7 @@ from packaging.version import InvalidVersion, Version
 # The newest PEFT whose keys are all in the tables below.
 FOLLOWED_PEFT = Version("0.22.0")
 
-READ = {
+_READ = {
     "peft_type",
     "task_type",
     "r",
@@ -92,7 +92,7 @@ def refuse_variants(settings: Mapping[str, Any]) -> None:
 
 def unknown_keys(settings: Mapping[str, Any]) -> list[str]:
     """The keys that are set, and that PEFT would drop."""
-    return sorted(filter(settings.get, settings.keys() - READ - _IGNORED - _REFUSED.keys()))
+    return sorted(filter(settings.get, settings.keys() - _READ - _IGNORED - _REFUSED.keys()))
 
 
 def _may_be_variant(key: str, value: Any, peft_version: Any) -> bool:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from vllm_lora.layers.base import ModuleSpec
-from vllm_lora.lora.pacing import Pace
+from vllm_lora.lora.pacing import paced
 from vllm_lora.lora.peft_format.checked import Tokens, Update
 from vllm_lora.lora.peft_format.keys import Key, Naming, Namings, canonical, parse_keys
 from vllm_lora.lora.peft_format.peft_config import PeftConfig
@@ -35,14 +35,13 @@ class Matcher:
         tensors: Mapping[str, Tensor],
         namings: Namings,
         default_targets: tuple[str, ...],
-        pace: Pace = iter,
     ) -> None:
-        keys = parse_keys(pace(tensors), namings)
+        keys = parse_keys(paced(tensors), namings)
         self.naming: Naming = namings.best_for(key.module for key in keys)
         is_bare = any(self.naming.find(k.module) == self.naming.backbone + k.module for k in keys)
         self.config = PeftConfig(settings, default_targets, self.naming.backbone * is_bare)
         self._saved: dict[str, dict[str, Saved]] = defaultdict(dict)
-        for key in pace(keys):
+        for key in paced(keys):
             self._file(key, tensors[key.spelling])
         self.vocab_sizes: dict[str, int] = {}  # By the key of the tensor that implies it.
         self.absent_targets: list[str] = []  # Those with no tensors, which stay as they are.

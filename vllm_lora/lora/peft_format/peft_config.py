@@ -9,7 +9,7 @@ from typing import Any
 import regex
 
 from vllm_lora import checks
-from vllm_lora.lora.peft_format.config_keys import READ, refuse_variants
+from vllm_lora.lora.peft_format.config_keys import refuse_variants
 from vllm_lora.storage.text import read_json_object
 
 # Initialisations that leave the base weights alone, and those whose change we can repeat.
@@ -30,14 +30,6 @@ def read_settings(path: Path) -> dict[str, Any]:
     return settings
 
 
-def meaning_of(settings: Mapping[str, Any]) -> str:
-    """Configs that give the same text here have the same effect."""
-    read = {key: settings[key] for key in sorted(READ & settings.keys())}
-    if isinstance(targets := read.get("target_modules"), list):  # PEFT saves a set, in any order.
-        read["target_modules"] = sorted(targets, key=repr)
-    return repr(read)
-
-
 class PeftConfig:
     """If the adapter was trained on a bare backbone, its patterns may lack `lost_prefix`."""
 
@@ -45,7 +37,6 @@ class PeftConfig:
         self, settings: Mapping[str, Any], default_targets: tuple[str, ...], lost_prefix: str = ""
     ) -> None:
         self.base_model, self._lost_prefix = settings.get("base_model_name_or_path"), lost_prefix
-        self.meaning = meaning_of(settings)
         self._rank = checks.integer("r", settings.get("r", 8), 1)
         self._alpha = checks.number("lora_alpha", settings.get("lora_alpha", 8))
         self.uses_rslora, self.uses_dora = (

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vllm_lora.lora.pacing import Pace
+from vllm_lora.lora.pacing import paced
 from vllm_lora.lora.peft_format import vocabulary
 from vllm_lora.lora.peft_format.checked import CheckedAdapter, Update, digest_of
 from vllm_lora.lora.peft_format.files import AdapterFiles, SizeLimit
@@ -29,16 +29,16 @@ class AdapterReader:
         self._base, self._dtype, self._max_rank = base, dtype, max_rank
 
     def read(
-        self, files: AdapterFiles, settings: Mapping[str, Any], limit: SizeLimit, pace: Pace
+        self, files: AdapterFiles, settings: Mapping[str, Any], limit: SizeLimit
     ) -> CheckedAdapter:
-        tensors, header = read_tensors(files.weights, self._dtype, limit, pace)
-        matcher = Matcher(settings, tensors, self._namings, self._default_targets, pace)
-        updates = self._updates(matcher, pace)
+        tensors = read_tensors(files.weights, self._dtype, limit)
+        matcher = Matcher(settings, tensors, self._namings, self._default_targets)
+        updates = self._updates(matcher)
         matcher.finish()
         sides = updates[matcher.naming.embedding], updates[matcher.naming.head]
         extended_to = None
         if path := files.new_embeddings():
-            added = read_tensors(path, self._dtype, limit).tensors
+            added = read_tensors(path, self._dtype, limit)
             extended_to = vocabulary.add_new_embeddings(*sides, added, self._base.is_tied)
         vocab_size = vocabulary.settle_size(*sides, matcher.vocab_sizes, extended_to)
         is_resized = vocab_size != sides[1].spec.out_features
@@ -48,20 +48,17 @@ class AdapterReader:
             if any(t is not None for t in update.tensors()) or (is_resized and update is sides[1])
         }
         self._check_ranks(updates)
-        modules = ((update.description(), update.values()) for update in pace(updates.values()))
-        digest = digest_of(vocab_size, modules)
-        return CheckedAdapter(
-            matcher.config, updates, vocab_size, digest, header, matcher.absent_targets
-        )
+        digest = digest_of(vocab_size, paced(updates.values()))
+        return CheckedAdapter(matcher.config, updates, vocab_size, digest, matcher.absent_targets)
 
-    def _updates(self, matcher: Matcher, pace: Pace) -> dict[str, Update]:
+    def _updates(self, matcher: Matcher) -> dict[str, Update]:
         config, naming = matcher.config, matcher.naming
         sides = naming.embedding, naming.head
         # Under ensure_weight_tying the config names one side, and the file holds both.
         ties_copies = config.ties_copies and self._base.is_tied
         ties_lora = config.ties_lora and self._base.is_tied
         updates, base_weights = {}, {}
-        for module, (spec, _) in pace(naming.modules.items()):
+        for module, (spec, _) in paced(naming.modules.items()):
             is_tied = module in sides
             is_targeted = spec.kind != "norm" and config.targets(module, spec.kind == "linear")
             updates[module] = matcher.update(

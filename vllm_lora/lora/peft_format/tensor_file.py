@@ -5,37 +5,27 @@ import io
 import pickle
 import zipfile
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any
 
 import numpy as np
 import safetensors.torch
 import torch
 from torch import Tensor
 
-from vllm_lora.lora.pacing import Pace
+from vllm_lora.lora.pacing import paced
 from vllm_lora.lora.peft_format.files import SizeLimit
 from vllm_lora.model_loader.files import explain_bad_weights
 
 # The types that kernels read, and an integer type of each one's size.
 KERNEL_TYPES = {torch.float32: torch.int32, torch.float16: torch.int16, torch.bfloat16: torch.int16}
-_LARGEST_HEADER_BYTES = 2**20
 
 
-class TensorFile(NamedTuple):
-    tensors: dict[str, Tensor]
-    header: bytes  # As `read_header` gives it. Empty for a torch file.
-
-
-def read_tensors(
-    path: Path, dtype: torch.dtype | None, limit: SizeLimit, pace: Pace = iter
-) -> TensorFile:
+def read_tensors(path: Path, dtype: torch.dtype | None, limit: SizeLimit) -> dict[str, Tensor]:
     """Finite tensors of the kernels' types, whose matrices also fit `dtype`."""
     limit.check(path.name, path.stat().st_size)
     # Read, not mapped: a trainer that rewrites a mapped file would crash this process.
     content = path.read_bytes()
-    header = b""
     if path.suffix == ".safetensors":
-        header = read_header(io.BytesIO(content))
         try:
             tensors = safetensors.torch.load(content)
         except (safetensors.SafetensorError, KeyError) as error:
@@ -50,13 +40,7 @@ def read_tensors(
             f"{path.name} holds no tensors. Save the adapter again; under ZeRO-3 or FSDP, gather "
             "the shards first"
         )
-    return TensorFile({key: _checked(key, t, dtype) for key, t in pace(tensors.items())}, header)
-
-
-def read_header(file: BinaryIO) -> bytes:
-    """The JSON at the start of a safetensors file, unchecked. Empty if it is too long to keep."""
-    length = int.from_bytes(file.read(8), "little")
-    return file.read(length) if length <= _LARGEST_HEADER_BYTES else b""
+    return {key: _checked(key, t, dtype) for key, t in paced(tensors.items())}
 
 
 def bits(tensor: Tensor) -> np.ndarray:
@@ -65,16 +49,8 @@ def bits(tensor: Tensor) -> np.ndarray:
     return tensor.view(KERNEL_TYPES[tensor.dtype]).numpy()
 
 
-def is_zero(values: np.ndarray) -> bool:
-    """Of what `bits` gives."""
-    return not (values << 1).any()  # Without the sign bit.
-
-
-def fits(values: np.ndarray, dtype: torch.dtype, served_as: torch.dtype) -> bool:
-    """Whether these `bits` of a `dtype` are all finite as `served_as`."""
-    # Without the sign bit, floats sort as their bits do, with infinity and NaN last.
-    sign_mask = 2 ** (8 * dtype.itemsize - 1) - 1
-    return bool((values & sign_mask).max(initial=0) <= _largest_bits(dtype, served_as))
+def is_zero(tensor: Tensor) -> bool:
+    return not (bits(tensor) << 1).any()  # Without the sign bit.
 
 
 def same_values(first: Tensor, second: Tensor) -> bool:
@@ -89,7 +65,9 @@ def _checked(key: str, tensor: Tensor, dtype: torch.dtype | None) -> Tensor:
     if tensor.dtype not in KERNEL_TYPES:
         tensor = tensor.float()
     served_as = dtype if dtype and tensor.ndim == 2 else tensor.dtype
-    if not fits(bits(tensor), tensor.dtype, served_as):
+    # Without the sign bit, floats sort as their bits do, with infinity and NaN last.
+    magnitudes = bits(tensor) & (2 ** (8 * tensor.dtype.itemsize - 1) - 1)
+    if magnitudes.max(initial=0) > _largest_bits(tensor.dtype, served_as):
         raise ValueError(
             f"tensor {key!r} holds NaN or infinity as {served_as}. Training diverged, or the type "
             "is too narrow"

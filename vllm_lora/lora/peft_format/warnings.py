@@ -9,7 +9,7 @@ from vllm_lora.checks import listed
 from vllm_lora.lora.peft_format.checked import CheckedAdapter
 from vllm_lora.lora.peft_format.config_keys import unknown_keys
 from vllm_lora.lora.peft_format.files import AdapterFiles
-from vllm_lora.lora.peft_format.tensor_file import bits, is_zero
+from vllm_lora.lora.peft_format.tensor_file import is_zero
 from vllm_lora.model_loader.info import ModelInfo, with_older_rope_keys
 from vllm_lora.storage.file_names import CONFIG_FILE, MODEL_CONFIG_FILE
 from vllm_lora.storage.text import read_json_object
@@ -32,18 +32,16 @@ def config_warnings(settings: Mapping[str, Any]) -> Iterator[str]:
         yield f"lora_alpha is 0, so its LoRA changes nothing in any module{others}."
 
 
-def absent_targets_warning(modules: list[str]) -> str:
-    return (
-        f"target_modules names {len(modules)} modules that have no tensors in its file "
-        f"({listed(modules, 2)}). As in PEFT, they stay as the base model has them."
-    )
-
-
-def lost_training_warnings(checked: CheckedAdapter) -> Iterator[str]:
+def weights_warnings(checked: CheckedAdapter) -> Iterator[str]:
+    if absent := checked.absent_targets:
+        yield (
+            f"target_modules names {len(absent)} modules that have no tensors in its file "
+            f"({listed(absent, 2)}). As in PEFT, they stay as the base model has them."
+        )
     updates = checked.updates.values()
     # An embedding starts with A at zero, and a linear layer with B.
     factors = ((u.a, u.b) for u in updates if u.a is not None and u.b is not None)
-    if all(is_zero(bits(b)) or is_zero(bits(a)) for a, b in factors):
+    if all(is_zero(b) or is_zero(a) for a, b in factors):
         yield "Every lora_B in it is zero: its LoRA changes nothing."
     biased = [update for update in updates if update.rank and update.spec.has_bias]
     if checked.config.trains_biases and any(update.bias is None for update in biased):
