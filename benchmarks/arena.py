@@ -58,7 +58,7 @@ class Arena(ExitStack):
         return fresh_job(workload, self.config.vocab_size, self.rng)
 
     def small_job(self, adapters: list[int | None]) -> Job:
-        """For an accuracy check that takes seconds."""
+        """A short job, for an accuracy check that takes seconds."""
         return Job(self.fresh_job("distinct").prompts[: len(adapters)], adapters, output_tokens=16)
 
 

@@ -73,8 +73,8 @@ def load_pretrained(dtype: str) -> Any:
 
 
 class Peft:
-    """The fastest way that PEFT has for each batch: a bare model for no adapter or for one, whose
-    weights are merged beforehand, and `adapter_names` for several."""
+    """PEFT as a contender, in its fastest way for each batch: a bare model for no adapter or for
+    one, whose weights are merged beforehand, and `adapter_names` for several."""
 
     def __init__(self, folders: list[str], load_base: Callable[[], Any]) -> None:
         from peft import PeftModel
@@ -87,7 +87,7 @@ class Peft:
         self._mixed.eval()
 
     def widen(self) -> None:
-        """From here on `score` is in float32, and there is no room to `generate`."""
+        """Switch `score` to float32. That leaves no room to `generate`."""
         del self._merged
         self._mixed.float()
 
@@ -156,7 +156,7 @@ class Remote:
         return result, seconds
 
     def forget_peak(self) -> None:
-        """So that the peak of loading hides no later one. Only Linux can do this."""
+        """Reset the peak resident size, so that loading hides no later one. Linux only."""
         if sys.platform == "linux":
             Path(f"/proc/{self._process.pid}/clear_refs").write_text("5")
 

@@ -36,7 +36,7 @@ class Reply:
 
 
 class Client:
-    """Has the methods of `Engine`. Every request streams, on a connection of its own."""
+    """An HTTP client with the methods of `Engine`. Each request streams on its own connection."""
 
     route = "/v1/completions"
 
@@ -59,7 +59,7 @@ class Client:
         return {"model": f"adapter{adapter}", "prompt": prompt, "return_token_ids": True, **fields}
 
     def read(self, event: dict[str, Any]) -> tuple[list[int], list[float]]:
-        """Its tokens and any log-probabilities."""
+        """The tokens and any log-probabilities of a streamed event."""
         [choice] = event["choices"]
         return choice["token_ids"], (choice["logprobs"] or {}).get("token_logprobs", [])
 
@@ -129,7 +129,7 @@ class Served(Client):
         return asyncio.run(load_all())
 
     def load_while_streaming(self, folders: list[str], job: Job) -> tuple[list[Reply], list[Load]]:
-        """One load after another, for as long as all of the job's requests are decoding."""
+        """Load one adapter after another, for as long as all the job's requests are decoding."""
         replies, loads = [Reply() for _ in job.prompts], list[Load]()
 
         async def stream_and_load() -> None:

@@ -29,7 +29,7 @@ def run(arena: Arena) -> bool:
                 # Later rounds would add the blocks that the prefix cache keeps.
                 peaks.setdefault(length, engine.peak_resident_bytes)
 
-    least = {
+    limits = {
         length: OUTPUT_TOKENS / limit_tokens_per_second(arena.machine, arena.config, job(length))
         for length in LENGTHS
     }
@@ -39,8 +39,8 @@ def run(arena: Arena) -> bool:
             f"{length:,}",
             f"{median(times[length]):.2f}",
             f"{median(times[length]) / median(times[first]):.2f}x",
-            f"{least[length]:.2f}",
-            f"{least[length] / least[first]:.2f}x",
+            f"{limits[length]:.2f}",
+            f"{limits[length] / limits[first]:.2f}x",
             f"{peaks[length] / 1e6:.0f}",
             f"{(peaks[length] - peaks[first]) / 1e6:.0f}",
             f"{cache_bytes(arena.config, length - first) / 1e6:.0f}",

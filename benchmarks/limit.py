@@ -1,4 +1,4 @@
-"""The most that this machine's arithmetic and memory allow."""
+"""The roofline: the throughput that this machine's arithmetic and memory allow."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -15,7 +15,7 @@ class Machine(NamedTuple):
 
 
 def measure_machine() -> Machine:
-    """Each rate is the better of torch's and our own, since a limit must bound both."""
+    """Measure both rates, each the better of torch's and our own: a limit must bound both."""
     from vllm_lora_kernels.cpu import CpuOps
 
     ops = CpuOps(torch.get_num_threads())
@@ -31,8 +31,8 @@ def measure_machine() -> Machine:
 def limit_tokens_per_second(
     machine: Machine, config: Any, job: Job, ranks: Sequence[int] | None = None
 ) -> float:
-    """Prefill is bound by arithmetic; each decode step by the slower of arithmetic and memory.
-    `ranks` has each adapter's rank, where they are not all `RANK`."""
+    """A job's roofline speed. Prefill is bound by arithmetic; each decode step by the slower of
+    arithmetic and memory. `ranks` has each adapter's rank, where they are not all `RANK`."""
     requests, (body, head, per_rank, _) = len(job.adapters), _sizes(config)
     lengths = [len(prompt) for prompt in job.prompts]
     # Multiply-adds for a token of each request, and for each token that one attends to.
@@ -55,8 +55,8 @@ def limit_tokens_per_second(
 def decode_bytes(
     config: Any, adapters: list[int | None], context: float, ranks: Sequence[int] | None = None
 ) -> float:
-    """What one decode step must read, at 16 bits: the weights, each adapter once, and the cache,
-    of which a request's beams may share all."""
+    """The bytes that one decode step must read, at 16 bits: the weights, each adapter once, and the
+    cache, of which a request's beams may share all."""
     body, head, per_rank, _ = _sizes(config)
     weights = body + head + per_rank * sum(_rank(index, ranks) for index in set(adapters))
     return 2 * weights + cache_bytes(config, len(adapters) * context)

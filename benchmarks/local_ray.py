@@ -15,7 +15,7 @@ _PRIVATE = {
 
 @contextmanager
 def local_ray(**options: Any) -> Iterator[Any]:
-    """`options` go to `ray.init`. Ray must not have been imported before."""
+    """Start Ray on loopback, with `options` for `ray.init`. Ray must not be imported yet."""
     with mock.patch.dict(os.environ, _PRIVATE):
         import ray.data
         from ray._private import node, ray_constants

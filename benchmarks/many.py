@@ -52,7 +52,7 @@ class TakingTurns(Engine):
 
 
 def run(arena: "Arena") -> bool:
-    """Prints Markdown. Returns whether the accuracy check passed."""
+    """Print speed and memory with few adapters and with many. Returns whether it was accurate."""
     config, rng, make_job = arena.config, arena.rng, partial(_job, arena)
     with tempfile.TemporaryDirectory() as scratch, ExitStack() as stack:
         folders = write_adapters(config, Path(scratch), ranks=[RANK] * ON_DISK, modules=MODULES)
@@ -84,8 +84,8 @@ def run(arena: "Arena") -> bool:
 
 
 def _round(jobs: dict[Remote, Job]) -> list[float]:
-    """Both speeds, their ratio and both resident sizes. Each engine has all its requests at once,
-    so one that has more adapters than its pool holds must read most of them twice."""
+    """Time one round: both speeds, their ratio and both resident sizes. All requests come at once,
+    so an engine with more adapters than its pool holds must read most of them twice."""
     seconds = {engine: engine.call("enqueue", job)[1] for engine, job in jobs.items()}
     outputs: dict[Remote, list[list[int]]] = {engine: [] for engine in jobs}
     for _ in range(NUM_REQUESTS // AT_A_TIME):
@@ -99,7 +99,7 @@ def _round(jobs: dict[Remote, Job]) -> list[float]:
 
 
 def _beside_vllm(arena: "Arena", folders: list[str], reference: Remote) -> None:
-    """New engines, on all the adapters. The other peers hold every adapter in memory."""
+    """Compare new engines with vLLM, on all the adapters. Other peers hold every one in memory."""
     from benchmarks.peers.vllm_cpu import Vllm
 
     if not (peers := [peer for peer in arena.peers if peer.engine == "vLLM"]):

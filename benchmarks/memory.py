@@ -24,8 +24,8 @@ _IMPORTS = {
 
 
 def report_memory(config: Any, folders: list[str], rounds: int) -> None:
-    """After one round, when the KV cache holds only that round's blocks, and after `rounds` more,
-    when the prefix cache has filled it. The compile cache should be warm."""
+    """Print memory use after one round, when the KV cache holds only that round's blocks, and after
+    `rounds` more, when the prefix cache has filled it. The compile cache should be warm."""
     from huggingface_hub import hf_hub_download
 
     weights = Path(hf_hub_download(MODEL, "model.safetensors")).stat().st_size

@@ -59,7 +59,7 @@ def main() -> int:
 
 
 def _on_a_new_llm(job: Job, folders: list[str]) -> tuple[list[list[int]], float]:
-    """Like an actor, it reads the adapters while it is timed."""
+    """Run a job on a new `LLM`, which like an actor reads the adapters while it is timed."""
     return Remote(Engine, folders, SETTINGS).call("generate", job)
 
 

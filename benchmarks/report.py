@@ -1,4 +1,4 @@
-"""Results are printed as Markdown, ready for the docs."""
+"""Print results as Markdown, and describe the processor."""
 
 import platform
 from collections.abc import Iterable
@@ -6,7 +6,7 @@ from pathlib import Path
 
 
 def print_table(header: list[str], rows: Iterable[list[str]]) -> None:
-    """Each row appears as soon as it is known."""
+    """Print a Markdown table, each row as soon as it is known."""
     print("| " + " | ".join(header) + " |\n" + "| --- " * len(header) + "|")
     for row in rows:
         print("| " + " | ".join(row) + " |", flush=True)
@@ -20,7 +20,7 @@ def processor() -> str:
 
 
 def has_bfloat16() -> bool:
-    """Without instructions for it, bfloat16 is several times slower than float32."""
+    """Whether the CPU has bfloat16 instructions. Without them it is far slower than float32."""
     fields = _processor_fields()
     features = fields.get("flags", fields.get("Features", "")).split()
     return not {"avx512_bf16", "amx_bf16", "bf16"}.isdisjoint(features)

@@ -28,8 +28,8 @@ def speeds_by_workload(
     sitting_out: Callable[[str, dict[str, float]], Collection[str]],
     only_ours: Collection[str] = (),
 ) -> dict[str, Speeds]:
-    """In a round, each contender runs all the workloads in a row, so that these too can be
-    compared. `sitting_out` sees a workload's first speeds, and names who runs it no more."""
+    """Time the contenders. In a round each runs all the workloads in a row, so that these too can
+    be compared. `sitting_out` sees a workload's first speeds, and names who runs it no more."""
     speeds: dict[str, Speeds] = {
         workload: {name: [] for name in contenders if name == OURS or workload not in only_ours}
         for workload in jobs
@@ -51,8 +51,8 @@ def clearly_beaten(speeds: Mapping[str, float]) -> set[str]:
 
 
 def largest_error(ours: Contender, reference: Remote, job: Job, greedy: bool = True) -> float:
-    """Over every output token: how far our log-probability is from PEFT's for that token, and
-    if `greedy` and it is not a beam's, from PEFT's for its own greedy choice."""
+    """The largest gap between our log-probability of an output token and PEFT's for that token or,
+    if `greedy` and it is not a beam's, PEFT's for its own greedy choice."""
     samples, _ = ours.call("generate_with_logprobs", job)
     errors = []
     for prompt, adapter, (tokens, logprobs) in zip(job.prompts, job.adapters, samples, strict=True):

@@ -21,11 +21,11 @@ _AVX2 = {
 
 
 def run(arena: Arena) -> bool:
-    most = torch.get_num_threads()
-    counts = sorted({most, *(2**power for power in range(most.bit_length()))})
+    max_threads = torch.get_num_threads()
+    counts = sorted({max_threads, *(2**power for power in range(max_threads.bit_length()))})
     environments = {f"{TARGET.name}, {count}": _threads(count) for count in counts}
     if TARGET.name.startswith("AVX-512"):
-        environments[f"AVX2, {most}"] = _threads(most) | _AVX2
+        environments[f"AVX2, {max_threads}"] = _threads(max_threads) | _AVX2
     jobs = {w: [arena.fresh_job(w) for _ in range(arena.rounds)] for w in ("distinct", "single")}
 
     with ExitStack() as stack:

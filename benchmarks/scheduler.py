@@ -1,4 +1,4 @@
-"""Time the scheduler alone."""
+"""Time the scheduler alone, with no model, sampler or outputs."""
 
 import gc
 import itertools
@@ -36,7 +36,7 @@ _TRAFFIC = {
 
 
 def run(arena: Arena) -> bool:
-    """Returns whether every step held all the running requests, and no others."""
+    """Print the times. Returns whether every step held all the running requests, and no others."""
     are_full: list[bool] = []
 
     def rows() -> Iterator[list[str]]:

@@ -52,7 +52,7 @@ class Bench(NamedTuple):
 
 
 def arrivals(bench: Bench) -> None:
-    """Peers get the same arrivals as we do, at the lighter load only."""
+    """Report latency under Poisson arrivals. Peers get the same ones, at the lighter load only."""
     from benchmarks.peers.servers import SERVERS
 
     job = bench.make_job(1)
@@ -69,8 +69,8 @@ def arrivals(bench: Bench) -> None:
 
 
 def cold_loads(bench: Bench) -> None:
-    """Gaps between the tokens of steady streams: those that overlap a load, and those that overlap
-    an equally long time after it. Neither has a prefill."""
+    """Report inter-token latency while adapters load, beside an equally long time after each load.
+    Neither has a prefill."""
     idle: list[Load] = bench.server.call("load_while_idle", bench.cold)[0]
     replies, loads = [], []
     for _ in range(bench.rounds):
@@ -105,7 +105,7 @@ USUAL_PARTS = "arrivals", "loads"
 
 
 def run(arena: "Arena", parts: Sequence[str] = USUAL_PARTS) -> bool:
-    """Prints Markdown. Returns whether the accuracy check passed."""
+    """Run these parts of the server benchmark. Returns whether the accuracy check passed."""
     config = arena.config
     make_job = partial(_job, config.vocab_size, random.Random(0))
     versions = ", ".join(f"{n} {version(n)}" for n in ("torch", "fastapi", "uvicorn"))
@@ -126,7 +126,7 @@ def run(arena: "Arena", parts: Sequence[str] = USUAL_PARTS) -> bool:
 
 
 def _job(vocab_size: int, rng: random.Random, repeats: int, rate: float | None = None) -> Job:
-    """The distinct workload, so many times over, at so many requests a second."""
+    """The distinct workload `repeats` times over, at `rate` requests a second."""
     job = repeated_job(vocab_size, rng, repeats)
     if rate is None:
         return job
@@ -139,7 +139,7 @@ def _first(count: int, job: Job) -> Job:
 
 
 def _compare(contenders: dict[str, Remote], name: str, jobs: list[Job]) -> tuple[list[str], float]:
-    """A row, and the offline speed. The offline engine has all of a job's requests at once."""
+    """A table row, and the speed of the offline engine, which has all requests at once."""
     offline, served = speeds_by_round(name, contenders, jobs).values()
     ratios = [ours / theirs for ours, theirs in zip(served, offline, strict=True)]
     medians = [f"{statistics.median(speeds):.0f}" for speeds in (offline, served)]

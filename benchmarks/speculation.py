@@ -46,19 +46,19 @@ def text_cases(tokenizer: Any) -> dict[str, Case]:
 
 
 def random_cases(config: Any) -> dict[str, Case]:
-    """Random weights copy nothing, so these force the best case and the one with no guesses."""
+    """The best case and the one with no drafts, both forced: random weights copy nothing."""
     cases = {}
     for workload, suffix in ("single", ""), ("base", ", many at once"):
         job = fresh_job(workload, config.vocab_size, random.Random(0))
         length = {"max_tokens": job.output_tokens}
         one_token = {"temperature": 0, "allowed_token_ids": [0]}
-        cases[f"every guess right{suffix}"] = Case(job.prompts, length | one_token)
+        cases[f"every draft right{suffix}"] = Case(job.prompts, length | one_token)
         cases[f"no repeats{suffix}"] = Case(job.prompts, length | {"temperature": 2, "seed": 0})
     return cases
 
 
 def compare_speculation(settings: dict[str, Any], cases: dict[str, Case], rounds: int) -> bool:
-    """Returns whether speculation left every output as it was."""
+    """Print speeds with and without speculation. Returns whether the outputs were equal."""
     from vllm_lora import LLM
 
     # With no prefix cache, every round computes its prompts.
@@ -72,8 +72,8 @@ def compare_speculation(settings: dict[str, Any], cases: dict[str, Case], rounds
         for name, case in cases.items():
             pairs = [[_run(engine, case) for engine in engines] for _ in range(rounds + 1)][1:]
             speeds = [statistics.median(r.speed for r in runs) for runs in zip(*pairs, strict=True)]
-            ratio = statistics.median(guessed.speed / plain.speed for plain, guessed in pairs)
-            are_same.append(all(plain.tokens == guessed.tokens for plain, guessed in pairs))
+            ratio = statistics.median(drafted.speed / plain.speed for plain, drafted in pairs)
+            are_same.append(all(plain.tokens == drafted.tokens for plain, drafted in pairs))
             steps = " to ".join(str(run.num_steps) for run in pairs[0])
             same = "yes" if are_same[-1] else "NO"
             yield [name, *(f"{speed:.0f}" for speed in speeds), f"{ratio:.2f}x", steps, same]

@@ -62,7 +62,7 @@ _STAGES = (
 
 
 def run(arena: Arena) -> bool:
-    """Also reports memory. Returns whether every first token was PEFT's."""
+    """Report start-up time and memory. Returns whether every first token was PEFT's."""
     prompts = [arena.fresh_job("single").prompts[0] for _ in range(arena.rounds)]
     with tempfile.TemporaryDirectory() as scratch:
         error = _report_start(prompts, arena.folders[0], arena.peers, Path(scratch))
@@ -75,7 +75,7 @@ def run(arena: Arena) -> bool:
 def _report_start(
     prompts: list[list[int]], folder: str, peers: Sequence[Peer], scratch: Path
 ) -> float:
-    """A round for each prompt. Returns the largest error."""
+    """Time start-up, a round for each prompt. Returns the largest error."""
     reference = Peft([folder], partial(load_pretrained, "float32"))
     jobs = [json.dumps([SETTINGS | {"enable_lora": True}, prompt, folder]) for prompt in prompts]
     _timed_lines(_FIRST_TOKEN, jobs[0], {})  # Warms the file cache.

@@ -18,7 +18,7 @@ _LONG_CACHE_BYTES = 2**30
 
 
 def compare(arena: Arena, workloads: list[str]) -> dict[str, Result]:
-    """`workloads` are from one of `GROUPS`."""
+    """Time our engine and its peers on `workloads`, which are from one of `GROUPS`."""
     jobs = {w: [_job(arena, w) for _ in range(arena.rounds)] for w in workloads}
     sample = jobs[workloads[0]][0]
     context = len(sample.prompts[0]) + sample.output_tokens
@@ -57,7 +57,7 @@ def _job(arena: Arena, workload: str, long_requests: int = LONG_REQUESTS) -> Job
 
 
 def _peer_errors(arena: Arena, peers: Mapping[str, Contender], job: Job) -> dict[str, float]:
-    """Peers are not held to our tolerance, but a wrong or missing adapter shows here."""
+    """Each peer's largest error. No tolerance applies, but a wrong or missing adapter shows."""
     small = arena.small_job(job.adapters[:: NUM_ADAPTERS // 4])
     return {
         name: largest_error(peer, arena.reference, small, greedy=False)

@@ -40,7 +40,7 @@ def fresh_job(workload: str, vocab_size: int, rng: random.Random) -> Job:
 
 
 def repeated_job(vocab_size: int, rng: random.Random, repeats: int) -> Job:
-    """The distinct workload, so many times over."""
+    """The distinct workload, `repeats` times over."""
     parts = [fresh_job("distinct", vocab_size, rng) for _ in range(repeats)]
     prompts = [prompt for part in parts for prompt in part.prompts]
     return Job(prompts, parts[0].adapters * repeats, OUTPUT_TOKENS)
@@ -57,14 +57,14 @@ def long_job(
 
 
 def warm_up_job(job: Job) -> Job:
-    """The same batch and adapters, just long enough to run both prefill and decode. It takes
-    the prompts' ends, so that it leaves nothing in a prefix cache that `job` could use."""
+    """A job with the same batch and adapters, just long enough to run both prefill and decode. It
+    takes the prompts' ends, so that it leaves nothing in a prefix cache that `job` could use."""
     return job._replace(prompts=[prompt[-48:] for prompt in job.prompts], output_tokens=4)
 
 
 def mixed_ranks() -> list[int]:
-    """4, 128 and any ranks between, redrawn until they hold the bytes of a batch at
-    `UNIFORM_RANK`. That rank is round, so that padding does not slow the batch to compare with."""
+    """Ranks from 4 to 128, redrawn until they hold the bytes of a batch at `UNIFORM_RANK`. That
+    rank is round, so that padding does not slow the batch to compare with."""
     rng, ranks = random.Random(0), [0]
     while sum(ranks) != NUM_ADAPTERS * UNIFORM_RANK:
         ranks = [4, 128, *(rng.randint(4, 128) for _ in range(NUM_ADAPTERS - 2))]
@@ -101,7 +101,7 @@ def write_adapters(
     ranks: Sequence[int] = (RANK,) * NUM_ADAPTERS,
     modules: Iterable[str] | None = None,
 ) -> list[str]:
-    """An adapter for each of `ranks`, on all projections or on those named in `modules`."""
+    """Write a random adapter for each of `ranks`, on all projections or on `modules`."""
     import torch
     from safetensors.torch import save_file
 

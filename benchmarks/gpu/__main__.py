@@ -35,7 +35,7 @@ def main() -> int:
 
 
 def run(gpu: Gpu, config: Any, parts: list[str], rounds: int) -> bool:
-    """Returns whether the results were accurate."""
+    """Run these parts of the GPU benchmark. Returns whether the results were accurate."""
     from benchmarks.gpu.decode import time_decode_steps
     from benchmarks.gpu.kernels import compare_kernels
     from benchmarks.gpu.timing import memory_bandwidth

@@ -49,7 +49,7 @@ def _cases(vocab_size: int, rng: random.Random) -> Iterator[tuple[str, Job, dict
 
 
 def _median_step(ours: Engine, job: Job, sampling: dict[str, float]) -> float:
-    """The median passes over the one step of prefill."""
+    """The median seconds of a job's steps, which passes over the one step of prefill."""
     engine, timings = ours.llm.llm_engine, []
     params = ours.params(job, output_kind=RequestOutputKind.FINAL_ONLY, **sampling)
     for index, (prompt, adapter) in enumerate(zip(*ours.requests(job), strict=True)):

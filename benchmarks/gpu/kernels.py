@@ -40,7 +40,7 @@ def compare_kernels(gpu: Gpu, config: Any, bandwidth: float, rounds: int) -> Non
             problem.check()
             seconds = median_seconds(gpu, [problem.with_sgmv, problem.with_torch], rounds)
             ours, theirs = (total / problem.layers * 1e6 for total in seconds)
-            share = problem.least_bytes / bandwidth / seconds[0]
+            share = problem.min_bytes / bandwidth / seconds[0]
             yield [name, f"{ours:.1f}", f"{theirs:.1f}", f"{theirs / ours:.1f}x", f"{share:.0%}"]
 
     print_table(["LoRA, µs a layer", "SGMV", "Gather and bmm", "Ratio", "Of bandwidth"], rows())
@@ -72,9 +72,7 @@ class _Problem:
 
         widths = np.array([sum(shape) for shape in modules])
         adapter_bytes = sum(ranks) * int(widths.sum()) * dtype.itemsize
-        self.least_bytes = adapter_bytes + sum(
-            x.nbytes + 2 * y.nbytes for x, y, _ in self._launches
-        )
+        self.min_bytes = adapter_bytes + sum(x.nbytes + 2 * y.nbytes for x, y, _ in self._launches)
         self._pool = AdapterPool(
             PoolShape.within(2 * adapter_bytes + 2**27, dtype, modules, 32), gpu
         )
@@ -97,11 +95,11 @@ class _Problem:
         self._plan = CudaOps(gpu, dtype, self._pool).plan_lora(segments, fixed)
 
     def with_sgmv(self) -> Tensor:
+        plan, pool, processors = self._plan, self._pool, self._gpu.num_processors
         for x, y, slices in self._launches:
-            shared = slices, self._plan, self._pool, self._gpu.num_processors
-            partials = sgmv.allocate_partials(x, slices, self._plan)
-            sgmv.shrink(partials, x, *shared)
-            sgmv.expand(y, partials, x.shape[1], *shared)
+            partials = sgmv.allocate_partials(x, slices, plan)
+            sgmv.shrink(partials, x, slices, plan, pool, processors)
+            sgmv.expand(y, partials, x.shape[1], slices, plan, pool, processors)
         return y
 
     def with_torch(self) -> Tensor:

@@ -28,12 +28,12 @@ def llama_3_8b(layers: int = 32) -> Any:
 
 
 def transformers_twin(config: Any, device: torch.device) -> Any:
-    """What `load_format="dummy"` gives at seed 0, found by loading a model the same way."""
+    """A transformers model with the weights that `load_format="dummy"` gives at seed 0."""
     weights: dict[str, Tensor] = {}
 
     class Kept(RandomWeights):
-        def matrix(self, name: str, rows: int, columns: int, *share: Any) -> Tensor:
-            return weights.setdefault(name, super().matrix(name, rows, columns, *share))
+        def matrix(self, name: str, rows: int, columns: int, *shard: Any) -> Tensor:
+            return weights.setdefault(name, super().matrix(name, rows, columns, *shard))
 
         def vector(self, name: str, size: int) -> Tensor:
             return weights.setdefault(name, super().vector(name, size).to(config.dtype))

@@ -43,8 +43,8 @@ def compare_throughput(ours: Generate, peer: Generate, name: str, config: Any, r
 
 
 def check_accuracy(ours: Engine, peft: Peft, config: Any) -> bool:
-    """Rounding to 16 bits moves every engine's log-probabilities, so ours must stay as close to
-    PEFT in float32 as PEFT in the same 16 bits does. This is `peft`'s last use."""
+    """Check that our log-probabilities are as close to PEFT in float32 as PEFT in 16 bits is, since
+    that rounding moves every engine's. This is `peft`'s last use."""
     job = fresh_job("distinct", config.vocab_size, random.Random("accuracy"))
     job.adapters[-1:] = [None]
     outputs, found = zip(*ours.generate_with_logprobs(job), strict=True)

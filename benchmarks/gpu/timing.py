@@ -14,7 +14,7 @@ BANDWIDTH_BYTES = 2**31  # Far past any cache.
 
 
 def median_seconds(gpu: Gpu, contenders: list[Callable[[], Tensor]], rounds: int) -> list[float]:
-    """Each is captured as a graph. Their rounds are interleaved, and the first is a warm-up."""
+    """Time each contender as a CUDA graph, in interleaved rounds after one warm-up."""
     replays = [gpu.capture(contender) for contender in contenders]
     timings: list[list[float]] = [[] for _ in replays]
     for _ in range(rounds + 1):
@@ -29,7 +29,7 @@ def median_seconds(gpu: Gpu, contenders: list[Callable[[], Tensor]], rounds: int
 
 
 def memory_bandwidth(gpu: Gpu, rounds: int) -> float:
-    """Bytes a second: the better of a read, and of a copy counted both ways."""
+    """Measure bytes a second: the better of a read, and of a copy counted both ways."""
     source = torch.rand(BANDWIDTH_BYTES // 4, device=gpu.device)
     target = torch.empty_like(source)
     read, copy = median_seconds(gpu, [source.sum, lambda: target.copy_(source)], rounds)

@@ -21,7 +21,7 @@ for output, *arguments in json.load(sys.stdin):
 
 
 def convert(folders: list[str], dtype: str) -> tuple[str, list[str]]:
-    """The paths of the model and of each adapter. `dtype` is f16 or bf16."""
+    """Convert the model and adapters to `dtype`, f16 or bf16, and return their paths."""
     from transformers.utils import cached_file
 
     base = Path(cached_file(MODEL, "model.safetensors")).parent

@@ -29,7 +29,7 @@ class Peer(NamedTuple):
     def start(
         self, arena: Arena, context: int, folders: list[str] | None = None
     ) -> AbstractContextManager[Contender]:
-        """`context` is the most tokens in a prompt and its output."""
+        """Start this peer, for up to `context` tokens in a prompt and its output."""
         if (self.engine, self.dtype, folders) == ("PEFT", "float32", None):
             return nullcontext(arena.reference)
         folders = folders or arena.folders
@@ -58,7 +58,7 @@ def default_peers() -> list[str]:
 
 
 def installed(keys: list[str]) -> list[str]:
-    """Those of `keys` that can run. The others are reported."""
+    """The peers among `keys` that are installed. The others are reported."""
     missing = [key for key in keys if (program := PEERS[key].program) and not program.exists()]
     for key in missing:
         command = f"scripts/install-peers {key.partition('-')[0]}"

@@ -19,16 +19,15 @@ PROGRAM = SOURCE / "build/bin/llama-server"
 
 
 def command(model: str, adapters: list[str], port: int, slots: int, context: int) -> list[str]:
-    """`model` and `adapters` are from `convert`, and `context` is the tokens in each slot. The
+    """llama-server's command line, for files from `convert` and `context` tokens in each slot. The
     defaults for flash attention, batch sizes and the cache's layout are as fast as any."""
-    return [
-        *(str(PROGRAM), "--model", model, "--host", "127.0.0.1", "--port", str(port)),
-        *(["--lora", ",".join(adapters), "--lora-init-without-apply"] if adapters else []),
-        *("--parallel", str(slots), "--ctx-size", str(slots * context)),
-        *("--threads-http", str(slots + 32), "--offline", "--no-ui", "--log-verbosity", "1"),
-        # Prompts never repeat, so saving them would be wasted time.
-        *("--cache-ram", "0", "--no-cache-prompt"),
-    ]
+    words = [str(PROGRAM), "--model", model, "--host", "127.0.0.1", "--port", str(port)]
+    if adapters:
+        words += ["--lora", ",".join(adapters), "--lora-init-without-apply"]
+    words += ["--parallel", str(slots), "--ctx-size", str(slots * context)]
+    words += ["--threads-http", str(slots + 32), "--offline", "--no-ui", "--log-verbosity", "1"]
+    # Prompts never repeat, so saving them would be wasted time.
+    return [*words, "--cache-ram", "0", "--no-cache-prompt"]
 
 
 def greedy_body(prompt: list[int], adapter: int | None, tokens: int) -> dict[str, Any]:
@@ -72,8 +71,8 @@ class Server:
 
 
 class LlamaCpp:
-    """Each job goes to a server with only its adapters, and with as many slots as it can use:
-    llama.cpp batches only requests that share an adapter."""
+    """llama.cpp as a contender. Each job goes to a server with only its adapters, and with as many
+    slots as it can use: it batches only requests that share an adapter."""
 
     def __init__(self, folders: list[str], dtype: str, context: int) -> None:
         self._files, self._context = convert(folders, dtype), context

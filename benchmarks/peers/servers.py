@@ -29,7 +29,7 @@ class _LlamaClient(Client):
 
 @contextmanager
 def llama_cpp_server(folders: list[str], dtype: str) -> Iterator[Client]:
-    """With one slot, since it batches only requests that share an adapter."""
+    """Start llama.cpp's server with one slot: it batches only requests that share an adapter."""
     port, files = llama_cpp.free_port(), convert(folders, dtype)
     with closing(
         llama_cpp.Server(llama_cpp.command(*files, port, 1, PROMPT_TOKENS + OUTPUT_TOKENS))

@@ -26,7 +26,7 @@ serve(Connection(int(sys.argv[1])))
 
 
 def environment() -> dict[str, str]:
-    """What `PYTHON` needs on top of this process's variables."""
+    """The environment variables that vLLM's process needs on top of ours."""
     intel_openmp = FOLDER / "vllm/lib/libiomp5.so"
     preloaded = [find_library("tcmalloc_minimal"), intel_openmp.exists() and str(intel_openmp)]
     return {
@@ -50,7 +50,7 @@ def environment() -> dict[str, str]:
 
 
 def settings(dtype: str, folders: list[str]) -> dict[str, Any]:
-    """The keywords of its `LLM`, for these adapters."""
+    """The keywords of vLLM's `LLM`, for these adapters."""
     configs = [json.loads(Path(path, "adapter_config.json").read_text()) for path in folders]
     modules = {name.split(".")[-1] for config in configs for name in config["target_modules"]}
     lora = bool(folders)
@@ -70,8 +70,8 @@ def settings(dtype: str, folders: list[str]) -> dict[str, Any]:
 
 
 class Vllm:
-    """On a CPU it compiles the model only if LoRA is off, so a job with no adapters gets such an
-    engine. The first time, compiling takes minutes."""
+    """vLLM as a contender. On a CPU it compiles the model only if LoRA is off, so a job with no
+    adapters gets such an engine. The first time, compiling takes minutes."""
 
     def __init__(self, folders: list[str], dtype: str, **limits: int) -> None:
         self._folders, self._dtype, self._limits = folders, dtype, limits

@@ -1,1 +1,1 @@
-"""Kernels behind one `Ops` protocol: `reference` (torch) and `cpu` (Numba)."""
+"""Kernels behind one `Ops` protocol: `reference` (torch), `cpu` (Numba) and `cuda` (Triton)."""

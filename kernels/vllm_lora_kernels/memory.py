@@ -15,14 +15,14 @@ _ARENA_BYTES = 2**26
 
 
 def allocate(num_bytes: int) -> Tensor:
-    """Uninitialised bytes."""
+    """Allocate aligned, uninitialised bytes."""
     memory = np.empty(num_bytes + _ALIGN_BYTES, np.uint8)
     start = -memory.ctypes.data % _ALIGN_BYTES
     return torch.from_numpy(memory[start : start + num_bytes])
 
 
 class Arena:
-    """Tensors side by side, so that small ones share huge pages. They are freed together."""
+    """Allocates tensors side by side: small ones share huge pages, and are freed together."""
 
     def __init__(self) -> None:
         self._left = allocate(0)

@@ -70,7 +70,7 @@ class LoraWeights:
 
 
 class Segment(NamedTuple):
-    """Rows `start:stop` use one adapter at one strength. Base rows are in no segment."""
+    """The rows `start:stop`, which use one adapter at one scale. Base rows are in no segment."""
 
     start: int
     stop: int
@@ -91,7 +91,7 @@ class PagedLayout(NamedTuple):
     query_starts: NDArray[np.int64]  # [S + 1]: sequence s owns rows starts[s]:starts[s + 1]
     positions: NDArray[np.int64]  # [T]: consecutive within a sequence
     slots: NDArray[np.int64]  # [T]: block * block_size + offset
-    block_tables: NDArray[np.int64]  # [S, most blocks]
+    block_tables: NDArray[np.int64]  # [S, max blocks]
 
 
 class KVCache(NamedTuple):
@@ -102,10 +102,10 @@ class KVCache(NamedTuple):
 
 
 class Ops(Protocol):
-    """Packed weights and plans are opaque: hand them back to the `Ops` that made them.
+    """The kernels that layers call. Packed weights and plans go back to the `Ops` that made them.
 
-    `qkv` is a fused projection, [T, (H + 2 G) * D], in the order queries, keys, values.
-    All activations are contiguous. The residual stream and the logits are always fp32.
+    `qkv` is a fused projection, [T, (H + 2 G) * D], in the order queries, keys, values. All
+    activations are contiguous. The residual stream and the logits are always fp32.
     """
 
     activation_type: dtype  # Of every other activation, and of biases.
@@ -114,7 +114,7 @@ class Ops(Protocol):
         """Copy an [out, in] matrix into the layout that `linear` and `embed` read."""
 
     def embed(self, token_ids: Tensor, weight: Any) -> Tensor:
-        """Rows of a packed matrix, in fp32, so that a tied head needs no second copy."""
+        """Look up rows of a packed matrix, in fp32, so that a tied head needs no second copy."""
 
     def linear(self, x: Tensor, weight: Any, bias: Tensor | None) -> Tensor:
         """x Wᵀ + bias, in fp32."""
@@ -123,7 +123,7 @@ class Ops(Protocol):
         """x matrixᵀ in fp32, for an adapter's own matrix: not packed, and of any float type."""
 
     def plan_lora(self, segments: Sequence[Segment]) -> Any:
-        """Work shared by every `project` of a step."""
+        """Prepare the segments once, for every `project` of a step."""
 
     def project(
         self, x: Tensor, weight: Any, bias: Tensor | None, slices: Slices, plan: Any
@@ -139,7 +139,7 @@ class Ops(Protocol):
     def layer_norm(
         self, x: Tensor, update: Tensor | None, weight: Tensor, bias: Tensor, eps: float
     ) -> Tensor:
-        """The same with x less its mean, plus the fp32 `bias`."""
+        """Add `update` as `rms_norm` does; return the layer norm of `x`. `bias` is fp32."""
 
     def activate(self, x: Tensor, function: Nonlinearity, is_gated: bool) -> Tensor:
         """function(x) or, if gated, function(left half of x) * right half of x."""
@@ -147,10 +147,10 @@ class Ops(Protocol):
     def allocate_kv(
         self, num_blocks: int, block_size: int, num_heads: int, head_size: int, kv_dtype: dtype
     ) -> KVCache:
-        """An uninitialised cache. No result may depend on a slot that was never written."""
+        """Allocate an uninitialised cache. No result may depend on an unwritten slot."""
 
     def plan_attention(self, layout: PagedLayout) -> Any:
-        """Work shared by every `write_kv` and `attention` of a step."""
+        """Prepare the layout once, for every `write_kv` and `attention` of a step."""
 
     def write_kv(self, qkv: Tensor, cos_sin: Tensor | None, cache: KVCache, plan: Any) -> None:
         """Rotate the queries in place, and store each row's rotated keys and its values.

@@ -19,8 +19,8 @@ _MAX_PROGRAMS = 8  # A model that passes a new function in every step must not f
 
 
 class Replayer:
-    """Python's part of a step no longer grows with the layers, and other threads get its lock for
-    the whole pass. One recording serves any number of rows and any mix of adapters."""
+    """Records the blocks' kernel calls once, and replays them for any number of rows and any mix of
+    adapters. Python's work then does not grow with the layers, and the GIL is free throughout."""
 
     def __init__(self) -> None:
         self._programs: dict[Any, Program | None] = {}

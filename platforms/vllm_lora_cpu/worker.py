@@ -1,4 +1,4 @@
-"""The CPU worker: sizes memory, holds adapters and runs steps."""
+"""The CPU worker."""
 
 import logging
 
@@ -28,10 +28,12 @@ _MAX_NUM_SEQS = 256
 # Larger steps are no faster here: they only take more memory and delay running requests.
 _MAX_NUM_BATCHED_TOKENS = 512
 # By default the KV cache takes this part of the memory left after the weights, up to a cap.
-_KV_SHARE, _KV_CAP_BYTES = 0.25, 4 * 2**30
+_KV_FRACTION, _KV_CAP_BYTES = 0.25, 4 * 2**30
 
 
 class CpuWorker(TorchWorker):
+    """Sizes the KV cache, holds adapters and runs steps on the host's cores."""
+
     def __init__(
         self,
         config: EngineConfig,
@@ -53,9 +55,8 @@ class CpuWorker(TorchWorker):
         max_num_seqs = config.scheduler.max_num_seqs or _MAX_NUM_SEQS
         num_blocks = self._num_blocks(kv, max_num_seqs)
         cache = kv.allocate(ops, num_blocks)
-        replayer = (
-            None if isinstance(ops, ReferenceOps) or self._group.world_size > 1 else Replayer()
-        )
+        is_eager = isinstance(ops, ReferenceOps) or self._group.world_size > 1
+        replayer = None if is_eager else Replayer()
         self._runner = ModelRunner(model, ops, cache, Transfers(device), config.sampling, replayer)
         return Capacity(
             block_size=kv.block_size,
@@ -69,18 +70,15 @@ class CpuWorker(TorchWorker):
         )
 
     def _num_blocks(self, kv: KVSpec, max_num_seqs: int) -> int:
-        block_bytes = (
-            kv.block_bytes * self._group.world_size
-        )  # The ranks share the machine's memory.
+        block_bytes = kv.block_bytes * self._group.world_size  # The ranks share one machine.
         if self._config.cache.num_blocks:
             num_blocks = self._config.cache.num_blocks
         elif self._kv_bytes is not None:
             num_blocks = self._kv_bytes // block_bytes
         else:
             self._group.all_reduce_min(0)  # Waits until all have loaded their weights.
-            budget = min(
-                int(self._group.all_reduce_min(available_host_bytes()) * _KV_SHARE), _KV_CAP_BYTES
-            )
+            free_bytes = self._group.all_reduce_min(available_host_bytes())
+            budget = min(int(free_bytes * _KV_FRACTION), _KV_CAP_BYTES)
             max_useful = kv.max_useful_blocks(max_num_seqs, self._info.max_model_len)
             num_blocks = min(budget // block_bytes, max_useful)
         total_bytes = psutil.virtual_memory().total

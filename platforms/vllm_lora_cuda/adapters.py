@@ -9,8 +9,8 @@ from vllm_lora_kernels.cuda.pool import AdapterPool, Place, PooledAdapter
 
 
 class DeviceAdapters(ResidentAdapters):
-    """Pages can be given out again at once. No step is running when `evict` is called, and an
-    abandoned upload to them ends before the next one starts."""
+    """The adapters in the GPU's pool. Evicted pages can be reused at once: no step is running when
+    `evict` is called, and an abandoned upload to them ends before the next one starts."""
 
     def __init__(self, store: AdapterSource, pool: AdapterPool, gpu: Gpu) -> None:
         shape, room = pool.shape, pool.shape.num_pages * pool.shape.page_bytes

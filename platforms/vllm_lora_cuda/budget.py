@@ -15,17 +15,17 @@ from vllm_lora_kernels.cuda.pool import PoolShape
 _UTILIZATION = 0.9
 # For what profiling cannot see: the graphs, their activations and loaded kernels.
 RESERVE_BYTES = 512 * 2**20
-# Of the room. The second applies where max_loras and max_lora_rank say how much is wanted.
-_ADAPTER_SHARE, _STATED_ADAPTER_SHARE = 0.25, 0.5
-# Of the room too, for what adapters hold beyond LoRA on the inner layers, such as their own head.
-_EXTRAS_SHARE = 0.05
+# The adapter pool's part of the room. The second applies if max_loras and max_lora_rank are set.
+_LORA_FRACTION, _STATED_LORA_FRACTION = 0.25, 0.5
+# A further part, for what adapters hold beyond LoRA on the inner layers, such as their own head.
+_EXTRAS_FRACTION = 0.05
 _SLOTS = 1024
 _MAX_CACHED_TOKENS = 2**31 - 1  # Kernels number the cache's slots in 32 bits.
 
 
 class Budget:
-    """A size that the user gives need only fit the card. The others share what
-    `gpu_memory_utilization` allows."""
+    """Sizes the adapter pool and the KV cache. A size that the user gives need only fit the card;
+    the others share what `gpu_memory_utilization` allows."""
 
     def __init__(
         self, config: EngineConfig, kv: KVSpec, now: Memory, weight_bytes: int, step_bytes: int
@@ -46,15 +46,15 @@ class Budget:
         modules, specs = model.linear_modules().values(), model.module_specs().values()
         lora, asked = self._config.lora, self._config.gpu.adapter_bytes
         assert lora is not None
-        share = _STATED_ADAPTER_SHARE if lora.max_loras and lora.max_rank else _ADAPTER_SHARE
+        fraction = _STATED_LORA_FRACTION if lora.max_loras and lora.max_rank else _LORA_FRACTION
         room = min(self._room, self._free - (self._stated_kv_bytes or 0))
         slots = lora.max_loras or max(_SLOTS, max_num_seqs)
-        shape = PoolShape.within(asked or max(int(room * share), 0), dtype, modules, slots)
+        shape = PoolShape.within(asked or max(int(room * fraction), 0), dtype, modules, slots)
         if not asked:
             rank = lora.max_rank or MAX_FIXED_RANK
             largest = shape.pages_for(rank * sum(map(sum, modules)) * dtype.itemsize)
             whole_model = sum(math.prod(spec.weight_shape) for spec in specs) * dtype.itemsize
-            extras = min(shape.num_slots * whole_model, max(int(room * _EXTRAS_SHARE), 0))
+            extras = min(shape.num_slots * whole_model, max(int(room * _EXTRAS_FRACTION), 0))
             max_useful = shape.num_slots * largest + shape.pages_for(extras)
             shape = shape._replace(num_pages=min(shape.num_pages, max_useful))
         self._take(shape.total_bytes, "adapter pool", "max_gpu_lora_bytes")

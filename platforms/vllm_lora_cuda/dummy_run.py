@@ -1,18 +1,18 @@
-"""Made-up steps that show how much memory a step takes, and make Triton compile its kernels."""
+"""Dummy runs, which measure a step's peak memory and make Triton compile its kernels."""
 
 from vllm_lora.request import SamplingRules
 from vllm_lora.runtime.kv_cache import KVSpec
 from vllm_lora.sampling_params import SamplingParams
 from vllm_lora.step import SequenceStep, Step
 
-ADAPTER = "rehearsal"
+ADAPTER = "dummy"
 
 
 def largest_step(
     kv: KVSpec, num_seqs: int, num_tokens: int, longest: int, context: int, has_adapter: bool
 ) -> Step:
-    """As many sequences and tokens as are allowed, under the costliest sampling. Each sequence has
-    up to `longest` new tokens, ends at `context` or later, and uses block 0 throughout."""
+    """The largest step allowed, under the costliest sampling. Each sequence has up to `longest` new
+    tokens, ends at `context` or later, and uses block 0 throughout."""
     costly = SamplingParams(top_p=0.9, repetition_penalty=1.1, logprobs=1, prompt_logprobs=1)
     num_seqs, step = min(num_seqs, num_tokens), Step()
     for index in range(num_seqs):

@@ -112,7 +112,7 @@ def count_gpus() -> float:
 
 
 def open_gpu() -> "Gpu":
-    """torch's current device."""
+    """The `Gpu` of torch's current device, or the interpreter's stand-in."""
     import torch
 
     from vllm_lora_kernels.cuda.gpu import Gpu

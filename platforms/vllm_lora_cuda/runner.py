@@ -24,9 +24,9 @@ _BUCKETS = (1, 2, 4, 8, 16, 24, 32, 48, 64, *range(96, 257, 32), *range(320, 513
 
 
 class GraphRunner(ModelRunner):
-    """A step of up to `rows_each` rows for each sequence is padded to the next bucket. A bucket has
-    a graph for any mix of adapters and base rows, and one with no LoRA launches for steps with no
-    adapter.
+    """A `ModelRunner` that replays CUDA graphs. A step of up to `rows_each` rows for each sequence
+    is padded to the next bucket. A bucket has a graph for any mix of adapters and base rows, and
+    one with no LoRA launches for steps with no adapter.
 
     The head and the sampler stay outside: the host queues them while the graph runs.
     """
@@ -57,7 +57,7 @@ class GraphRunner(ModelRunner):
 
     @torch.no_grad()  # Before torch 2.11, capturing in inference mode breaks the caller's captures.
     def capture(self, has_lora: bool) -> None:
-        """Largest first, so that the smaller graphs fit in the memory that it takes."""
+        """Capture every bucket's graphs, largest first, so that the rest fit in its memory."""
         empty = np.zeros(0, np.int64)
         no_rows = PagedLayout(np.zeros(1, np.int64), empty, empty, empty.reshape(0, 1))
         with torch.autocast(self._gpu.device.type, enabled=False):
@@ -81,9 +81,9 @@ class GraphRunner(ModelRunner):
         if count > len(counts):  # A layer writes before it attends, so each row can decode alone.
             tables = layout.block_tables.repeat(counts, axis=0)
             layout = layout._replace(query_starts=np.arange(count + 1), block_tables=tables)
-        key = self._buckets[bisect_left(self._buckets, count)], bool(segments)
-        self._stage(*key, token_ids, layout, segments)
-        return self._graphs[key]()[:count]
+        rows, is_adapted = self._buckets[bisect_left(self._buckets, count)], bool(segments)
+        self._stage(rows, is_adapted, token_ids, layout, segments)
+        return self._graphs[rows, is_adapted]()[:count]
 
     def _stage(
         self,

@@ -1,4 +1,4 @@
-"""The CUDA worker: loads the model, measures a step, sizes the pools and captures graphs."""
+"""The CUDA worker."""
 
 import logging
 from typing import Any
@@ -33,11 +33,11 @@ _MAX_NUM_SEQS = 256
 # On the slow reference kernels, longer steps would only delay running requests.
 _MAX_NUM_BATCHED_TOKENS, _MAX_REFERENCE_TOKENS = 4096, 256
 # What the Triton kernels' tiles are made for.
-_LEAST_CAPABILITY, _MAX_HEAD_SIZE = (8, 0), 256
+_MIN_CAPABILITY, _MAX_HEAD_SIZE = (8, 0), 256
 
 
 def adapter_type(config: EngineConfig, info: ModelInfo) -> torch.dtype:
-    """By default the model's, since tensor cores multiply like by like."""
+    """The type of the adapter pool: by default the model's, as tensor cores need."""
     assert config.lora is not None
     if config.lora.dtype == "auto":
         return serving_type(info, config.model)
@@ -45,6 +45,8 @@ def adapter_type(config: EngineConfig, info: ModelInfo) -> torch.dtype:
 
 
 class CudaWorker(TorchWorker):
+    """Loads the model, measures a step, sizes the pools and captures graphs on one GPU."""
+
     def __init__(
         self,
         config: EngineConfig,
@@ -62,7 +64,7 @@ class CudaWorker(TorchWorker):
             _MAX_NUM_BATCHED_TOKENS if self._is_tuned else _MAX_REFERENCE_TOKENS
         )
         self._lookup = read_prompt_lookup(config.speculative)
-        # What a decoding sequence can have in a step, and what all of them can.
+        # The rows of a decoding sequence, drafts included, and of a whole decode step.
         self._rows_each = 1 + (self._lookup.num_tokens if self._lookup else 0)
         self._max_rows = min(self._max_num_seqs * self._rows_each, self._max_num_tokens)
 
@@ -84,7 +86,7 @@ class CudaWorker(TorchWorker):
 
     def _load(self) -> Capacity:
         config, gpu, store = self._config, self._gpu, self._store
-        held, least = gpu.memory().held, self._group.all_reduce_min
+        held, reduce_min = gpu.memory().held, self._group.all_reduce_min
         self._model = load_model(
             self._info, config.model, self._dtype, self._ops(), gpu.device, self._group
         )
@@ -95,15 +97,13 @@ class CudaWorker(TorchWorker):
             if self._is_tuned and dtype not in (None, self._dtype):
                 logger.warning("%s differs from dtype, so its kernels use no tensor cores.", name)
 
-        least_pool = PoolShape.within(0, pool_type, modules, 1) if pool_type else None
-        step_bytes = gpu.peak_bytes(lambda: self._dummy_run(least_pool))
+        min_pool = PoolShape.within(0, pool_type, modules, 1) if pool_type else None
+        step_bytes = gpu.peak_bytes(lambda: self._dummy_run(min_pool))
         now = gpu.memory()
         # Ranks need equal pools, so each plans for the worst that any has found.
-        taken = -least(held - now.held), -least(-step_bytes)
-        budget = Budget(config, self._kv, Memory(*map(least, now)), *taken)
-        shape = (
-            budget.take_adapters(pool_type, self._model, self._max_num_seqs) if pool_type else None
-        )
+        weight_bytes, step_bytes = -reduce_min(held - now.held), -reduce_min(-step_bytes)
+        budget = Budget(config, self._kv, Memory(*map(reduce_min, now)), weight_bytes, step_bytes)
+        shape = pool_type and budget.take_adapters(pool_type, self._model, self._max_num_seqs)
         max_useful = self._kv.max_useful_blocks(self._max_num_seqs, self._info.max_model_len)
         num_blocks = budget.take_blocks(max_useful)
 
@@ -129,10 +129,10 @@ class CudaWorker(TorchWorker):
         """Run the largest step, and a step for each other size of LoRA tile, on empty pools."""
         pool = AdapterPool(shape, self._gpu) if shape else None
         runner = self._build_runner(1, pool, captures=False)  # Its buffers count in the peak.
-        longest, most = self._info.max_model_len, self._max_num_tokens
-        steps = [(self._max_rows, most, MAX_FIXED_RANK)]
+        longest, max_tokens = self._info.max_model_len, self._max_num_tokens
+        steps = [(self._max_rows, max_tokens, MAX_FIXED_RANK)]
         many = max(FEW_ROWS, 2 * ATTENDING_ROWS) + 1
-        steps += [(2, min(tokens, most), LOW_RANK) for tokens in (many, 3)]
+        steps += [(2, min(tokens, max_tokens), LOW_RANK) for tokens in (many, 3)]
         for num_seqs, num_tokens, rank in steps:
             # Only the reference kernels take more memory for a longer context.
             context = 0 if self._is_tuned else longest
@@ -144,14 +144,15 @@ class CudaWorker(TorchWorker):
     def _build_runner(
         self, num_blocks: int, pool: AdapterPool | None, captures: bool
     ) -> ModelRunner:
-        ops = self._ops(pool)
-        shared = self._model, ops, self._kv.allocate(ops, num_blocks), self._gpu
+        model, ops, gpu, sampling = self._model, self._ops(pool), self._gpu, self._config.sampling
+        cache = self._kv.allocate(ops, num_blocks)
         if self._config.gpu.enforce_eager or not self._is_tuned:
-            return ModelRunner(*shared, self._config.sampling)
+            return ModelRunner(model, ops, cache, gpu, sampling)
         from vllm_lora_cuda.runner import GraphRunner
 
-        limits = self._max_rows, self._rows_each, self._kv.blocks_for(self._info.max_model_len)
-        runner = GraphRunner(*shared, self._config.sampling, *limits)
+        max_rows, rows_each = self._max_rows, self._rows_each
+        max_blocks = self._kv.blocks_for(self._info.max_model_len)
+        runner = GraphRunner(model, ops, cache, gpu, sampling, max_rows, rows_each, max_blocks)
         if captures:
             runner.capture(has_lora=pool is not None)
         return runner
@@ -168,7 +169,7 @@ class CudaWorker(TorchWorker):
             advice = "Its bfloat16 products are wrong: pass dtype='float16' or 'float32'."
             checks.unsupported("bfloat16 under TRITON_INTERPRET", advice)
         layers = self._info.build().layers_of(Attention).values()
-        if not self._group.all_reduce_min(self._gpu.capability >= _LEAST_CAPABILITY):
+        if not self._group.all_reduce_min(self._gpu.capability >= _MIN_CAPABILITY):
             name = self._gpu.name if self._group.world_size == 1 else "one of the GPUs"
             cause = f"{name} is older than compute capability 8.0"
         elif max(layer.head_size for layer in layers) > _MAX_HEAD_SIZE:

@@ -24,7 +24,7 @@ _RANK_STEP = 8  # NxDI cannot load rank 1, and round sizes suit the compiler.
 
 
 class RegisteredAdapters:
-    """The resolver. Names with equal content share a digest, and so a place on the device."""
+    """Neuron's adapter resolver. Names with equal content share a digest and a device slot."""
 
     def __init__(self, config: EngineConfig, model: ModelInfo, dtype: torch.dtype) -> None:
         assert config.lora is not None
@@ -63,7 +63,7 @@ class RegisteredAdapters:
         return next(name for name, adapter in self.by_name.items() if adapter.digest == digest)
 
     def hand_over(self) -> dict[str, Converted]:
-        """The weights, by digest. They are needed once, and are too large to keep."""
+        """Return the converted weights by digest, and drop them: they are too large to keep."""
         converted, self._converted = self._converted, {}
         return converted
 

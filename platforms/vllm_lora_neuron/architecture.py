@@ -99,7 +99,7 @@ def check_for_lora(architecture: Architecture, num_cores: int) -> None:
 
 
 def check_targets(architecture: Architecture, targets: list[str], settings: Settings) -> None:
-    """The ways of sharding that NxDI's LoRA layers fail under, but only after the compile."""
+    """Refuse shardings under which NxDI's LoRA layers would fail, but only after compiling."""
     cores, width = settings.num_cores, architecture.info.hf_config.intermediate_size
     if width % cores and {"gate_proj", "up_proj", "down_proj"} & set(targets):
         wanted = f"a divisor of the model's intermediate_size ({width}), for LoRA on its MLP"

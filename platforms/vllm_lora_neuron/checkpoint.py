@@ -77,7 +77,7 @@ def stage_model(
 
 
 def _check_tensors(model: CausalLM, checkpoint: Checkpoint) -> None:
-    """From the headers. The SDK would find a fault only after compiling, or not at all."""
+    """Check the tensors' headers. The SDK would find a fault after compiling, or not at all."""
     shapes = {}
     for name, spec in model.module_specs().items():
         shapes[f"{name}.weight"] = spec.weight_shape
@@ -91,7 +91,7 @@ def _check_tensors(model: CausalLM, checkpoint: Checkpoint) -> None:
 
 
 def _without_tables(source: Path, cache: Cache) -> list[Path]:
-    """NxDI reads each file whole, and refuses a name that two of them hold."""
+    """The file's tensors less the embedding and head. NxDI refuses a name that two files hold."""
     if not _ALL_SPELLINGS & set(_names_in(source)):
         return [source]
     description = "without tables", cache.digests([source])

@@ -8,7 +8,7 @@ from vllm_lora_neuron.sampling import SamplingRouter
 
 
 class Rows(NamedTuple):
-    """One prompt, or the last token of every running sequence in the order of their slots."""
+    """A call's input: one prompt, or every running sequence's last token in slot order."""
 
     token_ids: Tensor  # [rows, width]
     positions: Tensor  # [rows, width]

@@ -16,7 +16,7 @@ _DEFAULT_MAX_ADDED_RANK = 256
 
 
 class Factors(NamedTuple):
-    """Adds x Aᵀ Bᵀ, with no scale."""
+    """A module's LoRA factors, with the scale folded in: they add x Aᵀ Bᵀ."""
 
     a: Tensor  # [rank, in]
     b: Tensor  # [out, rank]
@@ -33,7 +33,7 @@ class Converted(NamedTuple):
 
 
 class Converter:
-    """`convert` raises `ValueError`, naming the feature, if no exact conversion exists."""
+    """Converts adapters for NxDI exactly, or raises a `ValueError` that names the feature."""
 
     def __init__(self, base: BaseWeights, dtype: torch.dtype, max_rank: int | None) -> None:
         self._base, self._dtype, self._max_rank = base, dtype, max_rank
@@ -68,11 +68,11 @@ class Converter:
             terms.append((module.a.float(), module.b.float() * module.update.scale))
         if module.rows:  # Replacing a row of the weight is an update of rank 1.
             ids, rows = module.rows
-            rank, most = module.update.rank + len(ids), self._max_rank or _DEFAULT_MAX_ADDED_RANK
-            if rank > most:
+            rank, limit = module.update.rank + len(ids), self._max_rank or _DEFAULT_MAX_ADDED_RANK
+            if rank > limit:
                 raise ValueError(
                     f"its own weights for {name} (modules_to_save or trainable_token_indices) "
-                    f"would be LoRA of rank {rank} on Neuron, above {most}. Raise max_lora_rank, "
+                    f"would be LoRA of rank {rank} on Neuron, above {limit}. Raise max_lora_rank, "
                     "at a cost to every adapter, or use device='cuda' or 'cpu'"
                 )
             places = torch.nn.functional.one_hot(ids, module.update.spec.out_features).T.float()

@@ -26,7 +26,7 @@ logger = logging.getLogger(__name__)
 
 
 class Loader:
-    """What can be refused from config.json is refused before the weights are fetched."""
+    """Checks, stages and loads a model. Checks of config.json come before any weight download."""
 
     def __init__(self, config: EngineConfig, settings: Settings, model: ModelInfo) -> None:
         self._config, self.settings, self.max_model_len = config, settings, model.max_model_len
@@ -43,7 +43,7 @@ class Loader:
         self.adapters = RegisteredAdapters(config, model, self._dtype) if config.lora else None
 
     def load(self, folder: Path) -> tuple[CompiledModel, dict[str | None, slice]]:
-        """Stages files in `folder`. Returns the model, and its `StagedModel.vocabularies`."""
+        """Stage files in `folder`, and load the model. Also returns `StagedModel.vocabularies`."""
         converted, cache = self.adapters.hand_over() if self.adapters else {}, Cache()
         lora = self._stage_lora(folder, {d: c.factors for d, c in converted.items() if c.factors})
         tables = {digest: own.tables for digest, own in converted.items() if own.tables}
@@ -60,14 +60,14 @@ class Loader:
             folder / "model", self._architecture, tables, self._dtype, cache, multiple
         )
         del converted, tables  # The SDK is about to need the memory.
-        common = self.settings, staged, self.max_model_len, self._dtype
+        settings, length, dtype = self.settings, self.max_model_len, self._dtype
         if is_tnx:
-            return TnxModel(*common), staged.vocabularies
-        draft = self._draft and stage_model(folder / "draft", self._draft, {}, self._dtype, cache)
-        return NxdiModel(*common, lora, draft, cache), staged.vocabularies
+            return TnxModel(settings, staged, length, dtype), staged.vocabularies
+        draft = self._draft and stage_model(folder / "draft", self._draft, {}, dtype, cache)
+        return NxdiModel(settings, staged, length, dtype, lora, draft, cache), staged.vocabularies
 
     def _describe_draft(self, draft: Draft) -> Architecture:
-        # Its context does not bind: past it, a draft only guesses worse.
+        # Its context does not bind: past it, fewer drafts are accepted, and that is all.
         plain = replace(self._config.model, tokenizer=None, max_model_len=None, hf_overrides={})
         info = describe_model(replace(plain, model=draft.model, revision=draft.revision))
         if info.vocab_size != self._architecture.info.vocab_size:

@@ -168,7 +168,7 @@ def _files_at(path: str | None) -> list[Path]:
 
 
 def _accepted_tokens(fused_outputs: list[torch.Tensor], positions: torch.Tensor) -> list[list[int]]:
-    """Counted by position, since the filler after them is a real token in some releases."""
+    """Each row's accepted tokens, counted by position: in some releases the filler is a token."""
     tokens, next_positions = fused_outputs[0].tolist(), fused_outputs[3]
     if positions.shape[1] > 1:
         return [row[:1] for row in tokens]

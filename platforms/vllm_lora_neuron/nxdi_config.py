@@ -15,7 +15,7 @@ _LENGTH_STEP = 128  # NxDI tiles a speculating model's KV cache only in whole st
 
 
 def length_keywords(settings: Settings, max_model_len: int) -> dict[str, int]:
-    """Raises `ValueError` if the overrides leave less room than `max_model_len` promises."""
+    """`seq_len` and `max_context_length`. `ValueError` if overrides cut `max_model_len`."""
     # Even a sequence's last step computes all of a draft's tokens.
     spare = settings.draft.num_tokens if settings.draft else 0
     needed, overrides = max_model_len + spare, settings.overrides
@@ -75,18 +75,18 @@ def prefill_buckets(keywords: dict[str, Any]) -> list[int]:
 
 
 def vocab_multiple(settings: Settings, has_tables: bool) -> int:
-    """With no sampler, NxDI strips the rows that it padded the head with, and then masks as many
-    real ones. So it must have none to add."""
+    """The multiple to pad the vocabulary to, so that NxDI adds no rows to the head. With no
+    sampler, it strips the rows that it added, and then masks as many real ones."""
     return settings.num_cores if _lacks_sampler(settings, has_tables) else 1
 
 
 def _lacks_sampler(settings: Settings, has_tables: bool) -> bool:
-    """The device's sampler would choose among all adapters' tables at once."""
+    """Whether to omit the on-device sampler, which would choose among all adapters' tables."""
     return has_tables or samples_on_host_only(settings.overrides)
 
 
 def _fit_window(keywords: dict[str, Any], window: int) -> dict[str, Any]:
-    """A prefill copies a whole window out of its bucket, however narrow that is."""
+    """Drop prefill buckets below the sliding window: a prefill copies a whole one out of them."""
     buckets = [width for width in prefill_buckets(keywords) if width >= window]
     if not buckets:
         wanted = f"at least the model's sliding_window ({window})"

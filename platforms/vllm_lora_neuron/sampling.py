@@ -1,4 +1,4 @@
-"""Who picks a request's tokens: the engine's sampler on the host, or the compiled model's own."""
+"""Choose between the engine's sampler on the host and the compiled model's on-device one."""
 
 from dataclasses import dataclass
 
@@ -19,9 +19,9 @@ _EDITS = {
 
 @dataclass(frozen=True)
 class SamplingRouter:
-    """The router sends every request to the host if the model gives logits, since only the host
-    follows the engine's seed and notices an overflow. Otherwise the device samples, and a request
-    that it would only approximate is refused."""
+    """Decides where requests are sampled. The host samples if the model gives logits, since only
+    the host follows the engine's seed and notices an overflow. Otherwise the device does, and a
+    request that it would only approximate is refused."""
 
     vocab_size: int
     device_top_k: int  # The most tokens that the device draws from: 0 with no sampler, 1 if greedy.

@@ -28,7 +28,7 @@ _INSTALL = {
 
 
 def choose_framework() -> str:
-    """Imports neither. With neither installed it is NxDI, the one to ask for."""
+    """The framework to use, found without importing it. NxDI if neither is installed."""
     if named := os.environ.get(FRAMEWORK_VARIABLE, "").strip():
         return checks.choice(FRAMEWORK_VARIABLE, named.lower(), (NXDI, TNX))
     return next(filter(is_installed, (NXDI, TNX)), NXDI)

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import Any
 
 from vllm_lora import checks
 from vllm_lora.config import EngineConfig, SpeculativeConfig
@@ -38,7 +38,7 @@ _INERT_DRAFT_KEYS = {"max_model_len", "disable_by_batch_size"}
 class Draft:
     model: str
     revision: str | None
-    num_tokens: int  # The most that a step gives a sequence.
+    num_tokens: int  # The most tokens that one step gives a sequence.
 
 
 @dataclass(frozen=True)
@@ -97,7 +97,7 @@ def samples_on_host_only(overrides: Mapping[str, Any]) -> bool:
 
 @contextmanager
 def blaming_overrides(settings: Settings) -> Iterator[None]:
-    """Around a config's constructor, which checks many values with a bare `assert`."""
+    """Report an SDK config's failed checks, many a bare `assert`, as bad overrides."""
     try:
         yield
     except (AssertionError, TypeError, ValueError) as error:
@@ -108,10 +108,10 @@ def blaming_overrides(settings: Settings) -> Iterator[None]:
 
 
 def _either(overrides: dict[str, Any], key: str, argument: str, value: Any, unset: Any) -> Any:
-    """One setting that has two spellings. Takes it out of the overrides."""
+    """Read a setting given as an engine argument or an override, and pop it from `overrides`."""
     own = overrides.pop(key, None)
     if own is not None and value not in (unset, own):
-        _reject(key, own, f"left out, or equal to {argument} ({value})")
+        checks.invalid(_named(key), own, f"left out, or equal to {argument} ({value})")
     return value if own is None else own
 
 
@@ -149,7 +149,7 @@ def _check_overrides(settings: Settings, has_lora: bool) -> None:
     }
     for key, value in settings.overrides.items():
         if key in required and value != required[key][0]:
-            _reject(key, value, "left out, or {!r}: {}".format(*required[key]))
+            checks.invalid(_named(key), value, "left out, or {!r}: {}".format(*required[key]))
         if value and _OTHER_PROTOCOLS.fullmatch(key):
             checks.unsupported(_named(key), "Remove the key.")
         is_on = value not in (None, 1) if key.endswith("_degree") else value
@@ -158,26 +158,23 @@ def _check_overrides(settings: Settings, has_lora: bool) -> None:
                 f"{_named(key)} with LoRA", "Adapters would give wrong results under it."
             )
         if key == "quantized_checkpoints_path" and not isinstance(value, str | os.PathLike | None):
-            _reject(key, value, "a path")
+            checks.invalid(_named(key), value, "a path")
         if key == "output_logits" and value not in (True, False):
-            _reject(key, value, "True or False")
+            checks.invalid(_named(key), value, "True or False")
         if key in _LENGTH_KEYS:
             checks.integer(_named(key), value, 2)
         if key in _BUCKET_KEYS and value is not None:
             if not isinstance(value, list) or not value:
-                _reject(key, value, "a list of lengths")
+                checks.invalid(_named(key), value, "a list of lengths")
             for length in value:
                 checks.integer(_named(key), length, 2)
     sampler = settings.overrides.get("on_device_sampling_config")
     if not (sampler in (None, False) or isinstance(sampler, dict) or hasattr(sampler, "dynamic")):
-        _reject("on_device_sampling_config", sampler, "a dict, an OnDeviceSamplingConfig or None")
+        wanted = "a dict, an OnDeviceSamplingConfig or None"
+        checks.invalid(_named("on_device_sampling_config"), sampler, wanted)
     if draft and samples_on_host_only(settings.overrides):
         checks.unsupported("Speculative decoding without on-device sampling", "Leave that enabled.")
 
 
 def _named(key: str) -> str:
     return f"override_neuron_config[{key!r}]"
-
-
-def _reject(key: str, value: Any, requirement: str) -> NoReturn:
-    checks.invalid(_named(key), value, requirement)

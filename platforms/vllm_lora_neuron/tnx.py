@@ -41,6 +41,5 @@ class TnxModel:
         self.sampling = SamplingRouter(staged.vocabularies[None].stop, 0, has_logits=True)
 
     def run(self, rows: Rows) -> Output:
-        return Output(
-            None, self._model(rows.token_ids, cache_ids=rows.positions, start_ids=rows.slots)
-        )
+        logits = self._model(rows.token_ids, cache_ids=rows.positions, start_ids=rows.slots)
+        return Output(None, logits)

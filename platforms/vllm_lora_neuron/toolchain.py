@@ -1,4 +1,4 @@
-"""The compiler's surroundings: what its output depends on, and where it works."""
+"""The Neuron compiler's environment: what its output depends on, and its scratch folder."""
 
 import os
 import re
@@ -39,7 +39,7 @@ def describe() -> dict[str, Any]:
 
 @contextmanager
 def private_scratch() -> Iterator[None]:
-    """By default all processes compile in one folder, where they would mix each other's graphs."""
+    """Compile in a new folder. In the default one, processes would mix each other's graphs."""
     if os.environ.get(_SCRATCH_VARIABLE):
         yield
         return

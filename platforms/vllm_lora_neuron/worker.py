@@ -1,4 +1,4 @@
-"""Run the scheduler's steps on a compiled model. A sequence's one block is its KV slot."""
+"""The Neuron worker."""
 
 import tempfile
 from collections import defaultdict
@@ -16,6 +16,8 @@ from vllm_lora_neuron.loading import Loader
 
 
 class NeuronWorker:
+    """Runs the scheduler's steps on a compiled model. A sequence's one block is its KV slot."""
+
     def __init__(self, loader: Loader, logprobs_mode: str) -> None:
         self._loader = loader
         self._sampler = Sampler(logprobs_mode, Transfers(torch.device("cpu")))
@@ -47,10 +49,8 @@ class NeuronWorker:
             )
         if problem := self._why_too_long(len(request.prompt_token_ids)):
             raise VLLMValidationError(problem, parameter="prompt")
-        search, longest = (
-            request.rules.beam_search,
-            len(request.prompt_token_ids) + request.max_tokens,
-        )
+        search = request.rules.beam_search
+        longest = len(request.prompt_token_ids) + request.max_tokens
         if search and search.beam_width > 1 and (problem := self._why_too_long(longest - 1)):
             raise VLLMValidationError(
                 f"On Neuron, beam search runs each new beam as a prompt. {problem}",
@@ -61,7 +61,7 @@ class NeuronWorker:
         return True
 
     def evict(self, digest: str) -> None:
-        """All adapters stay on the device."""
+        """Do nothing: all adapters stay on the device."""
 
     @torch.no_grad()
     def execute(self, step: Step) -> StepResult:
@@ -105,7 +105,7 @@ class NeuronWorker:
             self._sampler.sample(logits.float(), own, [results[s.sequence_id] for s in own])()
 
     def _inputs(self, sequence: SequenceStep) -> tuple[list[int], list[int]]:
-        """Token ids as the SDK numbers them, and positions."""
+        """A sequence's token ids, as the SDK numbers them, and their positions."""
         # A draft's accepted tokens are in the cache already, so a decode feeds only the last.
         positions = list(range(sequence.stop)) if sequence.start == 0 else [sequence.stop - 1]
         if sequence.stop == 1:  # Equal columns give equal logits, whichever one the SDK reads.

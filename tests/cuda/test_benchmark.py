@@ -49,7 +49,7 @@ def test_every_table_is_filled_and_the_twin_model_agrees(run, capsys):
     assert run("kernels", "decode", "speculation", "peft")
     rows = [line.split(" | ")[0][2:] for line in capsys.readouterr().out.splitlines()]
     assert {"decode", "prefill", "skewed", "distinct, top-p", "vllm-lora", "PEFT"} <= set(rows)
-    assert {"every guess right", "no repeats"} <= set(rows)
+    assert {"every draft right", "no repeats"} <= set(rows)
     assert all(rows.count(workload) == 2 for workload in workloads.WORKLOADS)
 
 

@@ -68,8 +68,8 @@ def test_greedy_output_is_that_of_transformers(guessing, oracle, steps, kernels)
 
 @pytest.mark.parametrize("seed", range(15))
 def test_no_setting_gives_other_output_than_without_guesses(guessing, make_llm, monkeypatch, seed):
-    rng, runs, keep_agreed = random.Random(seed), [], verify.keep_agreed
-    monkeypatch.setattr(verify, "keep_agreed", lambda *a: (keep_agreed(*a), runs.append(a[-1])))
+    rng, runs, accept_drafts = random.Random(seed), [], verify.accept_drafts
+    monkeypatch.setattr(verify, "accept_drafts", lambda *a: (accept_drafts(*a), runs.append(a[-1])))
     options = [
         {"temperature": 0},
         {"n": 3, "top_p": 0.9},

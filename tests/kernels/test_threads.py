@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 
 from vllm_lora_kernels.cpu import jit, threads
-from vllm_lora_kernels.cpu.primitives import share, take_next
+from vllm_lora_kernels.cpu.primitives import split, take_next
 
 
 def count_visits(part, shared_out, claimed, scratch_size):
     scratch = np.ones(scratch_size, np.int64)
-    for index in range(*share(len(shared_out), part)):
+    for index in range(*split(len(shared_out), part)):
         shared_out[index] += scratch[index]
     while True:
         task = take_next(part)

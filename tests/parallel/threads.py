@@ -29,7 +29,7 @@ class ThreadRanks:
         monkeypatch.setattr(rank, "_execute", noting_the_worker)
 
     def _join(self, rank_info):
-        table = self._tables.setdefault(rank_info.meeting_file, {})
+        table = self._tables.setdefault(rank_info.rendezvous_file, {})
         table.setdefault("barrier", threading.Barrier(rank_info.world_size, timeout=120))
         return _ThreadGroup(rank_info, table, self.sums if rank_info.rank == 0 else Counter())
 

@@ -1,1 +1,1 @@
-"""What runs in each step. Plain Python over integers: no tensors, no devices."""
+"""The scheduler and the KV blocks. Plain Python over integers: no tensors, no devices."""

@@ -1,9 +1,11 @@
-"""Reference-counted KV blocks. A block that nobody holds stays findable until it is needed."""
+"""Reference-counted KV blocks and the prefix cache's index."""
 
 from collections import OrderedDict
 
 
 class BlockPool:
+    """Allocates KV blocks. A cached block that nobody holds stays findable until it is needed."""
+
     def __init__(self, num_blocks: int) -> None:
         self.num_blocks = num_blocks
         self._holders: dict[int, int] = {}
@@ -21,7 +23,7 @@ class BlockPool:
         return self._holders.get(block, 0)
 
     def allocate(self) -> int:
-        """A block to write to. The caller has checked `num_free`."""
+        """Take a block to write to. The caller has checked `num_free`."""
         # Used memory first, so the process grows only when it has something to keep.
         if self._empty:
             block = self._empty.pop()
@@ -35,7 +37,7 @@ class BlockPool:
         return block
 
     def hold(self, block: int) -> None:
-        """Share a block that is held, or that `find` returned."""
+        """Add a reference to a block that is held, or that `find` returned."""
         self._idle.pop(block, None)
         self._holders[block] = self.num_holders(block) + 1
 

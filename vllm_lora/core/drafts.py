@@ -1,4 +1,4 @@
-"""Speculative decoding's part in scheduling: guessed tokens fill what a step leaves unused."""
+"""Speculative decoding in the scheduler: draft tokens fill what a step leaves unused."""
 
 from vllm_lora.core.kv_manager import KVManager
 from vllm_lora.core.sequence import Sequence
@@ -7,8 +7,8 @@ from vllm_lora.step import Step
 
 
 class DraftProposer:
-    """Guesses take only spare tokens and free blocks, and hold them for one step, so they never
-    keep a request out or preempt one. Only accepted ones reach the prefix cache."""
+    """Adds n-gram drafts to a step. They take only spare tokens and free blocks, for one step, so
+    they never keep a request out or preempt one. Only accepted ones reach the prefix cache."""
 
     def __init__(self, lookup: PromptLookup | None, kv: KVManager) -> None:
         self._lookup, self._kv = lookup, kv
@@ -25,21 +25,19 @@ class DraftProposer:
             if sequence.beams or not (scheduled.samples and sequence.num_generated):
                 continue
             token_ids = sequence.token_ids
-            sequence.spelling += spell(token_ids[len(sequence.spelling) :])
+            sequence.search_text += spell(token_ids[len(sequence.search_text) :])
             limit = min(budget, sequence.request.max_tokens - sequence.num_generated - 1)
-            draft_token_ids = lookup.propose(token_ids, sequence.spelling, limit)
+            draft_token_ids = lookup.propose(token_ids, sequence.search_text, limit)
             if count := draft_token_ids and self._kv.extend(sequence, len(draft_token_ids)):
-                scheduled.token_ids, scheduled.num_guessed = (
-                    token_ids + draft_token_ids[:count],
-                    count,
-                )
+                scheduled.token_ids = token_ids + draft_token_ids[:count]
+                scheduled.num_guessed = count
                 scheduled.stop += count
                 budget -= count
                 self._drafted.append(sequence)
 
     def settle(self) -> None:
-        """After a step: all but the last of a sequence's new tokens were right guesses, so they
-        are in the cache already."""
+        """Count the last step's accepted drafts as computed, and free the blocks of the rest. All
+        but the last of a sequence's new tokens were accepted, so they are in the cache already."""
         for sequence in self._drafted:
             if sequence.block_table:  # Otherwise it has ended.
                 self._kv.advance(sequence, len(sequence.token_ids) - 1)

@@ -9,7 +9,7 @@ from vllm_lora.step import Capacity
 
 
 class KVManager:
-    """Methods that return False found no room and changed nothing."""
+    """Gives sequences KV blocks. Methods that return False found no room and changed nothing."""
 
     def __init__(self, capacity: Capacity, prefix_caching: bool) -> None:
         self.pool = BlockPool(capacity.num_blocks)
@@ -91,9 +91,8 @@ class KVManager:
             else:
                 num_computed = parent.num_computed if self._forks_beams else 0
                 table = self._share(parent, num_computed)
-            states.append(
-                ([*parent.token_ids, token_id], [*parent.block_keys], table, num_computed)
-            )
+            token_ids = [*parent.token_ids, token_id]
+            states.append((token_ids, [*parent.block_keys], table, num_computed))
         for beam in beams:
             if beam in childless:
                 self.release(beam)
@@ -136,7 +135,7 @@ class KVManager:
         return blocks
 
     def _key(self, sequence: Sequence, index: int) -> bytes:
-        """A hash of all that shapes a block: adapter, scale, salt and every token so far."""
+        """A block's prefix-cache key: a hash of the adapter, scale, salt and all tokens so far."""
         keys = sequence.block_keys
         while len(keys) <= index:
             parent = keys[-1] if keys else _origin(sequence)

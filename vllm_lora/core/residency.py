@@ -1,4 +1,4 @@
-"""Which adapters the worker holds: bounded in count and bytes, least recently used out first."""
+"""The scheduler's account of which adapters the worker holds."""
 
 import math
 import time
@@ -18,6 +18,8 @@ class AdapterState(Enum):
 
 
 class Residency:
+    """An LRU cache of resident adapters, bounded in count and bytes."""
+
     def __init__(self, capacity: Capacity, host: AdapterHost) -> None:
         self._max_count = capacity.max_adapters or math.inf
         self._max_bytes = capacity.adapter_bytes or math.inf
@@ -62,7 +64,7 @@ class Residency:
         self._sizes.move_to_end(digest)
 
     def mark_ready(self, digest: str) -> float | None:
-        """Returns the seconds that it took, if it was loading."""
+        """Record that a load has finished. Returns its seconds, or None if it was not loading."""
         began = self._loading.pop(digest, None)
         return None if began is None else time.monotonic() - began
 

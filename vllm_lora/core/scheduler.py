@@ -16,12 +16,11 @@ _ORDER = attrgetter("order")
 
 
 class Scheduler:
-    """First come, first served. Both queues are kept sorted by `Sequence.order`.
+    """A first-come, first-served scheduler. Both queues are kept sorted by `Sequence.order`.
 
-    A request's beams start together, are preempted together, and hold a seat each throughout.
-
-    `schedule` counts its step as done. If the step fails, build a new scheduler and add the
-    live sequences again.
+    A request's beams start together, are preempted together, and each hold a sequence slot
+    throughout. `schedule` counts its step as done. If the step fails, build a new scheduler and add
+    the live sequences again.
     """
 
     def __init__(self, capacity: Capacity, adapters: Residency, prefix_caching: bool) -> None:
@@ -44,9 +43,11 @@ class Scheduler:
             insort(self.waiting, sequence, key=_ORDER)
 
     def remove(self, sequence: Sequence) -> None:
-        """Free a sequence that has ended, wherever it is. Followers not yet forked go with it."""
+        """Free a sequence that has ended, wherever it is. Its pending forks go with it."""
         if _discard(self.running, sequence):
-            self._release(sequence)
+            self.kv.release(sequence)
+            if sequence.digest:
+                self.adapters.touch(sequence.digest)
         else:
             _discard(self.waiting, sequence)
 
@@ -75,13 +76,13 @@ class Scheduler:
         self.kv.pool.audit(Counter(block for one in self.running for block in one.block_table))
 
     def _continue_running(self, step: Step, only_prefill: bool) -> int:
-        """Returns the token budget that is left."""
-        budget, free_seqs = self._capacity.max_num_batched_tokens, self._capacity.max_num_seqs
+        """Schedule the running sequences, preempting for blocks. Returns the token budget left."""
+        budget, max_num_seqs = self._capacity.max_num_batched_tokens, self._capacity.max_num_seqs
         running, scheduled, copies = self.running, step.sequences, step.copies
         # Preemption shortens `running` from its end, which this loop allows.
         for sequence in running:
             # Forks can take `running` past max_num_seqs; the newest then wait their turn.
-            if not budget or len(scheduled) >= free_seqs:
+            if not budget or len(scheduled) >= max_num_seqs:
                 break
             make_writable = self._make_beams_writable if sequence.beams else self.kv.make_writable
             while not make_writable(sequence, copies):
@@ -96,7 +97,7 @@ class Scheduler:
         return budget
 
     def _make_beams_writable(self, sequence: Sequence, copies: list[tuple[int, int]]) -> bool:
-        """The first beam does this for all, so that none is in the step if they are preempted."""
+        """Make all beams writable at the first, so that none is in the step if preempted."""
         if sequence.pending_forks:
             return self.kv.make_writable(sequence, copies)
         return sequence.index > 0 or all(
@@ -117,19 +118,17 @@ class Scheduler:
         return preempted
 
     def _admit(self, step: Step, budget: int) -> int:
-        """Start waiting sequences, in order, while seats, tokens and blocks last. Returns the token
-        budget that is left.
+        """Start waiting sequences, in order, while free sequence slots, tokens and blocks last.
+        Returns the token budget that is left.
 
-        Once one finds no room for its adapter, later ones may pass it only without an adapter,
-        or beside an earlier one that starts in this step with the same adapter. The earlier ones
-        run out, so the adapters in use drain and its wait ends.
+        Once one finds no room for its adapter, later ones may pass it only without an adapter, or
+        beside an earlier one that starts in this step with the same adapter. The earlier ones run
+        out, so the adapters in use drain and its wait ends.
         """
         free_seqs = self._capacity.max_num_seqs - len(self.running)
         if not self.waiting or free_seqs <= 0:
             return budget
-        free_seqs -= sum(
-            len(sequence.pending_forks) for sequence in self.running if sequence.pending_forks
-        )
+        free_seqs -= sum(len(s.pending_forks) for s in self.running if s.pending_forks)
         in_use = {sequence.digest for sequence in self.running}
         started: set[str | None] = {None}
         passed: list[Sequence] = []
@@ -188,17 +187,12 @@ class Scheduler:
         return stop - start
 
     def _fork_pending(self) -> None:
-        for leader in [sequence for sequence in self.running if sequence.pending_forks]:
-            if leader.is_computed:
-                for child in leader.pending_forks:
-                    self.kv.fork(leader, child)
+        for parent in [sequence for sequence in self.running if sequence.pending_forks]:
+            if parent.is_computed:
+                for child in parent.pending_forks:
+                    self.kv.fork(parent, child)
                     insort(self.running, child, key=_ORDER)
-                leader.pending_forks = []
-
-    def _release(self, sequence: Sequence) -> None:
-        self.kv.release(sequence)
-        if sequence.digest:
-            self.adapters.touch(sequence.digest)
+                parent.pending_forks = []
 
 
 def _discard(queue: list[Sequence], sequence: Sequence) -> bool:

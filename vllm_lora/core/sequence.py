@@ -1,4 +1,4 @@
-"""One stream of tokens: one of a request's `n` samples, or one of its beams."""
+"""The scheduler's state for one stream of tokens."""
 
 from dataclasses import dataclass, field
 
@@ -7,6 +7,8 @@ from vllm_lora.request import Request
 
 @dataclass(eq=False, slots=True)
 class Sequence:
+    """One of a request's `n` samples, or one of its beams, with its KV blocks."""
+
     # Ids count up in order of arrival.
     sequence_id: int
     request: Request
@@ -23,7 +25,7 @@ class Sequence:
     block_table: list[int] = field(default_factory=list)
     block_keys: list[bytes] = field(default_factory=list)
     pending_forks: list["Sequence"] = field(default_factory=list)  # To fork once this is computed.
-    spelling: str = ""  # The tokens as far as `PromptLookup` has seen them.
+    search_text: str = ""  # The tokens seen so far, a character each, for the n-gram search.
 
     # These two never change, and every step reads them.
     digest: str | None = field(init=False)
@@ -39,5 +41,5 @@ class Sequence:
 
     @property
     def is_computed(self) -> bool:
-        """Between steps, true only of a beam that waits for the others or is not in use."""
+        """Whether all tokens are in the KV cache: between steps, only a waiting or unused beam."""
         return self.num_computed == len(self.token_ids)

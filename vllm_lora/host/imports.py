@@ -8,8 +8,8 @@ from contextlib import contextmanager
 
 @contextmanager
 def quick_imports() -> Iterator[None]:
-    """Those imports make about half a million objects that last as long as the process. Searching
-    them for garbage, again and again as they grow, is a tenth of the time to the first token."""
+    """Pause the collector while importing. Those imports make about half a million lasting objects,
+    and searching them again and again as they grow is a tenth of the time to the first token."""
     if not gc.isenabled():
         yield
         return

@@ -12,7 +12,7 @@ _CGROUP_V1 = "memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_
 
 
 def available_host_bytes(root: Path = Path("/")) -> int:
-    """What the machine has free, or less if a container or any group above it is limited."""
+    """The machine's free memory, or less under a limit of this cgroup or one above it."""
     room = [psutil.virtual_memory().available]
     for line in _read(root / "proc/self/cgroup").splitlines():
         _, controllers, group = line.split(":", 2)
@@ -30,7 +30,7 @@ def available_host_bytes(root: Path = Path("/")) -> int:
 
 
 def return_freed_memory() -> None:
-    """glibc keeps freed memory that lies between live blocks, as temporaries do between weights."""
+    """Hand freed memory back to the system. glibc keeps any that lies between live blocks."""
     if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
         trim(0)
 

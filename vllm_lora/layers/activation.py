@@ -20,7 +20,7 @@ _BY_CONFIG_NAME: Mapping[str, Nonlinearity] = {
 
 
 class Activation(nn.Module):
-    """The function f that the config's `setting` names: f(x) or, if `gated`, f(left half of x)
+    """The activation f that the config's `setting` names: f(x) or, if `gated`, f(left half of x)
     times the right half."""
 
     def __init__(self, config: Any, setting: str, *, gated: bool = False) -> None:

@@ -40,7 +40,8 @@ class Attention(nn.Module):
         self.q_size, self.kv_size = num_heads * self.head_size, num_kv_heads * self.head_size
 
     def forward(self, qkv: Tensor, cos_sin: Tensor | None, batch: Batch) -> Tensor:
-        """[T, q_size + 2 kv_size], which is overwritten, to [T, q_size]."""
+        """Cache keys and values, and attend: [T, q_size + 2 kv_size], overwritten, to [T,
+        q_size]."""
         ops, cache, plan = batch.ops, batch.kv_caches[self._layer], batch.attention_plan
         ops.write_kv(qkv, cos_sin, cache, plan)
         return ops.attention(qkv, cache, plan, self._scale, self.window, self._soft_cap)
@@ -60,7 +61,7 @@ def head_size_of(config: Any) -> int:
 
 
 def window_of(config: Any, layer: int) -> int | None:
-    """`sliding_window`, in the layers that `layer_types` gives it to, or else in all."""
+    """A layer's sliding window: None if `layer_types` gives it full attention."""
     kinds = getattr(config, "layer_types", None)
     if kinds is None:
         return config.sliding_window

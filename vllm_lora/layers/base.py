@@ -1,8 +1,4 @@
-"""The layers that hold weights. Adapters are applied here and nowhere else.
-
-A layer is built with shapes only; `load` fills it. Its place in the module tree is its name in
-the checkpoint.
-"""
+"""The base class of layers that hold weights, and the source that they load them from."""
 
 from typing import Literal, NamedTuple, Protocol
 
@@ -17,10 +13,10 @@ class WeightSource(Protocol):
     def matrix(
         self, name: str, rows: int, columns: int, shard: Shard = WHOLE, is_transposed: bool = False
     ) -> Tensor:
-        """The share of it, in the serving type. It may be a view of a file: copy it."""
+        """Read a shard of a matrix, in the serving type. It may be a view of a file: copy it."""
 
     def vector(self, name: str, size: int) -> Tensor:
-        """In fp32, on the device."""
+        """Read a vector, in fp32 on the device."""
 
 
 class ModuleSpec(NamedTuple):
@@ -44,8 +40,11 @@ class ModuleSpec(NamedTuple):
 
 
 class Layer(nn.Module):
+    """A layer with weights. It is built with shapes only, and `load` fills it. Its place in the
+    module tree is its name in the checkpoint."""
+
     path: str  # Set when the model loads.
-    shard: Shard = WHOLE  # What this rank holds. `specs` always describes the whole.
+    shard: Shard = WHOLE  # What this rank holds. `module_specs` always describes the whole.
 
     def module_specs(self, path: str) -> dict[str, ModuleSpec]:
         """The checkpoint's modules that this layer, found at `path`, stands for."""

@@ -11,7 +11,7 @@ from vllm_lora_kernels.ops import KVCache, Ops, Segment
 
 @dataclass(frozen=True, slots=True)
 class Batch:
-    """The tokens of all sequences end to end, with rows of one adapter side by side."""
+    """A step's model input: all tokens end to end, with an adapter's rows side by side."""
 
     token_ids: Tensor  # [T]
     positions: Tensor  # [T]
@@ -23,6 +23,6 @@ class Batch:
     replayer: Callable[..., Tensor] | None = None
 
     def replay(self, blocks: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
-        """`blocks(*inputs, batch)`, from and to tensors with a row for each token. If it does
+        """Call `blocks(*inputs, batch)`, from and to tensors with a row for each token. If it does
         nothing but call layers, a platform may record their kernels once and run those instead."""
         return self.replayer(blocks, inputs, self) if self.replayer else blocks(*inputs, self)

@@ -19,7 +19,7 @@ from vllm_lora_kernels.ops import Ops, Segment
 
 
 class Embedding(Layer):
-    """A table whose rows are multiplied by `scale`, an adapter's part in them included."""
+    """An embedding table. Its output is multiplied by `scale`, an adapter's term included."""
 
     weight: Any
 
@@ -32,9 +32,8 @@ class Embedding(Layer):
 
     def forward(self, ids: Tensor, batch: Batch) -> Tensor:
         # An adapter's added tokens lie past the table.
-        y = batch.ops.embed(
-            ids.clamp(max=self.shape[0] - 1) if batch.overridden else ids, self.weight
-        )
+        base_ids = ids.clamp(max=self.shape[0] - 1) if batch.overridden else ids
+        y = batch.ops.embed(base_ids, self.weight)
         for segment, override in overrides_of(self.path, batch.overridden):
             rows = slice(segment.start, segment.stop)
             override_lookup(y[rows], ids[rows], override, segment)
@@ -46,7 +45,7 @@ class Embedding(Layer):
 
 
 class Head(Layer):
-    """Hidden states to logits, which a `soft_cap` c turns into c tanh(logits / c)."""
+    """The language-model head. A `soft_cap` c turns its logits into c tanh(logits / c)."""
 
     weight: Any
     bias: Tensor | None = None
@@ -88,7 +87,7 @@ class Head(Layer):
     def _runs(self, hidden: Tensor, ops: Ops, segments: Sequence[Segment]) -> list[Tensor]:
         overridden = list(overrides_of(HEAD, tuple(s for s in segments if s.weights.overrides)))
         base_size = self.spec.out_features
-        if sum(s.stop - s.start for s, c in overridden if _replaces_all(s, c)) == len(hidden):
+        if sum(s.stop - s.start for s, o in overridden if _replaces_all(s, o)) == len(hidden):
             logits = hidden.new_empty(len(hidden), base_size, dtype=torch.float32)
         else:
             logits = ops.linear(hidden, self.weight, None)
@@ -113,6 +112,5 @@ class Head(Layer):
 
 
 def _replaces_all(segment: Segment, override: LayerOverride) -> bool:
-    return bool(
-        override.rows and override.rows.ids.shape[0] == segment.weights.overrides.vocab_size
-    )
+    rows = override.rows
+    return bool(rows and rows.ids.shape[0] == segment.weights.overrides.vocab_size)

@@ -13,7 +13,7 @@ from vllm_lora_kernels.ops import Ops, Slices
 
 
 class Linear(Layer):
-    """One projection, or several that share their input, named as the checkpoint names them."""
+    """A linear layer: one projection, or several fused, under the checkpoint's names."""
 
     def __init__(
         self,
@@ -32,8 +32,9 @@ class Linear(Layer):
         widths = {own_name: self._outputs} if isinstance(self._outputs, int) else self._outputs
         specs, first = {}, 0
         for name, width in widths.items():
-            fields = self.in_features, width, self._has_bias, first, self._is_transposed
-            specs[parent + dot + name] = ModuleSpec(path, "linear", *fields)
+            specs[parent + dot + name] = ModuleSpec(
+                path, "linear", self.in_features, width, self._has_bias, first, self._is_transposed
+            )
             first += width
         return specs
 
@@ -47,7 +48,7 @@ class Linear(Layer):
         self._weight = ops.pack(torch.cat(matrices).contiguous())
         self._bias = None
         if self._has_bias:
-            biases = [source.vector(f"{name}.bias", p.out_features) for name, p in specs.items()]
+            biases = [source.vector(f"{name}.bias", s.out_features) for name, s in specs.items()]
             if self.shard.holds_bias:
                 self._bias = self.shard.of_outputs(torch.cat(biases)).to(ops.activation_type)
         self._slices = Slices(first_module, np.cumsum([0, *map(len, matrices)]))

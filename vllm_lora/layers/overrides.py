@@ -1,4 +1,4 @@
-"""What an adapter does to a layer beyond plain LoRA, and how that is applied to its rows.
+"""Overrides: an adapter's effects on a layer beyond plain LoRA, such as DoRA or a saved head.
 
 The values lie in the adapter's buffer, after its LoRA factors, so they share its memory and its
 bounds on every device. Throughout, λ is the request's `lora_scale`.
@@ -26,7 +26,7 @@ class Rows(NamedTuple):
 
 
 class LowRank(NamedTuple):
-    """Adds λ scale x Aᵀ Bᵀ to the outputs from `first_output` on."""
+    """A LoRA term outside the kernels: adds λ scale x Aᵀ Bᵀ from `first_output` on."""
 
     a: Stored  # [rank, in]; for an embedding, transposed.
     b: Stored  # [rank, out]
@@ -35,9 +35,9 @@ class LowRank(NamedTuple):
 
 
 class LayerOverride(NamedTuple):
-    """The layer gives gain(λ) ⊙ (x Wᵀ + low-rank terms) + bias + λ lora_bias, with `rows` in W.
+    """One adapter's overrides of one layer. Vectors are fp32 and cover all its outputs.
 
-    Vectors are fp32 and cover all the layer's outputs.
+    The layer gives gain(λ) ⊙ (x Wᵀ + low-rank terms) + bias + λ lora_bias, with `rows` in W.
     """
 
     rows: Rows | None = None
@@ -51,18 +51,13 @@ class LayerOverride(NamedTuple):
 
     @property
     def needs_bare_product(self) -> bool:
-        """If not, it only adds, and can be applied after the base model's bias."""
+        """Whether it must be applied before the base model's bias. If not, it only adds."""
         return bool(self.rows or self.gain or self.bias)
 
 
 class ModelOverrides(NamedTuple):
     layers: Mapping[str, LayerOverride]  # By the layer's path.
     vocab_size: int
-
-    @property
-    def reaches_body(self) -> bool:
-        """Whether a layer before the head changes."""
-        return any(path != HEAD for path in self.layers)
 
 
 def overrides_of(
@@ -78,7 +73,7 @@ def overriding_body(segments: list[Segment]) -> tuple[Segment, ...]:
     return tuple(
         segment
         for segment in segments
-        if (overrides := segment.weights.overrides) and overrides.reaches_body
+        if (own := segment.weights.overrides) and any(path != HEAD for path in own.layers)
     )
 
 
@@ -110,7 +105,7 @@ def override_product(
 
 
 def override_lookup(y: Tensor, ids: Tensor, override: LayerOverride, segment: Segment) -> None:
-    """The same for an embedding, whose `y` holds the base model's rows for `ids`."""
+    """Apply an override to an embedding in place. `y` holds the base model's rows for `ids`."""
     gather, ids = segment.weights.gather, ids.long()
     if override.rows:
         own_ids = _read(override.rows.ids, segment, y)

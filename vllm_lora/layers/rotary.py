@@ -13,7 +13,7 @@ _TYPES = "default", "linear", "dynamic", "llama3", "yarn", "longrope"
 
 
 class Rotary(nn.Module):
-    """Turns whole heads or, if `partial`, the first `partial_rotary_factor` of each."""
+    """RoPE angles for whole heads or, if `partial`, the first `partial_rotary_factor` of each."""
 
     _frequencies: Tensor
 
@@ -33,9 +33,9 @@ class Rotary(nn.Module):
         if rope["rope_type"] == "linear":
             frequencies = frequencies / rope["factor"]
         elif rope["rope_type"] == "llama3":
-            frequencies = _slow_down(frequencies, rope, _llama3_share(frequencies, rope))
+            frequencies = _interpolate(frequencies, rope, _llama3_ramp(frequencies, rope))
         elif rope["rope_type"] == "yarn":
-            frequencies = _slow_down(frequencies, rope, _yarn_share(size, rope))
+            frequencies = _interpolate(frequencies, rope, _yarn_ramp(size, rope))
             self._gain = _yarn_gain(rope)
         elif rope["rope_type"] == "longrope":
             frequencies = 1.0 / (_short_factors(size, rope) * periods)
@@ -44,14 +44,14 @@ class Rotary(nn.Module):
         self.context_length = _context_length(rope, config.max_position_embeddings)
 
     def cos_sin(self, positions: Tensor) -> Tensor:
-        """[T, rotated size]: the cosines, then the sines."""
+        """The cosines, then the sines, of each position's angles: [T, rotated size]."""
         angles = positions[:, None].float() * self._frequencies
         return torch.cat([angles.cos(), angles.sin()], dim=-1) * self._gain
 
 
 def _context_length(rope: dict[str, Any], trained: int) -> int:
-    """Dynamic scaling and LongRoPE extend nothing here. Past the original length their frequencies
-    depend on how much of the sequence has been seen, so results would depend on chunking."""
+    """The longest context that is served. Dynamic scaling and LongRoPE extend nothing: past the
+    original length their frequencies follow the length so far, so chunking would change results."""
     if rope["rope_type"] == "linear":
         return int(trained * rope["factor"])
     if rope["rope_type"] == "yarn":
@@ -83,18 +83,18 @@ def _settings(config: Any) -> dict[str, Any]:
     return rope
 
 
-def _slow_down(frequencies: Tensor, rope: dict[str, Any], share: Tensor) -> Tensor:
-    """Blend each frequency with its stretched form; `share` is the stretched form's part."""
-    return share * frequencies / rope["factor"] + (1 - share) * frequencies
+def _interpolate(frequencies: Tensor, rope: dict[str, Any], ramp: Tensor) -> Tensor:
+    """Blend each frequency with its interpolated form, whose weight is `ramp`."""
+    return ramp * frequencies / rope["factor"] + (1 - ramp) * frequencies
 
 
-def _llama3_share(frequencies: Tensor, rope: dict[str, Any]) -> Tensor:
+def _llama3_ramp(frequencies: Tensor, rope: dict[str, Any]) -> Tensor:
     turns = rope["original_max_position_embeddings"] * frequencies / (2 * math.pi)
     low, high = rope["low_freq_factor"], rope["high_freq_factor"]
     return ((high - turns) / (high - low)).clamp(0, 1)
 
 
-def _yarn_share(size: int, rope: dict[str, Any]) -> Tensor:
+def _yarn_ramp(size: int, rope: dict[str, Any]) -> Tensor:
     def pair_that_turns(times: float) -> float:
         period = rope["original_max_position_embeddings"] / (2 * math.pi * times)
         return size / 2 * math.log(period, rope["rope_theta"])

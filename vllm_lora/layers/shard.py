@@ -1,4 +1,4 @@
-"""What one rank of several holds of a layer."""
+"""The tensor-parallel group, and one rank's shard of a layer."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -8,18 +8,17 @@ from torch import Tensor
 
 
 class TPGroup:
-    """One of the processes that run a model together. This class is the one that runs it alone."""
+    """A rank's view of its tensor-parallel group. This base class is a group of one."""
 
     rank, world_size = 0, 1
 
     def all_reduce(self, tensor: Tensor) -> None:
-        """Replace it with its sum over the ranks."""
+        """Sum `tensor` across the ranks, in place."""
 
     def reduce_to_first(self, tensor: Tensor) -> None:
-        """The same, but only rank 0 gets the sum."""
+        """Sum `tensor` across the ranks, into rank 0's copy only."""
 
     def all_reduce_min(self, value: int) -> int:
-        """Of the values that the ranks give."""
         return value
 
     def own_range(self, size: int, start: int = 0) -> range:
@@ -31,9 +30,9 @@ SINGLE_RANK = TPGroup()
 
 
 class Shard(NamedTuple):
-    """Some of a matrix's outputs, or some of its inputs. None is all of them.
+    """The outputs (column-parallel) or inputs (row-parallel) that a rank holds. None is all.
 
-    With some inputs, a layer gives one term of a sum over the ranks. A bias then belongs to rank 0.
+    A row-parallel layer gives one term of an all-reduce, so only rank 0 holds its bias.
     """
 
     group: TPGroup = SINGLE_RANK
@@ -45,7 +44,7 @@ class Shard(NamedTuple):
         return self.inputs is None or self.group.rank == 0
 
     def within(self, first: int, width: int) -> "Shard":
-        """For one module of a fused layer, whose outputs start at `first`."""
+        """The shard of one module of a fused layer, whose outputs start at `first`."""
         if self.outputs is None:
             return self
         own = (run for run in self.outputs if first <= run.start < first + width)
@@ -65,7 +64,7 @@ class Shard(NamedTuple):
         return tensor if self.inputs is None else _select(tensor, axis, [self.inputs])
 
     def of_matrix(self, matrix: Tensor, is_transposed: bool) -> Tensor:
-        """Of [out, in] or, if transposed, of [in, out]."""
+        """This shard of an [out, in] matrix or, if transposed, of an [in, out] one."""
         return self.of_inputs(self.of_outputs(matrix, int(is_transposed)), 1 - is_transposed)
 
 

@@ -12,10 +12,8 @@ from vllm_lora.models.causal_lm import CausalLM
 
 
 class BaseWeights:
-    """Read from the checkpoint when asked for, whole: the worker's copies are packed for a device.
-
-    With no `files`, as under load_format="dummy", only the config is known.
-    """
+    """Reads unsharded base weights from the checkpoint on demand: the worker's copies are packed
+    for a device. With no `files`, as under load_format="dummy", only the config is known."""
 
     def __init__(self, model: CausalLM, files: ModelFiles | None) -> None:
         self._checkpoint = Checkpoint(files, model.backbone) if files else None
@@ -32,14 +30,14 @@ class BaseWeights:
 
     @cached_property
     def is_tied(self) -> bool:
-        """As in transformers, a head that was saved with its own values is not tied."""
+        """Whether the head is the embedding. As in transformers, not if its saved values differ."""
         names = [name for name in self._partners if f"{name}.weight" in (self._checkpoint or ())]
         if len(names) < 2:
             return self._is_declared_tied
         return torch.equal(*(self.weight((name,)) for name in names))
 
     def weight(self, pieces: tuple[str, ...]) -> Tensor:
-        """Shaped as in the checkpoint."""
+        """The weights of these modules, concatenated, in the checkpoint's layout."""
         return self._join(pieces, "weight")
 
     def bias(self, pieces: tuple[str, ...]) -> Tensor:

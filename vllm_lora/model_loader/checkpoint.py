@@ -11,22 +11,22 @@ _FLOAT_TYPES = "F64", "F32", "F16", "BF16"
 
 
 class Checkpoint:
-    """One safetensors file or its shards. Its names may lack the prefix `backbone`."""
+    """Reads tensors from a model's safetensors files, whose names may lack `backbone`."""
 
     def __init__(self, files: ModelFiles, backbone: str) -> None:
         self.files, self._backbone = files, backbone
         self._names_read: set[str] = set()
 
     def __contains__(self, name: str) -> bool:
-        return self._spelling(name) in self.files.tensors
+        return self._stored_name(name) in self.files.tensors
 
     def unread(self) -> list[str]:
         names = self.files.tensors.keys() - self._names_read
         return sorted(name for name in names if not name.endswith(DERIVED_TENSORS))
 
     def check(self, name: str, shape: tuple[int, ...]) -> StoredTensor:
-        """From the file's header alone."""
-        name, error = self._spelling(name), self.files.error
+        """Check a tensor's presence, type and shape, from the file's header alone."""
+        name, error = self._stored_name(name), self.files.error
         if name not in self.files.tensors:
             raise error(f"the checkpoint has no tensor {name}")
         stored = self.files.tensors[name]
@@ -37,8 +37,8 @@ class Checkpoint:
         return stored
 
     def read(self, name: str, shape: tuple[int, ...]) -> Tensor:
-        """It may be a view of the file."""
-        stored, name = self.check(name, shape), self._spelling(name)
+        """Check and read a tensor. The result may be a view of the file."""
+        stored, name = self.check(name, shape), self._stored_name(name)
         if version_of(stored.path) != stored.version:
             cause = f"{stored.path.name} has changed since the engine started. Restart it"
             raise self.files.error(cause)
@@ -47,6 +47,6 @@ class Checkpoint:
         with safe_open(stored.path, "pt") as file:
             return file.get_tensor(name)
 
-    def _spelling(self, name: str) -> str:
+    def _stored_name(self, name: str) -> str:
         bare = name.removeprefix(self._backbone)
         return bare if name not in self.files.tensors and bare in self.files.tensors else name

@@ -1,4 +1,4 @@
-"""What is known of a model before its weights are read."""
+"""Read a model's configuration and tokenizer, before its weights."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -18,6 +18,8 @@ from vllm_lora.storage.text import read_json_object
 
 @dataclass(frozen=True)
 class ModelInfo:
+    """A model's files, class, configuration and tokenizer: everything but the weights."""
+
     files: ModelFiles
     model_class: type[CausalLM]
     hf_config: Any
@@ -92,7 +94,7 @@ def _read_config(files: ModelFiles, overrides: Any) -> tuple[type[CausalLM], Any
 
 
 def _plain_config(model_type: str, settings: dict[str, Any]) -> Any:
-    """For a type that transformers does not know: the keys of config.json, as attributes."""
+    """A config with config.json's keys as attributes, for a type that transformers lacks."""
     scaling = settings.pop("rope_scaling", None)
     hf_config = PretrainedConfig(**{"eos_token_id": None} | settings)
     hf_config.model_type, hf_config.rope_parameters = model_type, scaling

@@ -40,7 +40,7 @@ def load_model(
     device: torch.device,
     group: TPGroup = SINGLE_RANK,
 ) -> CausalLM:
-    """The rank's share of the model, ready to run on `ops`."""
+    """Load this rank's shard of the model, ready to run on `ops`."""
     model = shard_model(info.build(), group).to(device)
     if config.dummy_weights:
         model.load(RandomWeights(dtype, device, config.seed), ops)
@@ -75,7 +75,7 @@ class StoredWeights:
 
 
 class RandomWeights:
-    """For `load_format="dummy"`: sized so that activations stay near 1."""
+    """Random weights for `load_format="dummy"`, scaled so that activations stay near 1."""
 
     def __init__(self, dtype: torch.dtype, device: torch.device, seed: int) -> None:
         self._dtype, self._device = dtype, device

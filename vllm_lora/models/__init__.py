@@ -1,4 +1,4 @@
-"""Architectures, the layers they are built from, and their files.
+"""Model architectures and their registry.
 
 The names here are what writing an architecture needs: see docs/adding-a-model.md.
 """

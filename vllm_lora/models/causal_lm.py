@@ -1,4 +1,4 @@
-"""What every architecture has in common: its modules by name, and the loading of its weights."""
+"""The base class of every architecture: its modules by name, and weight loading."""
 
 from collections.abc import Mapping
 from typing import Any, ClassVar
@@ -15,7 +15,7 @@ from vllm_lora_kernels.ops import Ops
 
 
 class CausalLM(nn.Module):
-    """An architecture: built from a transformers config, `forward(batch)` gives [T, hidden].
+    """A decoder-only model, built from a transformers config. `forward(batch)` gives [T, hidden].
 
     Its first `Embedding` is that of the tokens.
     """
@@ -24,8 +24,8 @@ class CausalLM(nn.Module):
     lm_head: Head
 
     def older_names(self) -> list[Mapping[str, tuple[str, ...]]]:
-        """For adapters made on earlier releases of the architecture: each module of such a
-        release, and the modules here whose outputs, side by side, are its own."""
+        """The module names of the architecture's earlier releases, for adapters made on them. Each
+        maps to the modules here whose outputs, side by side, are its own."""
         return []
 
     @property
@@ -34,7 +34,7 @@ class CausalLM(nn.Module):
 
     @property
     def backbone(self) -> str:
-        """The prefix that names lack if they were saved from the model without its head."""
+        """The prefix, such as "model.", that names lack if they were saved without the head."""
         outermost, dot, _ = self.token_embedding.partition(".")
         return outermost + dot if dot else ""
 
@@ -49,8 +49,7 @@ class CausalLM(nn.Module):
         }
 
     def linear_modules(self) -> dict[str, tuple[int, int]]:
-        """This rank's (in, out) of those that the LoRA kernels serve, in the order that numbers
-        them there."""
+        """This rank's (in, out) of each module that the LoRA kernels serve, in their order."""
         shapes = {}
         for path, layer in self.layers_of(Linear).items():
             for name, spec in layer.module_specs(path).items():

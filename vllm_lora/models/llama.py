@@ -23,8 +23,8 @@ class LlamaAttention(nn.Module):
     ) -> None:
         super().__init__()
         q_size, kv_size = attention.q_size, attention.kv_size
-        parts = {"q_proj": q_size, "k_proj": kv_size, "v_proj": kv_size}
-        self.qkv_proj = Linear(config.hidden_size, parts, qkv_bias)
+        widths = {"q_proj": q_size, "k_proj": kv_size, "v_proj": kv_size}
+        self.qkv_proj = Linear(config.hidden_size, widths, qkv_bias)
         self.attention = attention
         self.o_proj = Linear(q_size, config.hidden_size, o_bias)
 
@@ -37,8 +37,8 @@ class LlamaMLP(nn.Module):
 
     def __init__(self, config: Any, *, bias: bool = False, activation: str = "hidden_act") -> None:
         super().__init__()
-        parts = {"gate_proj": config.intermediate_size, "up_proj": config.intermediate_size}
-        self.gate_up_proj = Linear(config.hidden_size, parts, bias)
+        widths = {"gate_proj": config.intermediate_size, "up_proj": config.intermediate_size}
+        self.gate_up_proj = Linear(config.hidden_size, widths, bias)
         self.activation = Activation(config, activation, gated=True)
         self.down_proj = Linear(config.intermediate_size, config.hidden_size, bias)
 
@@ -57,7 +57,7 @@ class LlamaBlock(nn.Module):
     def forward(
         self, residual: Tensor, update: Tensor | None, cos_sin: Tensor, batch: Batch
     ) -> Tensor:
-        """Each norm adds the previous update to `residual`; returns the update still to add."""
+        """Run the block. Each norm adds `update` to `residual`; returns the one still to add."""
         update = self.self_attn(self.input_layernorm(residual, update, batch), cos_sin, batch)
         return self.mlp(self.post_attention_layernorm(residual, update, batch), batch)
 

@@ -27,8 +27,8 @@ class PhiAttention(nn.Module):
         super().__init__()
         self.attention = attention = Attention(config, layer)
         q_size, kv_size = attention.q_size, attention.kv_size
-        parts = {"q_proj": q_size, "k_proj": kv_size, "v_proj": kv_size}
-        self.qkv_proj = Linear(config.hidden_size, parts, True)
+        widths = {"q_proj": q_size, "k_proj": kv_size, "v_proj": kv_size}
+        self.qkv_proj = Linear(config.hidden_size, widths, True)
         self.dense = Linear(q_size, config.hidden_size, True)
         self._normalises_heads = config.qk_layernorm
         if config.qk_layernorm:

@@ -1,4 +1,4 @@
-"""Which class serves a checkpoint. Each is imported only when it is chosen."""
+"""The registry of model classes. Each is imported only when it is chosen."""
 
 import logging
 import re
@@ -42,8 +42,8 @@ def register_model(architecture: str, model_class: type[CausalLM] | str) -> None
 
 
 def find(architectures: Sequence[str], model_type: str) -> type[CausalLM] | None:
-    """An added class, by architecture and then by type. Otherwise the type decides, as it does in
-    transformers: some checkpoints name a relative's architecture."""
+    """The class that serves a checkpoint: an added one, by architecture and then by type. Otherwise
+    the type decides, as in transformers: some checkpoints name a relative's architecture."""
     added = _added()
     for name in architectures:
         if name in added:
@@ -59,7 +59,7 @@ def find(architectures: Sequence[str], model_type: str) -> type[CausalLM] | None
 
 
 def model_type_of(architectures: Sequence[str], given: str) -> str:
-    """For a type that transformers does not know: that of a built-in architecture, if named."""
+    """Replace an unknown `model_type` with that of a built-in architecture, if one is named."""
     own_types = (_BUILT_IN[name] for name in architectures if name in _BUILT_IN)
     return given if given in _OLDER_TYPES or given in _added() else next(own_types, given)
 

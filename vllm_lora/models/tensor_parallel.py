@@ -1,8 +1,8 @@
-"""Divide a model's layers between ranks, as in Megatron-LM (Shoeybi et al., 2019).
+"""Shard a model's layers across ranks, as in Megatron-LM (Shoeybi et al., 2019).
 
-In attention and in an MLP, the first product is divided by its outputs and the last by its inputs,
-so each takes one sum over the ranks. The embedding and the head are divided along the hidden size:
-they stay tied, and an adapter's added tokens need no special case. All else stays whole.
+In attention and in an MLP, the first linear layer is column-parallel and the last row-parallel, so
+each takes one all-reduce. The embedding and the head are sharded along the hidden size: they stay
+tied, and an adapter's added tokens need no special case. All else is replicated.
 """
 
 import math
@@ -22,7 +22,7 @@ _DECLARATION = "tensor_parallel"
 
 
 def shard_model(model: CausalLM, group: TPGroup) -> CausalLM:
-    """Give each layer its share, before `load`. `ValueError` if the heads cannot be divided."""
+    """Give each layer its shard, before `load`. `ValueError` if the heads do not divide."""
     if group.world_size == 1:
         return model
     for module in model.modules():
@@ -42,7 +42,7 @@ def is_sharded(model: CausalLM) -> bool:
 
 
 def _declared(module: nn.Module) -> tuple[str, ...]:
-    """A declaration describes a `forward`, so a subclass with its own does not inherit it."""
+    """A module's `tensor_parallel` names. A subclass with its own `forward` inherits none."""
     for kind in type(module).__mro__:
         if {_DECLARATION, "forward"} & vars(kind).keys():
             return vars(kind).get(_DECLARATION, ())
@@ -75,8 +75,8 @@ def _shard_block(module: nn.Module, names: tuple[str, ...], group: TPGroup) -> N
 
 
 def _shard_heads(attention: Attention, group: TPGroup) -> list[range]:
-    """Returns the rank's queries, keys and values. A KV head goes to each rank that has one of its
-    query heads, and is repeated there if the rank's groups would otherwise be unequal."""
+    """The columns of this rank's queries, keys and values. A KV head goes to each rank that has one
+    of its query heads, and is repeated there if the rank's groups would otherwise be unequal."""
     size, q_size, kv_size = attention.head_size, attention.q_size, attention.kv_size
     num_heads, per_kv = q_size // size, q_size // kv_size
     if num_heads % group.world_size:

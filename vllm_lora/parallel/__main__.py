@@ -13,7 +13,7 @@ _WATCH_SECONDS = 0.5
 
 
 def _end_with(parent: int, folder: str) -> None:
-    """Also if the engine was killed, while this rank is still starting or waits for another."""
+    """Exit once the engine's process has gone, even during start-up or an all-reduce."""
     while os.getppid() == parent:
         time.sleep(_WATCH_SECONDS)
     shutil.rmtree(folder, ignore_errors=True)

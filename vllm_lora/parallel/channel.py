@@ -14,8 +14,8 @@ _NO_SIGPIPE = getattr(socket, "MSG_NOSIGNAL", 0)  # A program may have made that
 
 
 class Channel:
-    """Unlike multiprocessing's connections, it reads a large message straight into its place,
-    without Python's lock. A closed one raises `OSError`."""
+    """One end of a socket pair. Unlike multiprocessing's connections, it reads a large message
+    straight into its buffer, without the GIL. A closed one raises `OSError`."""
 
     def __init__(self, end: socket.socket) -> None:
         end.setblocking(True)  # Whatever default time-out the program has set.
@@ -48,7 +48,7 @@ class Channel:
 
 
 def wait(channels: Iterable[Channel], seconds: float) -> list[Channel]:
-    """Those that have a message or were closed, as soon as any does."""
+    """Wait up to `seconds` for channels that have a message or were closed, and return them."""
     with selectors.PollSelector() as selector:
         for channel in channels:
             selector.register(channel.fileno(), selectors.EVENT_READ, channel)

@@ -1,4 +1,4 @@
-"""The ranks' sums, on `torch.distributed`: NCCL between GPUs, and gloo between processors."""
+"""`TPGroup` on `torch.distributed`: NCCL between GPUs, and gloo between CPUs."""
 
 import os
 import socket
@@ -11,7 +11,7 @@ from vllm_lora.layers.shard import TPGroup
 from vllm_lora.parallel.messages import RankInfo
 
 # Only for a rank that is alive and slow, as on a slow disk. The engine sees a dead one at once.
-_PATIENCE = timedelta(hours=1)
+_TIMEOUT = timedelta(hours=1)
 
 
 class _DistributedGroup(TPGroup):
@@ -31,14 +31,14 @@ class _DistributedGroup(TPGroup):
 
 
 def join(rank_info: RankInfo, has_gpu: bool = False) -> TPGroup:
-    """Wait for the other ranks. They meet in a file, and then listen on loopback only."""
+    """Join the process group. Ranks rendezvous in a file, and listen on loopback only."""
     loopback = next((name for _, name in socket.if_nameindex() if name in ("lo", "lo0")), "lo")
     os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=f"={loopback}")
     distributed.init_process_group(
         "cpu:gloo,cuda:nccl" if has_gpu else "gloo",
-        store=distributed.FileStore(rank_info.meeting_file, rank_info.world_size),
+        store=distributed.FileStore(rank_info.rendezvous_file, rank_info.world_size),
         rank=rank_info.rank,
         world_size=rank_info.world_size,
-        timeout=_PATIENCE,
+        timeout=_TIMEOUT,
     )
     return _DistributedGroup(rank_info)

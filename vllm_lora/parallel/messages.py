@@ -1,4 +1,4 @@
-"""What the engine and its ranks tell each other."""
+"""The messages between the engine and its ranks."""
 
 import dataclasses
 import pickle
@@ -17,22 +17,22 @@ from vllm_lora.step import SequenceStep, Step
 T = TypeVar("T", SamplingParams, BeamSearchParams)
 
 # No worker reads these, and they may hold objects of any type.
-_ENGINES_OWN = {"stop", "bad_words", "extra_args", "skip_clone", "stream_interval"}
+_ENGINE_ONLY = {"stop", "bad_words", "extra_args", "skip_clone", "stream_interval"}
 
 
 class RankInfo(NamedTuple):
-    """A rank's place among the others."""
+    """What a rank needs to join the process group."""
 
     rank: int
     world_size: int
-    meeting_file: str
+    rendezvous_file: str
 
 
 BuildRank = Callable[[EngineConfig, ModelInfo, AdapterSource | None, RankInfo], Worker]
 
 
 class Start(NamedTuple):
-    """The first message. The answer is the rank's `Capacity`."""
+    """The first message to a rank, which replies with its `Capacity`."""
 
     build: BuildRank
     config: EngineConfig
@@ -44,14 +44,14 @@ class Start(NamedTuple):
 
 
 class Arrival(NamedTuple):
-    """An adapter whose shards were sent under this ticket."""
+    """Announces an adapter whose shards were sent under `ticket`."""
 
     ticket: int
     adapter: Adapter
 
 
 class StepMessage(NamedTuple):
-    """Every later message, carried out in the order of its fields. The answer is a `StepResult`."""
+    """One step's work for a rank, done in field order. The reply is a `StepResult`."""
 
     evictions: list[str]
     arrivals: list[Arrival]
@@ -59,7 +59,7 @@ class StepMessage(NamedTuple):
 
 
 class Failure(NamedTuple):
-    """The answer of a rank that cannot go on."""
+    """The reply of a rank that cannot go on."""
 
     error: BaseException
     trace: str
@@ -74,7 +74,8 @@ class Failure(NamedTuple):
 
 
 class StepEncoder:
-    """Of a sequence that was in the step before, only the new tokens are sent."""
+    """Encodes steps as plain tuples for speed. A sequence that was in the previous step sends only
+    its new tokens."""
 
     def __init__(self) -> None:
         self._known: set[int] = set()
@@ -109,7 +110,7 @@ class StepDecoder:
 
 
 def _plain(rules: SamplingRules) -> SamplingRules:
-    """A rank cannot import the program's own classes, such as a subclass or an enum of words."""
+    """Copy `rules` without the program's own subclasses and enums, which no rank can import."""
     search = rules.beam_search and _copy_as(BeamSearchParams, rules.beam_search)
     return replace(rules, params=_copy_as(SamplingParams, rules.params), beam_search=search)
 
@@ -117,6 +118,6 @@ def _plain(rules: SamplingRules) -> SamplingRules:
 def _copy_as(kind: type[T], given: T) -> T:
     copy = object.__new__(kind)  # It has been checked, which is slow for a long list of tokens.
     for name in (field.name for field in dataclasses.fields(kind)):
-        if name not in _ENGINES_OWN:  # Those keep the class's defaults.
+        if name not in _ENGINE_ONLY:  # Those keep the class's defaults.
             setattr(copy, name, getattr(given, name))
     return copy

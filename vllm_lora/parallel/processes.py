@@ -21,12 +21,12 @@ _CAUSE_SECONDS = 0.2
 
 
 class RankProcesses:
-    """Once any rank fails, all are ended, and every later exchange raises `EngineDeadError`."""
+    """The ranks' processes. If one fails, all end, and later calls raise `EngineDeadError`."""
 
     def __init__(self) -> None:
         self.shard_channels: list[Channel] = []
         self.is_waiting = False  # If so, no message is half sent or half read.
-        self._orders: list[Channel] = []
+        self._channels: list[Channel] = []
         self._processes: list[subprocess.Popen[bytes]] = []
         self._unanswered: dict[Channel, int] = {}
         self._folder, self._owner = "", os.getpid()
@@ -34,28 +34,26 @@ class RankProcesses:
 
     @property
     def is_open(self) -> bool:
-        """If not, the channels must be left alone: a forked copy shares them with its parent."""
+        """Whether the channels may be used: not after `end`, nor in a forked child."""
         return os.getpid() == self._owner and not self._cause_of_end
 
     def start(self, count: int, num_threads: int) -> str:
-        """Returns the file in which the ranks can meet."""
+        """Launch the processes, and return the path of their rendezvous file."""
         self._folder = tempfile.mkdtemp(prefix="vllm-lora-ranks-")
         for _ in range(count):
-            (messages, their_orders), (shards, their_shards) = (
-                socket.socketpair(),
-                socket.socketpair(),
-            )
-            self._orders.append(Channel(messages))
+            messages, their_messages = socket.socketpair()
+            shards, their_shards = socket.socketpair()
+            self._channels.append(Channel(messages))
             self.shard_channels.append(Channel(shards))
-            with their_orders, their_shards:
-                ends = their_orders.fileno(), their_shards.fileno()
+            with their_messages, their_shards:
+                ends = their_messages.fileno(), their_shards.fileno()
                 self._processes.append(launch(self._folder, ends, num_threads))
-        return os.path.join(self._folder, "meeting")
+        return os.path.join(self._folder, "rendezvous")
 
     def send(self, messages: Sequence[bytes]) -> None:
-        """One for each rank."""
+        """Send each rank its own message."""
         self.check_health()
-        for index, (channel, message) in enumerate(zip(self._orders, messages, strict=True)):
+        for index, (channel, message) in enumerate(zip(self._channels, messages, strict=True)):
             try:
                 channel.send_bytes(message)
             except OSError:
@@ -63,7 +61,7 @@ class RankProcesses:
             self._unanswered[channel] = index
 
     def collect(self) -> list[Any]:
-        """The answers that are due, by rank. A rank's exception is the error's `__cause__`."""
+        """Wait for the replies due, by rank. A rank's exception is the error's `__cause__`."""
         answers = {}
         while self._unanswered:
             self.is_waiting = True
@@ -74,7 +72,7 @@ class RankProcesses:
                 continue
             index = self._unanswered.pop(ready[0])
             try:
-                answers[index] = answer = self._orders[index].receive()
+                answers[index] = answer = self._channels[index].receive()
             except OSError:
                 self._lose(index)
             if isinstance(answer, Failure):
@@ -91,7 +89,7 @@ class RankProcesses:
                 self._lose(index)
 
     def end(self, cause: str) -> None:
-        """Ranks hold nothing that needs saving, and one may be stuck in a sum: they are killed."""
+        """Kill the ranks. They have nothing to save, and one may be stuck in an all-reduce."""
         if not self.is_open:
             return
         self._cause_of_end, self._unanswered = cause, {}
@@ -100,7 +98,7 @@ class RankProcesses:
         for process in self._processes:
             with suppress(subprocess.TimeoutExpired):
                 process.wait(_EXIT_SECONDS)
-        for channel in *self._orders, *self.shard_channels:
+        for channel in *self._channels, *self.shard_channels:
             channel.close()
         if self._folder:
             shutil.rmtree(self._folder, ignore_errors=True)
@@ -115,12 +113,12 @@ class RankProcesses:
         raise EngineDeadError(self._cause_of_end)
 
     def _fail(self, index: int, failure: Failure) -> NoReturn:
-        others = [channel for channel in self._orders if channel is not self._orders[index]]
+        others = [channel for channel in self._channels if channel is not self._channels[index]]
         for channel in wait(others, _CAUSE_SECONDS):
             try:
                 channel.receive()
             except OSError:
-                self._lose(self._orders.index(channel))
+                self._lose(self._channels.index(channel))
         error = failure.error
         error.add_note(f"In rank {index}:\n{failure.trace}")
         self.end(f"Rank {index} has failed ({type(error).__name__}: {error}). Start a new engine.")

@@ -1,11 +1,10 @@
-"""What a rank does: build its worker, and then carry out the engine's orders."""
+"""A rank's main loop: build its worker, then execute the engine's step messages."""
 
 import logging
 import os
 import threading
 import traceback
 from contextlib import suppress
-from typing import NoReturn
 
 import torch
 
@@ -18,7 +17,7 @@ from vllm_lora.step import StepResult
 
 
 def serve(messages: Channel, shards: Channel) -> None:
-    """Returns when the engine has gone, or has been told of a failure."""
+    """Run a rank until the engine has gone, or has been told of a failure."""
     try:
         start: Start = messages.receive()
         _set_up_process(start)
@@ -67,14 +66,10 @@ def _set_up_process(start: Start) -> None:
 
 def _receive(inbox: ShardInbox, channel: Channel) -> None:
     try:
-        inbox.receive(channel)
+        while True:
+            inbox.receive(channel)
     except OSError:  # The engine has gone.
         return
-    except BaseException:
-        _die()
-
-
-def _die() -> NoReturn:
-    """A step would wait for the lost shard for ever."""
-    traceback.print_exc()
-    os._exit(1)
+    except BaseException:  # A step would wait for the lost shard for ever.
+        traceback.print_exc()
+        os._exit(1)

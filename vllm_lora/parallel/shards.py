@@ -1,5 +1,5 @@
-"""Adapters on their way to the ranks. The engine reads and checks each once, and sends every rank
-its shard on a channel of its own, while steps go on."""
+"""Send adapter shards to the ranks. The engine reads and checks each adapter once, and sends every
+rank its shard on a separate channel, while steps go on."""
 
 import itertools
 import threading
@@ -21,8 +21,8 @@ from vllm_lora_kernels.ops import LoraWeights
 
 
 class ShardSender(ResidentAdapters):
-    """The engine's side. An adapter is sent, then announced with a step, and is ready once every
-    rank has said so."""
+    """Sends shards from the engine. An adapter is sent, then announced in a step message, and is
+    ready once every rank has said so."""
 
     def __init__(
         self, store: AdapterStore, sharders: Sequence[Sharder], channels: Sequence[Channel]
@@ -64,9 +64,9 @@ class ShardSender(ResidentAdapters):
                 if failed.digest in self._awaited:
                     result.failed_adapters[self._awaited.pop(failed.digest)[0]] = cause
             for digest in filter(self._awaited.__contains__, answer.ready_adapters):
-                silent = self._awaited[digest][1]
-                silent.discard(index)
-                if not silent:
+                pending_ranks = self._awaited[digest][1]
+                pending_ranks.discard(index)
+                if not pending_ranks:
                     del self._awaited[digest]
                     result.ready_adapters.append(digest)
 
@@ -85,25 +85,20 @@ class ShardSender(ResidentAdapters):
 
 
 class ShardInbox:
-    """A rank's side, which its worker uses as it would use the store."""
+    """Receives a rank's adapter shards. Its worker uses it in place of the `AdapterStore`."""
 
     def __init__(self, max_bytes: int) -> None:
         self.max_bytes = max_bytes
         self.setting = "max_cpu_lora_bytes"  # What bounds the worker's room for adapters.
         self._received: dict[int, LoraWeights] = {}  # By ticket.
         self._claimed: dict[str, LoraWeights] = {}
-        self._news = threading.Condition()
-
-    def receive(self, channel: Channel) -> None:
-        """Until the channel fails."""
-        while True:
-            self._receive_one(channel)
+        self._arrived = threading.Condition()
 
     def claim(self, arrival: Arrival) -> Adapter:
-        """All of it has been sent by now, so the wait is short. The result has this shard's size,
-        where the engine counts the largest."""
-        with self._news:
-            self._news.wait_for(lambda: arrival.ticket in self._received)
+        """Wait for an announced shard, which has been sent in full by now. The result has this
+        shard's size, where the engine counts the largest."""
+        with self._arrived:
+            self._arrived.wait_for(lambda: arrival.ticket in self._received)
             shard = self._claimed[arrival.adapter.digest] = self._received.pop(arrival.ticket)
         return replace(arrival.adapter, num_bytes=shard.data.nbytes)
 
@@ -121,16 +116,16 @@ class ShardInbox:
     def unpin(self, digest: str) -> None:
         self._claimed.pop(digest, None)
 
-    def _receive_one(self, channel: Channel) -> None:
+    def receive(self, channel: Channel) -> None:
         ticket, layout = channel.receive()
         if layout is None:
             self._received.pop(ticket, None)
             return
         content = channel.receive_bytes()
-        dtype, *fields = layout
+        dtype, offsets, ranks, scales, overrides = layout
         data = (
             torch.from_numpy(content).view(dtype) if len(content) else torch.empty(0, dtype=dtype)
         )
-        with self._news:
-            self._received[ticket] = LoraWeights(data, *fields)
-            self._news.notify()
+        with self._arrived:
+            self._received[ticket] = LoraWeights(data, offsets, ranks, scales, overrides)
+            self._arrived.notify()

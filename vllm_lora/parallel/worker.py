@@ -1,4 +1,4 @@
-"""A worker that is several ranks. Each runs the platform's own worker on its share of the model."""
+"""The tensor-parallel worker. Each rank runs the platform's own worker on its model shard."""
 
 import logging
 import pickle
@@ -27,7 +27,7 @@ logger = logging.getLogger(__name__)
 
 
 def count_ranks(config: EngineConfig, info: ModelInfo) -> int:
-    """`tensor_parallel_size`, or 1 for a model that cannot use more. Reads no weights."""
+    """The number of ranks to start: 1 if the model cannot be sharded. Reads no weights."""
     count = config.tensor_parallel_size
     if count > 1 and not is_sharded(_outline(info, 0, count)):
         name = info.model_class.__name__
@@ -37,7 +37,7 @@ def count_ranks(config: EngineConfig, info: ModelInfo) -> int:
 
 
 class ParallelWorker:
-    """`build` runs in each rank's process."""
+    """A `Worker` that drives a process for each rank, in which `build` makes the real one."""
 
     def __init__(
         self, config: EngineConfig, info: ModelInfo, store: AdapterStore | None, build: BuildRank
@@ -109,25 +109,23 @@ class ParallelWorker:
         # Unlike pickle, it can send a model class or an override that a notebook defines.
         import cloudpickle
 
-        config, count = self._config, self._count
+        config, count, build = self._config, self._count, self._build
         if not config.model.dummy_weights:
             self._info.files.tensors  # noqa: B018 (fetches the weights once, for all ranks)
         num_threads = max(torch.get_num_threads() // count, 1)
-        meeting_file = self._ranks.start(count, num_threads)
+        rendezvous_file = self._ranks.start(count, num_threads)
         adapter_bytes = 0
         if self._store and config.lora:
             adapter_bytes = config.lora.max_cpu_bytes or self._store.max_bytes // count
-        shared = self._build, config, replace(self._info, tokenizer=None)
-        settings = num_threads, adapter_bytes, logger.getEffectiveLevel()
-        rank_infos = (RankInfo(index, count, meeting_file) for index in range(count))
-        self._ranks.send(
-            [cloudpickle.dumps(Start(*shared, rank_info, *settings)) for rank_info in rank_infos]
-        )
+        info, level = replace(self._info, tokenizer=None), logger.getEffectiveLevel()
+        ranks = (RankInfo(index, count, rendezvous_file) for index in range(count))
+        starts = (Start(build, config, info, r, num_threads, adapter_bytes, level) for r in ranks)
+        self._ranks.send([cloudpickle.dumps(start) for start in starts])
         return self._ranks.collect()
 
 
 def _outline(info: ModelInfo, index: int, count: int) -> CausalLM:
-    """The layers as a rank has them, with no weights."""
+    """The model as sharded for one rank, with no weights."""
     group = TPGroup()
     group.rank, group.world_size = index, count
     return shard_model(info.build(), group)

@@ -28,7 +28,7 @@ class Availability(NamedTuple):
 
 
 def survey() -> Iterator[Availability]:
-    """Every platform, in the order that `device="auto"` tries them."""
+    """Every platform and why it is unavailable, in the order that `device="auto"` tries."""
     for name, entry in _entries().items():
         try:
             problem = entry.load()().why_unavailable()
@@ -38,8 +38,8 @@ def survey() -> Iterator[Availability]:
 
 
 def select_platform(config: EngineConfig) -> tuple[Platform, EngineConfig]:
-    """The platform that `config.device` names, never a substitute, with its checks passed; and the
-    configuration as it applies there."""
+    """Load and check the platform that `config.device` names, never a substitute. Returns it with
+    the configuration as it applies there."""
     name = config.device
     if name == "auto":
         name = next((name for name, problem in survey() if problem is None), "cpu")
@@ -53,8 +53,8 @@ def select_platform(config: EngineConfig) -> tuple[Platform, EngineConfig]:
 
 
 def resources_by_platform(config: EngineConfig) -> dict[str, dict[str, float]]:
-    """What an engine needs of a cluster beside CPUs: on the platform that `config.device` names, or
-    for "auto" on each that loads, in order."""
+    """The cluster resources, other than CPUs, that an engine needs on the platform that
+    `config.device` names, or for "auto" on each that loads, in order."""
     found = {}
     for name in _entries() if config.device == "auto" else [config.device]:
         with suppress(VLLMValidationError) if config.device == "auto" else nullcontext():
@@ -74,8 +74,8 @@ def _load(name: str) -> Platform:
 
 
 def _narrowed(config: EngineConfig, device: str, accepts: Collection[str]) -> EngineConfig:
-    """Drop what the platform lacks, so that a program written for Neuron runs anywhere. What would
-    change results is refused."""
+    """Drop settings that the platform lacks, so that a program written for Neuron runs anywhere.
+    What would change results is refused."""
     if config.speculative and "speculative" not in accepts:
         advice = f"device={device!r} has no speculative decoding. Leave it unset."
         checks.unsupported(config.speculative.argument, advice)

@@ -58,7 +58,7 @@ class _PlacementGroup(_Settings):
 
 
 class vLLMEngineProcessorConfig(_Settings):
-    """docs/scaling.md describes each field."""
+    """The settings of a `Processor`. docs/scaling.md describes each field."""
 
     model_source: Location
     engine_kwargs: dict[str, Any] = Field(default_factory=dict, repr=False)  # May hold a token.

@@ -15,7 +15,7 @@ logger = logging.getLogger(__name__)
 Resources = Mapping[str, float]
 
 _SMALL_NODE = 8  # A node of up to so many cores cannot idle one, so engines compute on all.
-_RESERVED_PART = 0.75  # Of the CPUs that tasks leave, or a user's own actor would take the last.
+_RESERVED_FRACTION = 0.75  # Of the CPUs that tasks leave, or a user's actor would take the last.
 _RAY_PRECISION = 10_000
 
 
@@ -34,7 +34,8 @@ def place(
     nodes: Sequence[Resources],
     task_cpus: float = 1,
 ) -> Placement:
-    """`task_cpus` stay free on every node: without them no row is read, and the job hangs."""
+    """Choose the device, the number of actors and what each reserves. `task_cpus` stay free on
+    every node: without them no row is read, and the job hangs."""
     asked = _asked(config, engine.tensor_parallel_size)
     asked_cpus = asked.pop("CPU", 0)
     device, needs = _choose_device(config, engine, nodes, asked)
@@ -63,7 +64,7 @@ def place(
     if cores <= _SMALL_NODE:
         threads = cores / per_node
     if not asked_cpus:  # With several nodes, an actor that reserves none could land on any.
-        cpus = 0 if cores <= _SMALL_NODE and len(nodes) == 1 else cpus * _RESERVED_PART
+        cpus = 0 if cores <= _SMALL_NODE and len(nodes) == 1 else cpus * _RESERVED_FRACTION
     if limit := asked_cpus or (ranks if needs else 0):
         cpus, threads = min(cpus, limit), math.ceil(limit)
     # Ray takes fractions below one only.
@@ -86,7 +87,7 @@ def _choose_device(
     nodes: Sequence[Resources],
     asked: Resources,
 ) -> tuple[str, Resources]:
-    """By what the cluster has: the driver's own machine may have no accelerator."""
+    """Pick a device from the cluster's resources: the driver may have no accelerator."""
     platforms = resources_by_platform(engine)
     if engine.device != "auto":
         return engine.device, platforms[engine.device]

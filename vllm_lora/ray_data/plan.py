@@ -1,4 +1,4 @@
-"""What an actor needs to know, worked out and checked on the driver."""
+"""An engine actor's settings, worked out and checked on the driver."""
 
 import dataclasses
 from collections.abc import Mapping

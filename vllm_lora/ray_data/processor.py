@@ -1,4 +1,4 @@
-"""Put the engines between a dataset's `preprocess` and `postprocess`."""
+"""The Ray Data processor: `preprocess`, then the engine actors, then `postprocess`."""
 
 import logging
 import pickle
@@ -20,7 +20,7 @@ RowFunction = Callable[[Row], Mapping[str, Any]]
 
 
 class Processor:
-    """Call it on a dataset, for a lazy dataset of answers."""
+    """Batch inference as a Ray Data stage. Call it on a dataset for a lazy one of outputs."""
 
     def __init__(
         self,
@@ -78,7 +78,7 @@ class Processor:
         return answers.map(self._unpack, **self._unpack_options)
 
     def list_stage_names(self) -> list[str]:
-        """Ray's names for the steps that are on. Here all run in the engine's actor."""
+        """Ray's names for the enabled stages. Here all run in the engine's actor."""
         stages = {
             "ChatTemplateStage": self._plan.chat_options is not None,
             "TokenizeStage": self._plan.tokenizes,

@@ -25,7 +25,7 @@ _PROMPT_IN_AN_ERROR = 500  # Characters.
 
 
 def adapter_of(row: Row, plan: Plan) -> tuple[str, str] | None:
-    """Its name and path, or None for the base model."""
+    """The name and path of a row's adapter, or None for the base model."""
     if (name := _cell(row, "model")) is None:
         return None
     if (name := checks.path_or_name("model", name)) == plan.engine_args.model:
@@ -54,7 +54,7 @@ def params_of(row: Row) -> SamplingParams:
 def prompt_of(
     row: Row, plan: Plan, prompts: PromptEncoder, probes: chat.Probes
 ) -> tuple[Any, dict[str, Any]]:
-    """And its `tokenization_kwargs`."""
+    """A row's prompt and its `tokenization_kwargs`."""
     for column in _MULTIMODAL:
         if _cell(row, column):
             checks.unsupported(f"The column {column!r}", "Only text is served.")
@@ -131,7 +131,7 @@ def _required(row: Row, column: str, content: str) -> Any:
 
 
 def _cell(row: Row, column: str) -> Any:
-    """In Python's own types. pandas writes an empty cell as NaN."""
+    """A column's value in Python's own types. None if empty, which pandas writes as NaN."""
     value = _plain(row.get(column))
     return None if isinstance(value, float) and math.isnan(value) else value
 
@@ -145,7 +145,7 @@ def _plain(value: Any) -> Any:
 
 
 def _without_gaps(fields: Mapping[str, Any], keep: str = "") -> dict[str, Any]:
-    """Arrow gives every dict of a column the same keys, and fills the gaps with None."""
+    """Drop the None values that Arrow adds to give every dict of a column the same keys."""
     return {key: value for key, value in fields.items() if value is not None or key == keep}
 
 

@@ -1,1 +1,1 @@
-"""What torch platforms share: the worker and runner, weight loading and sampling."""
+"""What torch platforms share: the worker, the model runner, the KV cache and sampling."""

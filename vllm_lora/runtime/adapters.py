@@ -1,4 +1,4 @@
-"""The adapters that a worker holds, and those on their way in."""
+"""The adapters that a worker holds or is loading."""
 
 import os
 from collections.abc import Callable
@@ -16,18 +16,18 @@ from vllm_lora.step import StepResult
 from vllm_lora_kernels.ops import LoraWeights
 
 # The part of free host memory that adapters may fill by default.
-_HOST_SHARE = 0.25
+_HOST_FRACTION = 0.25
 _IDLE_WAIT_SECONDS = 0.05
 
 
 def build_store(model: ModelInfo, config: EngineConfig, shares_cores: bool = False) -> AdapterStore:
     assert config.lora is not None
-    max_bytes = config.lora.max_cpu_bytes or int(available_host_bytes() * _HOST_SHARE)
+    max_bytes = config.lora.max_cpu_bytes or int(available_host_bytes() * _HOST_FRACTION)
     return AdapterStore(model, config, max_bytes, shares_cores)
 
 
 class AdapterSource(Protocol):
-    """What a worker uses of an `AdapterStore`. A rank has its shards in the store's place."""
+    """Where a worker gets adapter weights: an `AdapterStore`, or a rank's `ShardInbox`."""
 
     max_bytes: int
 
@@ -43,7 +43,7 @@ class AdapterSource(Protocol):
 
 
 class ResidentAdapters:
-    """Loads run on one thread, in the order they began, while steps go on."""
+    """A worker's loaded adapters. Loads run in order on one thread, while steps go on."""
 
     def __init__(self, **limits: Any) -> None:
         self.limits = limits  # The fields of `Capacity` that concern adapters.
@@ -86,7 +86,7 @@ class ResidentAdapters:
         self._process_id = os.getpid()
 
     def _survive_fork(self) -> None:
-        """A child has no loader thread, so it would wait for ever."""
+        """Restart the loader in a forked child, which has lost its thread."""
         if os.getpid() != self._process_id:
             self._start_loader()
             for load in self._loading.values():
@@ -95,7 +95,7 @@ class ResidentAdapters:
 
 
 class HostAdapters(ResidentAdapters):
-    """For kernels that read the store's own buffers: a resident adapter is just a pinned one."""
+    """Adapters that kernels read in the store's own buffers: loading one just pins it."""
 
     def __init__(self, store: AdapterSource, max_count: int | None) -> None:
         # The store keeps idle adapters itself, and knows better which to drop.

@@ -11,7 +11,7 @@ from vllm_lora_kernels.ops import PagedLayout, Segment
 
 
 def group_by_adapter(sequences: list[SequenceStep]) -> list[SequenceStep]:
-    """Put equal adapters side by side, so that each is read once in a layer."""
+    """Sort sequences by adapter, so that each adapter is read once in a layer."""
     return sorted(sequences, key=_adapter_and_scale)
 
 
@@ -35,7 +35,7 @@ def paged_layout(sequences: list[SequenceStep], block_size: int) -> PagedLayout:
 def lora_segments(
     sequences: list[SequenceStep], adapters: Mapping[str, Any], rows_each: int | None = None
 ) -> list[Segment]:
-    """A sequence has a row for each of its tokens in the step, or else `rows_each`."""
+    """The rows of each adapter. A sequence has one for each scheduled token, or `rows_each`."""
     segments, start = [], 0
     for (digest, scale), members in groupby(sequences, key=_adapter_and_scale):
         stop = start + sum(rows_each or member.stop - member.start for member in members)

@@ -20,6 +20,8 @@ class PagedCache(NamedTuple):
 
 
 class KVSpec:
+    """The type, block size and bytes per block of a model's KV cache."""
+
     def __init__(self, model: CausalLM, config: CacheConfig, auto_type: torch.dtype) -> None:
         self._layers = model.layers_of(Attention).values()
         self.dtype = auto_type if config.dtype == "auto" else getattr(torch, config.dtype)

@@ -24,7 +24,7 @@ _SCORING_ROWS = 96
 
 
 class ModelRunner:
-    """Queues all of a step's work on the device, waits once, and then reads the results."""
+    """Runs a step: queues all its work on the device, waits once, then reads the results."""
 
     def __init__(
         self,
@@ -54,7 +54,7 @@ class ModelRunner:
     def _queue(
         self, step: Step, adapters: Mapping[str, Any], results: dict[int, SequenceResult]
     ) -> Iterator[Callable[[], None]]:
-        """Yields the functions that fill in `results` once the device is done."""
+        """Queue the step; yields functions that fill in `results` once the device is done."""
         self._copy_blocks(step.copies)
         sequences = batching.group_by_adapter(step.sequences)
         layout = batching.paged_layout(sequences, self._cache.block_size)
@@ -65,7 +65,7 @@ class ModelRunner:
         sampling: list[SequenceStep] = []
         outcomes: list[SequenceResult] = []
         sampled_rows: list[int] = []
-        verdicts = []
+        verifiers = []
         for sequence, first_row in zip(sequences, layout.query_starts.tolist(), strict=False):
             result, end = results[sequence.sequence_id], first_row + sequence.stop - sequence.start
             if sequence.scored_positions:
@@ -75,7 +75,7 @@ class ModelRunner:
                 sampling += places
                 outcomes += found
                 sampled_rows += range(end - len(places), end)
-                verdicts.append(partial(verify.keep_agreed, sequence, found, result))
+                verifiers.append(partial(verify.accept_drafts, sequence, found, result))
             elif sequence.samples:
                 sampling.append(sequence)
                 outcomes.append(result)
@@ -87,7 +87,7 @@ class ModelRunner:
             for logits in self._logits(hidden, sampling, 1, adapters):
                 run = slice(run.stop, run.stop + len(logits))
                 yield self._sampler.sample(logits, sampling[run], outcomes[run])
-        yield from verdicts
+        yield from verifiers
 
     def _logits(
         self,
@@ -129,7 +129,7 @@ class ModelRunner:
         sequence: SequenceStep,
         result: SequenceResult,
     ) -> Iterator[Callable[[], None]]:
-        """`hidden` starts at the sequence's first row."""
+        """Queue a sequence's `prompt_logprobs`. `hidden` starts at its first row."""
         positions, count = sequence.scored_positions, sequence.rules.params.prompt_logprobs or 0
         for start in positions[::_SCORING_ROWS]:
             stop = min(start + _SCORING_ROWS, positions.stop)

@@ -1,4 +1,4 @@
-"""All of the `Worker` protocol but `load`, for a model that runs on torch tensors."""
+"""The base class of workers whose model runs on torch tensors."""
 
 from vllm_lora.request import Adapter
 from vllm_lora.runtime.adapters import ResidentAdapters
@@ -7,7 +7,7 @@ from vllm_lora.step import Step, StepResult
 
 
 class TorchWorker:
-    """A subclass has set these two by the end of its `load`."""
+    """The `Worker` protocol, less `load`, in which a subclass sets these two attributes."""
 
     _runner: ModelRunner
     _adapters: ResidentAdapters | None = None  # None without enable_lora.

@@ -29,7 +29,7 @@ _ALWAYS = PARALLEL_VALUES  # Values for each row, for a kernel that is worth all
 
 
 class CpuOps:
-    """Activations pass only through `_empty` and `_launch`, so that a subclass can record them."""
+    """The CPU kernels. Activations go only through `_empty` and `_launch`, for `Recorder`."""
 
     activation_type = torch.float32
 
@@ -121,9 +121,9 @@ class CpuOps:
     ) -> Tensor:
         _, num_kv_heads, _, head_size = cache.values.shape
         out = self._empty(qkv, qkv.shape[1] - 2 * num_kv_heads * head_size)
-        settings = float(scale), window or NO_WINDOW, float(soft_cap or 0)
-        tables = plan.chunks, plan.block_tables
-        self._launch(attention.attend, _ALWAYS, out, qkv, *cache, *tables, *settings)
+        scale, window, cap = float(scale), window or NO_WINDOW, float(soft_cap or 0)
+        arguments = out, qkv, *cache, plan.chunks, plan.block_tables, scale, window, cap
+        self._launch(attention.attend, _ALWAYS, *arguments)
         return out
 
     def _normalise(self, kernel: Kernel, x: Tensor, update: Tensor | None, *rest: Any) -> Tensor:
@@ -135,7 +135,7 @@ class CpuOps:
         return torch.empty(like.shape[0], width, dtype=torch.float32)
 
     def _launch(self, kernel: Kernel, values_per_row: int, *arguments: Any) -> None:
-        """The first argument has the rows."""
+        """Run a kernel on arrays and numbers. The first argument has the rows."""
         is_large = arguments[0].shape[0] * values_per_row >= PARALLEL_VALUES
         arrays = (as_array(a) if isinstance(a, Tensor) else a for a in arguments)
         kernel(self._num_threads if is_large else 1, *arrays)

@@ -1,5 +1,5 @@
-"""Paged attention. Keys are [block, G, D, block_size] and values [block, G, block_size, D],
-so that both products run along contiguous memory."""
+"""Paged attention. Keys are [block, G, D, block_size] and values [block, G, block_size, D], so that
+both products run along contiguous memory. Block sizes that 16 does not divide are slower."""
 
 from itertools import pairwise
 from typing import NamedTuple
@@ -14,11 +14,11 @@ from vllm_lora_kernels.cpu.primitives import (
     largest,
     narrow,
     pointer,
-    share,
+    split,
     take_next,
 )
 from vllm_lora_kernels.cpu.target import PANEL_WIDTH, TILE_ROWS
-from vllm_lora_kernels.cpu.threads import Part
+from vllm_lora_kernels.cpu.threads import Partition
 from vllm_lora_kernels.cpu.tiles import STRIP, multiply_keys, multiply_values
 from vllm_lora_kernels.ops import PagedLayout
 
@@ -47,7 +47,7 @@ def plan(layout: PagedLayout) -> AttentionPlan:
 
 @kernel
 def write_kv(
-    part: Part,
+    part: Partition,
     qkv: np.ndarray,
     keys: np.ndarray,
     values: np.ndarray,
@@ -56,7 +56,7 @@ def write_kv(
 ) -> None:
     _, num_heads, block_size, head_size = values.shape
     width = num_heads * head_size
-    for row in range(*share(len(qkv), part)):
+    for row in range(*split(len(qkv), part)):
         block, offset = divmod(slots[row], block_size)
         for head in range(num_heads):
             start = (row + 1) * qkv.shape[1] - 2 * width + head * head_size
@@ -71,7 +71,7 @@ def write_kv(
 
 @kernel
 def attend(
-    part: Part,
+    part: Partition,
     out: np.ndarray,
     qkv: np.ndarray,
     keys: np.ndarray,
@@ -160,8 +160,8 @@ def attend(
 def _ahead(
     cache: np.ndarray, head: int, table: np.ndarray, first: int, blocks_passed: int
 ) -> tuple[int, ...]:
-    """The streams that fetch one head of the four blocks from `first` on, while tiles make so
-    many passes over a block."""
+    """The prefetch streams for one head of the four blocks from `first` on, paced for
+    `blocks_passed` passes of a tile over a block."""
     origin, last = address_of(pointer(cache, 0)) + head * cache.strides[1], len(table) - 1
     pace = min(-(-cache.itemsize * PANEL_WIDTH // blocks_passed), CACHE_LINE_BYTES)
     a = origin + table[min(first, last)] * cache.strides[0]

@@ -20,7 +20,7 @@ _CHECKSUM_BYTES = hashlib.sha256().digest_size
 
 
 def enable_caching(dispatcher: Any) -> None:
-    """Numba's `cache=True`, with checked files. It uses the folder that Numba would."""
+    """Turn on Numba's `cache=True`, with checksummed files in the folder that Numba would use."""
     try:
         dispatcher._cache = _FunctionCache(dispatcher.py_func)
     except (RuntimeError, OSError):  # None of Numba's folders is writable.

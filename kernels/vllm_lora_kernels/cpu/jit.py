@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from vllm_lora_kernels.cpu.cache import enable_caching
-from vllm_lora_kernels.cpu.threads import describe, entry_of, find_openmp, run_parts
+from vllm_lora_kernels.cpu.threads import describe, entry_of, find_openmp, run_partitions
 
 _SOURCE_DIGEST = hashlib.sha256(
     b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
@@ -30,9 +30,9 @@ Kernel = Callable[..., int]
 
 
 def kernel(function: Callable[..., None]) -> Kernel:
-    """Turn `function(part, *arguments)` into `launch(num_threads, *arguments)`, which runs one part
-    for each thread and returns the kernel's entry; with no threads it only does the latter.
-    Arguments are contiguous arrays, integers and floats."""
+    """Turn `function(part, *arguments)` into `launch(num_threads, *arguments)`, which runs a
+    partition for each thread and returns the kernel's entry; with no threads it only does the
+    latter. Arguments are contiguous arrays, integers and floats."""
     # The routine goes in as a global, because Numba cannot cache a closure over one.
     launch = FunctionType(_launch.__code__, globals() | {"_entry": entry_of(routine(function))})
     launch.__qualname__ = function.__name__
@@ -42,12 +42,12 @@ def kernel(function: Callable[..., None]) -> Kernel:
 def _launch(openmp: int, num_threads: int, *arguments: Any) -> int:
     entry = _entry(arguments)  # type: ignore[name-defined]  # noqa: F821
     if num_threads:
-        run_parts(openmp, num_threads, entry, describe(arguments))
+        run_partitions(openmp, num_threads, entry, describe(arguments))
     return entry
 
 
 def cached(function: Callable[..., Any]) -> Any:
-    """A function for Python to call. It is compiled at first use and kept on disk."""
+    """Compile a function for Python to call: at first use, and kept on disk."""
     # Numba checks only the function's own file for changes; the name covers the rest.
     function.__qualname__ += f"_{_SOURCE_DIGEST}"
     dispatcher = numba.njit(**_OPTIONS)(function)
@@ -56,7 +56,7 @@ def cached(function: Callable[..., Any]) -> Any:
 
 
 def routine(function: Callable[..., Any]) -> Any:
-    """A function for kernels to call."""
+    """Compile a function for kernels to call."""
     return numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)(function)
 
 

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from vllm_lora_kernels.cpu.jit import as_array, kernel, routine
 from vllm_lora_kernels.cpu.lora import ADDRESS, BYTES, EARLY_ROWS, own_tasks, run_task
-from vllm_lora_kernels.cpu.primitives import CACHE_LINE_BYTES, address_of, pointer, prefetch, share
+from vllm_lora_kernels.cpu.primitives import CACHE_LINE_BYTES, address_of, pointer, prefetch, split
 from vllm_lora_kernels.cpu.target import PANEL_WIDTH, TILE_ROWS
-from vllm_lora_kernels.cpu.threads import Part
+from vllm_lora_kernels.cpu.threads import Partition
 from vllm_lora_kernels.cpu.tiles import multiply_panel, multiply_transposed
 from vllm_lora_kernels.memory import Arena
 
@@ -49,7 +49,7 @@ def gather_rows(weight: PackedWeight, rows: Tensor) -> Tensor:
 
 @kernel
 def linear(
-    part: Part,
+    part: Partition,
     y: np.ndarray,
     x: np.ndarray,
     panels: np.ndarray,
@@ -67,7 +67,7 @@ def linear(
     A LoRA task of up to `EARLY_ROWS` rows would only wait for memory, which is idle while this
     product computes. So each tile fetches a part of a task's factors, and once they have arrived
     the task runs, into `deltas`."""
-    first, last = share(len(x) * len(panels), part)
+    first, last = split(len(x) * len(panels), part)
     (num_rows, in_features), width = x.shape, y.shape[1]
     overhang = np.empty((_ROW_BLOCK, PANEL_WIDTH), np.float32)  # For a last panel that is padded.
     tasks = own_tasks(part, in_features, first_module, bounds, spans, factors, EARLY_ROWS)
@@ -117,7 +117,7 @@ def linear(
 
 @routine
 def _weights_ahead(address: int, panels: np.ndarray, num_tiles: int) -> tuple[int, int]:
-    """Where a panel's tiles start to fetch, and how many bytes for each row that they pass."""
+    """Where a panel's tiles start to prefetch, and how many bytes for each row they pass."""
     if num_tiles == 1:  # Bound by memory: stay a little ahead in this panel.
         return address + _LEAD_BYTES, panels.strides[1]
     return address + panels.strides[0], -(-panels.strides[1] // num_tiles)  # The next panel.
@@ -135,9 +135,9 @@ def _finish(
 
 
 @kernel
-def linear_unpacked(part: Part, y: np.ndarray, x: np.ndarray, matrix: np.ndarray) -> None:
+def linear_unpacked(part: Partition, y: np.ndarray, x: np.ndarray, matrix: np.ndarray) -> None:
     """y[T, out] = x[T, in] @ matrix[out, in]ᵀ. Each thread takes an equal run of outputs."""
-    (first, last), in_features = share(len(matrix), part), x.shape[1]
+    (first, last), in_features = split(len(matrix), part), x.shape[1]
     for start in range(first, last, _UNPACKED_BLOCK):
         multiply_transposed(
             (pointer(y, start), y.shape[1]),

@@ -10,7 +10,7 @@ import torch
 from vllm_lora_kernels.cpu.jit import as_array, kernel, routine
 from vllm_lora_kernels.cpu.primitives import pointer, pointer_to, prefetch
 from vllm_lora_kernels.cpu.target import TILE_ROWS
-from vllm_lora_kernels.cpu.threads import Part, describe, run_parts
+from vllm_lora_kernels.cpu.threads import Partition, describe, run_partitions
 from vllm_lora_kernels.cpu.tiles import multiply, multiply_transposed
 from vllm_lora_kernels.ops import Segment
 
@@ -30,7 +30,7 @@ class LoraPlan(NamedTuple):
 
 
 def plan(segments: Sequence[Segment]) -> LoraPlan:
-    """The result holds raw addresses: it is valid while the segments' weights are alive."""
+    """Tabulate the segments' factors by raw address: valid while their weights are alive."""
     shape = len(segments[0].weights.ranks) if segments else 0, len(segments)
     spans, scales = np.empty((len(segments), 2), np.int64), np.empty(shape, np.float32)
     factors = np.empty((*shape, _MODULE_FIELDS), np.int64)
@@ -44,14 +44,14 @@ def plan(segments: Sequence[Segment]) -> LoraPlan:
 
 @functools.cache
 def _entry(dtype: torch.dtype) -> int:
-    """Tasks are called through this, so that their callers compile once for all types."""
+    """The entry of `_apply` for factors of `dtype`, so that callers compile once for all types."""
     matrix, sample = np.empty((1, 1), np.float32), torch.empty(1, dtype=dtype, device="cpu")
     return _apply(0, np.empty(1, np.int64), matrix, matrix, matrix, 0, as_array(sample))
 
 
 @routine
 def own_tasks(
-    part: Part,
+    part: Partition,
     in_features: int,
     first_module: int,
     bounds: np.ndarray,
@@ -59,8 +59,8 @@ def own_tasks(
     factors: np.ndarray,
     max_rows: int,
 ) -> np.ndarray:
-    """This part's equal share of the work, as a row of fields for each task. Shares follow the
-    rows, so that a thread mostly gets those that it has in its own cache."""
+    """This partition's tasks, a row of fields each. Partitions are of equal cost and follow the
+    rows, so that a thread mostly gets those in its own cache. Base rows are in no task."""
     num_slices = len(bounds) - 1
     ends = np.empty(len(spans), np.int64)
     total = 0
@@ -98,12 +98,12 @@ def run_task(
     task: np.ndarray, out: np.ndarray, x: np.ndarray, scales: np.ndarray, adds: int
 ) -> None:
     """out (+)= scale * (x @ Aᵀ) @ Bᵀ, in the task's rows and columns."""
-    run_parts(0, 1, task[ENTRY], describe((task, out, x, scales, adds, task)))
+    run_partitions(0, 1, task[ENTRY], describe((task, out, x, scales, adds, task)))
 
 
 @kernel
 def _apply(
-    _: Part,
+    _: Partition,
     task: np.ndarray,
     out: np.ndarray,
     x: np.ndarray,
@@ -138,7 +138,7 @@ def _apply(
 
 @kernel
 def add_lora(
-    part: Part,
+    part: Partition,
     y: np.ndarray,
     x: np.ndarray,
     deltas: np.ndarray,
@@ -148,8 +148,8 @@ def add_lora(
     factors: np.ndarray,
     scales: np.ndarray,
 ) -> None:
-    """Add every task to y[T, out]. Those of up to `EARLY_ROWS` rows are in `deltas` already, from
-    a `linear` in as many parts. Either way gives the same bits."""
+    """Add every task to y[T, out]. Those of up to `EARLY_ROWS` rows are in `deltas` already, from a
+    `linear` in as many partitions; a prompt's run here. Either way gives the same bits."""
     tasks = own_tasks(part, x.shape[1], first_module, bounds, spans, factors, len(x))
     for index in range(len(tasks)):
         task = tasks[index]

@@ -7,7 +7,7 @@ from numba import types
 from numba.extending import intrinsic
 
 from vllm_lora_kernels.cpu.jit import routine
-from vllm_lora_kernels.cpu.threads import Part
+from vllm_lora_kernels.cpu.threads import Partition
 from vllm_lora_kernels.cpu.vectors import BFLOAT16, F16, F32, FLOAT16, I16, I32, I64, Emitter
 
 CACHE_LINE_BYTES = 64
@@ -55,12 +55,11 @@ def prefetch(_: Any, address: Any, num_bytes: Any) -> Any:
 
 @intrinsic
 def take_next(_: Any, part: Any) -> Any:
-    """Atomically count up, so that threads share out tasks of unequal size."""
+    """Claim the next task from an atomic counter, to balance tasks of unequal size."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.atomic_rmw(
-            "add", builder.extract_value(arguments[0], 2), I64(1), "monotonic"
-        )
+        counter = builder.extract_value(arguments[0], 2)
+        return builder.atomic_rmw("add", counter, I64(1), "monotonic")
 
     return types.int64(part), generate
 
@@ -123,7 +122,7 @@ def exp(_: Any, x: Any) -> Any:
 
 
 @routine
-def share(total: int, part: Part) -> tuple[int, int]:
-    """The start and end of this part's even share of range(total)."""
+def split(total: int, part: Partition) -> tuple[int, int]:
+    """The start and end of this partition's even split of range(total)."""
     index, count, _ = part
     return total * index // count, total * (index + 1) // count

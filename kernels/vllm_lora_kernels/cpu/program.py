@@ -10,7 +10,7 @@ from torch import Tensor
 
 from vllm_lora_kernels.cpu import PARALLEL_VALUES, CpuOps
 from vllm_lora_kernels.cpu.jit import Kernel, as_array, cached
-from vllm_lora_kernels.cpu.threads import find_openmp, run_parts
+from vllm_lora_kernels.cpu.threads import find_openmp, run_partitions
 from vllm_lora_kernels.memory import allocate
 
 # Scratch memory grows by this many rows, so with the default token budget it is taken only once.
@@ -19,7 +19,7 @@ _ALIGN_VALUES = 64
 
 
 class Rows:
-    """Stands for a [T, width] activation. It is no tensor, so torch refuses to work on it."""
+    """A placeholder for a [T, width] activation. It is no tensor, so torch refuses it."""
 
     __slots__ = ("shape",)
 
@@ -34,7 +34,7 @@ class _Call(NamedTuple):
 
 
 class Recorder(CpuOps):
-    """`tables` are the arrays that change from step to step. Any other is taken as constant."""
+    """`CpuOps` that records its launches. Only the arrays in `tables` may vary between steps."""
 
     def __init__(self, ops: Any, inputs: Sequence[Tensor], tables: list[np.ndarray]) -> None:
         self._num_threads, self._tables = ops._num_threads, tables
@@ -59,7 +59,7 @@ class Recorder(CpuOps):
 
 
 class Program:
-    """Its calls, in the form that `threads` describes."""
+    """Recorded kernel calls, in the form that `threads` describes, and their scratch memory."""
 
     def __init__(self, calls: list[_Call], given: list[Any], output: Rows, threads: int) -> None:
         self._launcher, self._output_width = (find_openmp(), threads), output.shape[1]
@@ -108,8 +108,8 @@ def _round_up(count: int, multiple: int) -> int:
 
 
 def _share_scratch(calls: list[_Call], words: dict[int, np.ndarray]) -> list[np.ndarray]:
-    """Add every other activation to `words`. Once one has been read for the last time, a later one
-    of its width takes its place, which is then still in the cache. Returns the places."""
+    """Add scratch memory for each intermediate activation to `words`, and return the places. After
+    one's last read, a later one of its width takes its place, which is then still in the cache."""
     last_use = {
         rows: index
         for index, call in enumerate(calls)
@@ -137,4 +137,4 @@ def _share_scratch(calls: list[_Call], words: dict[int, np.ndarray]) -> list[np.
 def _replay(openmp: int, num_threads: int, calls: np.ndarray, num_rows: int) -> None:
     for call in range(len(calls)):
         count = num_threads if num_rows * calls[call, 2] >= PARALLEL_VALUES else 1
-        run_parts(openmp, count, calls[call, 0], calls[call, 1])
+        run_partitions(openmp, count, calls[call, 0], calls[call, 1])

@@ -6,14 +6,14 @@ import math
 import numpy as np
 
 from vllm_lora_kernels.cpu.jit import Kernel, kernel, routine
-from vllm_lora_kernels.cpu.primitives import exp, pointer, share
-from vllm_lora_kernels.cpu.threads import Part
+from vllm_lora_kernels.cpu.primitives import exp, pointer, split
+from vllm_lora_kernels.cpu.threads import Partition
 from vllm_lora_kernels.ops import Nonlinearity
 
 
 @kernel
 def rms_norm(
-    part: Part,
+    part: Partition,
     out: np.ndarray,
     x: np.ndarray,
     update: np.ndarray,
@@ -22,7 +22,7 @@ def rms_norm(
     eps: float,
 ) -> None:
     width = x.shape[1]
-    for row in range(*share(len(x), part)):
+    for row in range(*split(len(x), part)):
         if adds:
             for column in range(width):
                 x[row, column] += update[row, column]
@@ -37,7 +37,7 @@ def rms_norm(
 
 @kernel
 def layer_norm(
-    part: Part,
+    part: Partition,
     out: np.ndarray,
     x: np.ndarray,
     update: np.ndarray,
@@ -47,7 +47,7 @@ def layer_norm(
     eps: float,
 ) -> None:
     width = x.shape[1]
-    for row in range(*share(len(x), part)):
+    for row in range(*split(len(x), part)):
         if adds:
             for column in range(width):
                 x[row, column] += update[row, column]
@@ -81,12 +81,12 @@ def _gelu_tanh(x: np.float32) -> np.float32:
 
 @functools.cache
 def activation(name: Nonlinearity, is_gated: bool) -> Kernel:
-    """A kernel for each case, so that its loop has no branch."""
+    """The kernel of one activation. Each case has its own, so that its loop has no branch."""
     function = {"silu": _silu, "gelu": _gelu, "gelu_tanh": _gelu_tanh}[name]
 
-    def activate(part: Part, out: np.ndarray, x: np.ndarray) -> None:
+    def activate(part: Partition, out: np.ndarray, x: np.ndarray) -> None:
         width = out.shape[1]
-        for row in range(*share(len(x), part)):
+        for row in range(*split(len(x), part)):
             inputs = pointer(x, row * x.shape[1])
             for column in range(width):
                 value = function(inputs[column])
@@ -99,10 +99,10 @@ def activation(name: Nonlinearity, is_gated: bool) -> Kernel:
 
 @kernel
 def rotate(
-    part: Part, qkv: np.ndarray, cos_sin: np.ndarray, num_heads: int, head_size: int
+    part: Partition, qkv: np.ndarray, cos_sin: np.ndarray, num_heads: int, head_size: int
 ) -> None:
     half = cos_sin.shape[1] // 2
-    for row in range(*share(len(qkv), part)):
+    for row in range(*split(len(qkv), part)):
         angles = pointer(cos_sin, 2 * row * half)
         for head in range(num_heads):
             values = pointer(qkv, row * qkv.shape[1] + head * head_size)

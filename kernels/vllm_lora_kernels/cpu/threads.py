@@ -19,12 +19,12 @@ from numba.extending import intrinsic
 
 from vllm_lora_kernels.cpu.vectors import I8, I32, I64
 
-# Which part of the work to do, of how many, and a counter that all parts share, starting at 0.
-Part = tuple[int, int, Any]
-_PART = types.Tuple([types.int64, types.int64, types.CPointer(types.int64)])
+# One thread's work: its index, the number of partitions, and their shared counter, starting at 0.
+Partition = tuple[int, int, Any]
+_PARTITION = types.Tuple([types.int64, types.int64, types.CPointer(types.int64)])
 
 _ARGUMENTS = I64.as_pointer().as_pointer()
-# The next part, the shared counter, a failure flag, the number of parts and the arguments.
+# The next partition, the shared counter, a failure flag, the partition count and the arguments.
 _STATE = ir.LiteralStructType([I64, I64, I64, I64, _ARGUMENTS])
 _ENTRY = ir.FunctionType(ir.VoidType(), [_STATE.as_pointer()])
 _GOMP_PARALLEL = ir.FunctionType(
@@ -41,9 +41,9 @@ def find_openmp() -> int:
 
 
 @intrinsic
-def run_parts(_: Any, openmp: Any, count: Any, entry: Any, arguments: Any) -> Any:
-    """Run a kernel in `count` parts. Threads claim parts, so it does not matter how many OpenMP
-    provides."""
+def run_partitions(_: Any, openmp: Any, count: Any, entry: Any, arguments: Any) -> Any:
+    """Run a kernel in `count` partitions. Threads claim them, so it does not matter how many
+    threads OpenMP provides."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
         openmp, count, entry, arguments = values
@@ -97,8 +97,8 @@ def entry_of(routine: Any) -> Any:
 
     @intrinsic
     def entry(_: Any, arguments: Any) -> Any:
-        routine.compile((_PART, *arguments))
-        compiled = routine.overloads[(_PART, *arguments)]
+        routine.compile((_PARTITION, *arguments))
+        compiled = routine.overloads[(_PARTITION, *arguments)]
 
         def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
             return builder.ptrtoint(_emit_entry(context, builder.module, compiled), I64)
@@ -109,7 +109,7 @@ def entry_of(routine: Any) -> Any:
 
 
 def _emit_entry(context: Any, module: Any, compiled: Any) -> Any:
-    """What each thread runs: claim a part and call the routine, until none is left."""
+    """Emit each thread's loop: claim a partition and call the routine, until none is left."""
     context.add_linking_libs([compiled.library])
     entry = ir.Function(module, _ENTRY, module.get_unique_name("thread_entry"))
     entry.linkage = "internal"
@@ -126,7 +126,7 @@ def _emit_entry(context: Any, module: Any, compiled: Any) -> Any:
         index = builder.atomic_rmw("add", next_part, I64(1), "monotonic")
         with builder.if_then(builder.icmp_signed(">=", index, count)):
             builder.ret_void()
-        part = context.make_tuple(builder, _PART, [index, count, counter])
+        part = context.make_tuple(builder, _PARTITION, [index, count, counter])
         status, _ = context.call_internal_no_propagate(
             builder, compiled.fndesc, compiled.signature, [part, *arguments]
         )

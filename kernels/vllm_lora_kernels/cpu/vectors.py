@@ -21,7 +21,7 @@ class Emitter:
         self.builder = builder
 
     def at(self, pointer: Any, *offsets: Any) -> Any:
-        """pointer + the offsets; a pair stands for a product."""
+        """Add the offsets to a pointer. A pair stands for its product."""
         for offset in offsets:
             if isinstance(offset, tuple):
                 offset = self.builder.mul(*map(_index, offset))
@@ -37,7 +37,7 @@ class Emitter:
         return self.builder.bitcast(self.builder.shl(words, _all(words, 16)), _floats(width))
 
     def load_pairs(self, pointer: Any, width: int) -> Any:
-        """bf16 stored with columns j and j + width / 2 in one 32-bit word.
+        """Load bf16 that is stored with columns j and j + width / 2 in one 32-bit word.
 
         A shift or a mask then widens a whole register: half the work of `load`.
         """
@@ -47,7 +47,7 @@ class Emitter:
         return self.builder.bitcast(self._shuffle(low, high, range(width)), _floats(width))
 
     def join(self, vectors: list[Any]) -> Any:
-        """One, two or four vectors, end to end."""
+        """Concatenate one, two or four vectors."""
         while len(vectors) > 1:
             lanes, pairs = range(2 * vectors[0].type.count), zip(*[iter(vectors)] * 2, strict=True)
             vectors = [self._shuffle(left, right, lanes) for left, right in pairs]
@@ -120,7 +120,7 @@ class Emitter:
 
 
 def out_of_line(name: str, generate: Callable[[Any, Any], None]) -> Callable[..., None]:
-    """An intrinsic's code, emitted once as a function that LLVM will neither copy nor unroll.
+    """Emit an intrinsic's code once, as a function that LLVM will neither copy nor unroll.
 
     The tiles are unrolled by hand already, and this halves the time to compile them.
     """

@@ -1,8 +1,8 @@
 """Paged attention with an online softmax in fp32. Keys and values are [block, G, block_size, D].
 
-One kernel serves prefill and decode. The rows of its products are (token, query head) pairs that
-share a key/value head, so grouped heads read the cache once. A decoding row's context may be cut
-into pieces, which a second kernel merges.
+One kernel serves prefill and decode, with heads padded in registers to a power of two. The rows of
+its products are (token, query head) pairs that share a key/value head, so grouped heads read the
+cache once. A decoding row's context may be cut into pieces, which a second kernel merges.
 """
 
 import math
@@ -74,8 +74,8 @@ def attend(
 
 
 def _launch_shape(is_decode: bool, dims: int, has_tensor_cores: bool) -> tuple[int, int, int, int]:
-    """Pairs and keys in a product, warps and pipeline stages. The block table's look-up takes half
-    of the stages, so it needs five for keys and values to load while the last are multiplied."""
+    """Choose the pairs and keys in a product, warps and pipeline stages. The block table's look-up
+    takes half the stages, so keys and values need five to load while the last are multiplied."""
     if not has_tensor_cores:
         return 16, 32 if dims <= 128 else 16, 8, 1
     if is_decode:
@@ -107,7 +107,7 @@ def _attend(
     DIMS: tl.constexpr,
     IN_PIECES: tl.constexpr,
 ) -> None:
-    """A program takes one of the PARTS runs of pairs in a tile, for one key/value head."""
+    """Attend for one of the PARTS runs of pairs in a tile, and one key/value head."""
     GROUP: tl.constexpr = HEADS // KV_HEADS
     program = tl.program_id(0)
     tile_index = program // (KV_HEADS * PARTS)
@@ -157,13 +157,13 @@ def _attend(
         scores = tl.where((age >= 0) & (age < window), scores, -float("inf"))
         new_highest = tl.maximum(highest, tl.max(scores, 1))
         decay = tl.exp2(highest - new_highest)
-        shares = tl.exp2(scores - new_highest[:, None])
+        probs = tl.exp2(scores - new_highest[:, None])
         highest = new_highest
-        weight = weight * decay + tl.sum(shares, 1)
+        weight = weight * decay + tl.sum(probs, 1)
         if queries.dtype == value_tile.dtype:
-            total = add_product(total * decay[:, None], shares.to(value_tile.dtype), value_tile)
+            total = add_product(total * decay[:, None], probs.to(value_tile.dtype), value_tile)
         else:
-            total = add_product(total * decay[:, None], shares, value_tile)
+            total = add_product(total * decay[:, None], probs, value_tile)
 
     if IN_PIECES and num_pieces > 1:
         entries = tile_index.to(tl.int64) * HEADS + heads

@@ -67,11 +67,11 @@ def plan(gpu: Gpu, layout: PagedLayout, fixed: Fixed | None) -> AttentionPlan:
 
 
 def _spare_tiles(gpu: Gpu) -> int:
-    """Pieces to share among a step's contexts. Each is a program for every key/value head."""
+    """How many pieces a step's contexts are cut into. Each is a program for every KV head."""
     return max(gpu.num_processors // 2, 2)
 
 
 def _fixed_sizes(gpu: Gpu, rows: int) -> list[int]:
-    """The most that a decode step puts in `slots`, `prefills`, `decodes` and `merges`."""
+    """The largest sizes of `slots`, `prefills`, `decodes` and `merges` in a decode step."""
     spare = _spare_tiles(gpu)
     return [rows, 0, TILE_FIELDS * (rows - 1 + spare), 3 * min(rows, spare // 2)]

@@ -11,7 +11,7 @@ def options(warps: int, stages: int = 1) -> dict[str, int]:
 
 
 def uses_tensor_cores(first: torch.dtype, second: torch.dtype) -> bool:
-    """Whether `add_product` does for these operands. If not, it needs smaller tiles."""
+    """Whether `add_product` uses tensor cores for these types. If not, tiles must be smaller."""
     return first == second != torch.float32
 
 

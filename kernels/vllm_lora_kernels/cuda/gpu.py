@@ -1,4 +1,4 @@
-"""Everything asked of the CUDA runtime: copies, streams, graphs and memory."""
+"""Everything asked of the CUDA runtime."""
 
 import gc
 from collections.abc import Callable, Iterator
@@ -18,6 +18,8 @@ class Memory(NamedTuple):
 
 
 class Gpu(Transfers):
+    """One CUDA device: its copies, streams, graphs and memory."""
+
     def __init__(self, device: torch.device) -> None:
         super().__init__(device, is_remote=True)
         properties = torch.cuda.get_device_properties(device)
@@ -32,7 +34,7 @@ class Gpu(Transfers):
 
     @contextmanager
     def selected(self) -> Iterator[None]:
-        """Triton launches on the calling thread's current device."""
+        """Make this the calling thread's current device, which Triton launches on."""
         with torch.cuda.device(self.device):
             yield
 
@@ -54,14 +56,14 @@ class Gpu(Transfers):
 
     @contextmanager
     def uploading(self) -> Iterator[None]:
-        """The block's copies run beside any step, and are complete when it ends."""
+        """Run the block's copies on the upload stream, beside any step, and wait for them."""
         with self.selected(), torch.cuda.stream(self._upload_stream):
             yield
             self.wait()
 
     def capture(self, forward: Callable[[], Tensor]) -> Callable[[], Tensor]:
-        """A function that repeats `forward`'s device work. Graphs share their memory, so a result
-        lasts until the next replay of any of them."""
+        """Capture `forward` as a CUDA graph, and return the function that replays it. Graphs share
+        their memory, so a result lasts until the next replay of any of them."""
         self._capture_stream.wait_stream(torch.cuda.current_stream(self.device))
         with torch.cuda.stream(self._capture_stream):
             forward()  # Compiling, and cuBLAS's set-up for this stream, cannot be captured.
@@ -88,7 +90,7 @@ class Gpu(Transfers):
         return Memory(total, free, torch.cuda.memory_allocated(self.device))
 
     def peak_bytes(self, work: Callable[[], None]) -> int:
-        """The most that `work` takes from the device, fragmentation included."""
+        """The peak device memory that `work` takes, fragmentation included."""
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats(self.device)
         before = torch.cuda.memory_reserved(self.device)
@@ -102,7 +104,7 @@ class Gpu(Transfers):
 
 @contextmanager
 def _collection_paused() -> Iterator[None]:
-    """Freeing another engine's graph in the middle of a capture would break it."""
+    """Pause garbage collection: freeing another engine's graph would break a capture."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

@@ -1,4 +1,5 @@
-"""Cut a step's segments into the tasks that the SGMV kernels read from device memory."""
+"""Cut each adapter's rows into chunks, and those into the tasks that the SGMV kernels read from
+device memory. Base rows are in no chunk. With few tasks, the shrink's inputs get more splits."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -22,6 +23,8 @@ class Tiles(NamedTuple):
     expand_warps: int
 
 
+# Tile sizes, here and in attention, come from the compiler's reports on registers and shared
+# memory, not from timings.
 _FEW_ROWS = Tiles(rows=16, ranks=16, depth=128, columns=256, max_splits=8, expand_warps=4)
 _MANY_ROWS = Tiles(rows=64, ranks=16, depth=128, columns=128, max_splits=4, expand_warps=8)
 _HIGH_RANKS = Tiles(rows=64, ranks=64, depth=64, columns=64, max_splits=2, expand_warps=8)

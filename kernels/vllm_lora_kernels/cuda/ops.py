@@ -19,7 +19,7 @@ from vllm_lora_kernels.ops import NO_WINDOW, KVCache, Nonlinearity, PagedLayout,
 
 
 class CudaOps:
-    """Activations have the weights' type. Segments name adapters in `pool`."""
+    """The CUDA kernels. Activations have the weights' type; segments name adapters in `pool`."""
 
     def __init__(self, gpu: Gpu, dtype: torch.dtype, pool: AdapterPool | None = None) -> None:
         self._gpu, self.activation_type, self._pool = gpu, dtype, pool
@@ -42,7 +42,7 @@ class CudaOps:
         return self.linear(x, matrix, None)
 
     def plan_lora(self, segments: Sequence[Segment], fixed: Fixed | None = None) -> LoraPlan | None:
-        """None, which launches nothing, unless there is an adapter or the plan is `fixed`."""
+        """Plan a step's LoRA launches: None if it has no adapter, unless the plan is `fixed`."""
         if fixed is None and all(segment.start == segment.stop for segment in segments):
             return None
         assert self._pool is not None
@@ -56,15 +56,16 @@ class CudaOps:
         if plan is None or not plan.adapted & modules:
             return functional.linear(x, weight, bias)
         assert self._pool is not None
-        shared = slices, plan, self._pool, self._gpu.num_processors
+        pool, processors = self._pool, self._gpu.num_processors
         partials = sgmv.allocate_partials(x, slices, plan)
-        if plan.is_fixed:
-            with self._gpu.beside(partial(sgmv.shrink, partials, x, *shared)):
+        shrink = partial(sgmv.shrink, partials, x, slices, plan, pool, processors)
+        if plan.is_fixed:  # The shrink runs on a second stream, beside the base product.
+            with self._gpu.beside(shrink):
                 y = functional.linear(x, weight, bias)
         else:  # Outside a graph, changing streams costs the host more than the overlap saves.
-            sgmv.shrink(partials, x, *shared)
+            shrink()
             y = functional.linear(x, weight, bias)
-        sgmv.expand(y, partials, x.shape[1], *shared)
+        sgmv.expand(y, partials, x.shape[1], slices, plan, pool, processors)
         return y
 
     def rms_norm(self, x: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> Tensor:

@@ -1,4 +1,4 @@
-"""Adapters in device memory, each at its own ranks, in pages that need not be neighbours."""
+"""The GPU's adapter pool: each at its own ranks, in scattered pages, so it cannot fragment."""
 
 import math
 from collections.abc import Collection
@@ -22,9 +22,9 @@ MODULE_FIELDS = 4
 
 
 class PoolShape(NamedTuple):
-    """An adapter's flat buffer is cut into pages of `page_size` values. Each page also repeats the
-    next `overlap` values, so a row of A or Bᵀ lies whole in the page where it starts: a kernel
-    looks a page up once for a row, and then reads along it with wide loads."""
+    """The pool's sizes. An adapter's flat buffer is cut into pages of `page_size` values. Each also
+    repeats the next `overlap` values, so a row of A or Bᵀ lies whole in the page where it starts: a
+    kernel looks a page up once for a row, and then reads along it with wide loads."""
 
     dtype: torch.dtype
     num_modules: int
@@ -42,11 +42,11 @@ class PoolShape(NamedTuple):
         modules: Collection[tuple[int, int]],
         max_slots: int,
     ) -> "PoolShape":
-        """The most pages that fit, and at least one. `modules` has each one's (in, out)."""
+        """The largest pool in `max_bytes`, of at least one page. `modules` lists (in, out)."""
         widths = {width for shape in modules for width in shape}
         overlap = -(-max(widths) // 64) * 64
-        least = max(_MIN_PAGE_ROWS * overlap, max_bytes // dtype.itemsize // _MAX_PAGES)
-        page_size = 1 << (least - 1).bit_length()
+        min_size = max(_MIN_PAGE_ROWS * overlap, max_bytes // dtype.itemsize // _MAX_PAGES)
+        page_size = 1 << (min_size - 1).bit_length()
         page_bytes = (page_size + overlap) * dtype.itemsize
         num_slots = max(1, min(max_slots, max_bytes // page_bytes))
         room = max_bytes - 4 * num_slots * MODULE_FIELDS * len(modules)
@@ -56,7 +56,7 @@ class PoolShape(NamedTuple):
 
     @property
     def page_bytes(self) -> int:
-        """Of an adapter's own bytes."""
+        """The bytes of an adapter that one page holds, not counting the overlap."""
         return self.page_size * self.dtype.itemsize
 
     @property
@@ -65,7 +65,7 @@ class PoolShape(NamedTuple):
 
     @property
     def slot_size(self) -> int:
-        """A slot describes one adapter: its modules, then the list of its pages."""
+        """The int32 fields of a slot, which lists one adapter's modules and then its pages."""
         return MODULE_FIELDS * self.num_modules + self.num_pages
 
     @property
@@ -84,7 +84,7 @@ class Place(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class PooledAdapter:
-    """What `Segment.weights` is to the CUDA kernels, and to layers that apply its `overrides`."""
+    """An adapter in the pool: `Segment.weights` for the CUDA kernels and for overrides."""
 
     slot: int
     max_rank: int
@@ -95,7 +95,7 @@ class PooledAdapter:
     _views: dict[Stored, Tensor] = field(default_factory=dict, init=False)
 
     def read(self, stored: Stored) -> Tensor:
-        """A view if it lies in one page, and otherwise a copy."""
+        """A stored tensor: a view if it lies in one page, and otherwise a copy."""
         if (view := self._views.get(stored)) is not None:
             return view
         pages, size = self._pool.pages.view(torch.uint8), self._pool.shape.page_bytes
@@ -113,7 +113,7 @@ class PooledAdapter:
         return tensor
 
     def gather(self, matrix: Stored, rows: Tensor) -> Tensor:
-        """Rows are fetched in units so small that none crosses from one page to the next."""
+        """Copy rows of a stored matrix, in units so small that none crosses a page boundary."""
         pages, size = self._pool.pages.view(torch.uint8), self._pool.shape.page_bytes
         row_bytes = matrix.rows(0, 1).stop - matrix.start
         unit = math.gcd(matrix.start, row_bytes, size, pages.shape[1])
@@ -128,7 +128,7 @@ class PooledAdapter:
 
 
 class AdapterPool:
-    """One thread reserves and releases. Another may upload to a reserved place."""
+    """Pages and slots on the device. One thread reserves and releases; another may upload."""
 
     def __init__(self, shape: PoolShape, transfers: Transfers) -> None:
         self.shape, self._transfers, device = shape, transfers, transfers.device
@@ -139,7 +139,7 @@ class AdapterPool:
         self._free_pages = list(range(shape.num_pages))
 
     def reserve(self, num_bytes: int) -> Place:
-        """The caller has made room: a slot, and `num_bytes` rounded up to whole pages."""
+        """Take a slot and whole pages for `num_bytes`. The caller has made room."""
         count = self.shape.pages_for(num_bytes)
         assert self._free_slots and count <= len(self._free_pages), "the adapter pool is full"
         return Place(self._free_slots.pop(), [self._free_pages.pop() for _ in range(count)])
@@ -150,7 +150,7 @@ class AdapterPool:
 
     @torch.inference_mode()
     def upload(self, weights: LoraWeights, place: Place) -> PooledAdapter:
-        """Queue the copies on the current stream."""
+        """Queue an adapter's copy to its reserved place, on the current stream."""
         size, send_into = self.shape.page_size, self._transfers.send_into
         assert weights.data.dtype == self.shape.dtype
         for start, page in zip(range(0, len(weights.data), size), place.pages, strict=True):

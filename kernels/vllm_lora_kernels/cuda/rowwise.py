@@ -1,4 +1,5 @@
-"""Kernels that treat each row alone. Each reads and writes once, and computes in fp32."""
+"""Row-wise kernels: residual add with norm, activation with its gate, and RoPE with the KV write.
+Each reads and writes once, and computes in fp32."""
 
 import torch
 import triton
@@ -150,7 +151,7 @@ def _write_kv(
     ROWS: tl.constexpr,
     DIMS: tl.constexpr,
 ) -> None:
-    """A program rotates one head of some rows: a query in place, or a key into the cache."""
+    """Apply RoPE to one head of some rows: a query in place, or a key into the cache."""
     rows = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
     head = FIRST_HEAD + tl.program_id(1)
     dims = tl.arange(0, DIMS)[None, :]

@@ -26,7 +26,7 @@ _VARYING = ["slot_size", "page_bits", "first_module", "max_splits", "num_slices"
 
 
 def allocate_partials(x: Tensor, slices: Slices, plan: LoraPlan) -> Tensor:
-    """[split, slice, row, rank]: the shrink's sums over each split of the inputs."""
+    """Allocate the shrink's partial sums, [split, slice, row, rank]."""
     max_splits = min(plan.max_splits, -(-x.shape[1] // plan.tiles.depth))
     shape = max_splits, len(slices.bounds) - 1, len(x), plan.max_rank
     return torch.empty(shape, dtype=torch.float32, device=x.device)
@@ -93,8 +93,8 @@ def _pool_arguments(pool: AdapterPool) -> tuple[Tensor, Tensor, int, int, int]:
 
 @triton.jit
 def _aligned(value: tl.tensor, ALIGN: tl.constexpr) -> tl.tensor:
-    """Shows the compiler that wide loads are safe. Unlike a hint, a false claim changes results
-    under the interpreter too."""
+    """Mark `value` as a multiple of ALIGN, so that the compiler uses wide loads. Unlike a hint, a
+    false claim changes results under the interpreter too."""
     return value // ALIGN * ALIGN
 
 
@@ -137,7 +137,8 @@ def _shrink(
     DEPTH: tl.constexpr,
     ALIGN: tl.constexpr,
 ) -> None:
-    """A task is one tile of ranks, for one chunk, one slice and one split of the inputs."""
+    """Compute x Aᵀ for all adapters and fused slices. A task is one tile of ranks, for one chunk,
+    one slice and one split of the inputs, and writes its own fp32 partial sum."""
     splits = tl.minimum(tl.load(counts + 2), max_splits)
     num_tasks = tl.load(counts + 1) * num_slices * splits
     span = (in_features + splits * DEPTH - 1) // (splits * DEPTH) * DEPTH
@@ -195,7 +196,8 @@ def _expand(
     MAX_SPLITS: tl.constexpr,
     ALIGN: tl.constexpr,
 ) -> None:
-    """A task is one tile of columns, for one chunk. Each slice starts a new tile."""
+    """Add scale (x Aᵀ) Bᵀ to y. A task is one tile of a slice's columns, for one chunk. It adds the
+    splits in a fixed order, and loops to the module's own rank."""
     splits = tl.minimum(tl.load(counts + 2), max_splits)
     split_size = num_slices.to(tl.int64) * num_rows * max_rank
     for task in range(tl.program_id(0), tl.load(counts) * num_tiles, tl.num_programs(0)):

@@ -1,4 +1,4 @@
-"""A step's integer tables reach the device in one copy."""
+"""Send a step's integer tables to the device in one copy."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -14,7 +14,7 @@ _ALIGN = 4
 
 
 class Fixed(NamedTuple):
-    """Asks for a plan that a CUDA graph can replay: whatever the step holds, up to `rows` decoding
+    """The buffer of a plan that a CUDA graph can replay: for any step of up to `rows` decoding
     rows, its tables are at the same places in `buffer` and its launches have the same grids."""
 
     rows: int
@@ -31,7 +31,7 @@ def send_tables(
     lengths: Sequence[int],
     fixed: Fixed | None,
 ) -> Sequence[Tensor]:
-    """Each flat table as int32 on the device. All but the last are filled up with zeros to
+    """Copy flat tables to the device as int32. All but the last are filled up with zeros to
     `lengths`, which is how a fixed plan keeps each at the same place in every step."""
     sizes = [buffer_size(length) for length in (*lengths, len(tables[-1]))]
     joined, start = np.zeros(sum(sizes), np.int32), 0

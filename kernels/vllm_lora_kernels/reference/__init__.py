@@ -20,7 +20,7 @@ _FUNCTIONS: dict[Nonlinearity, Callable[[Tensor], Tensor]] = {
 
 
 class ReferenceOps:
-    """Weights keep their type in memory and are widened at each use; activations are fp32."""
+    """The `Ops` in plain torch, with fp32 activations. Weights are widened at each use."""
 
     activation_type = torch.float32
 

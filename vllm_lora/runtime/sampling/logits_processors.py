@@ -1,4 +1,4 @@
-"""Requests' edits to their rows of logits: masks, biases and penalties."""
+"""Logits processors: allowed and banned tokens, `logit_bias` and the penalties."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -25,8 +25,8 @@ def has_edits(sequence: SequenceStep) -> bool:
 
 
 def apply_edits(logits: Tensor, sequences: Sequence[SequenceStep], transfers: Transfers) -> None:
-    """In place and in vLLM's order: masks and bias, then penalties. Each kind of edit is applied
-    to all rows at once."""
+    """Apply the logits processors in place, in vLLM's order: masks and bias, then penalties. Each
+    is applied to all rows at once."""
     allowed, banned, biased, repeated, counted = (_Cells(logits, transfers) for _ in range(5))
     restricted_rows = []
     for row, sequence in enumerate(sequences):
@@ -69,7 +69,7 @@ def apply_edits(logits: Tensor, sequences: Sequence[SequenceStep], transfers: Tr
 
 
 class _Cells:
-    """Some (row, token) places in the logits, with an amount for each."""
+    """A list of (row, token) entries of the logits, with an amount for each."""
 
     def __init__(self, logits: Tensor, transfers: Transfers) -> None:
         self._width, self._transfers = logits.shape[1], transfers

@@ -26,11 +26,11 @@ _HOST_ROWS = 8
 
 
 class Sampler:
-    """Keeps no state: a draw depends only on the logits, the seed and the position. Batching,
-    chunking, preemption and speculation therefore cannot change it.
+    """Picks tokens from logits. It keeps no state: a draw depends only on the logits, the seed and
+    the position, so batching, chunking, preemption and speculation cannot change it.
 
-    Its methods queue work on the logits' device. Each returns a function that fills in the
-    results, to call after `Transfers.wait`.
+    Its methods queue work on the logits' device. Each returns a function that fills in the results,
+    to call after `Transfers.wait`.
     """
 
     def __init__(self, logprobs_mode: str, transfers: Transfers) -> None:
@@ -41,7 +41,7 @@ class Sampler:
     def sample(
         self, logits: Tensor, sequences: list[SequenceStep], results: list[SequenceResult]
     ) -> Callable[[], None]:
-        """One token for each result. `logits` is [len(sequences), vocabulary]."""
+        """Sample one token for each result. `logits` is [len(sequences), vocabulary]."""
         size = len(logits) if self._transfers.is_remote else _HOST_ROWS
         parts = [slice(start, start + size) for start in range(0, len(logits), size)]
         readers = [self._sample(logits[part], sequences[part], results[part]) for part in parts]
@@ -55,7 +55,7 @@ class Sampler:
     def score_prompt(
         self, logits: Tensor, next_token_ids: list[int], count: int, result: SequenceResult
     ) -> Callable[[], None]:
-        """The score of each row's next prompt token. No sampling rule applies to a prompt."""
+        """Compute `prompt_logprobs`, a row for each position. No sampling parameter applies."""
         is_finite = self._transfers.fetch(logits.amax(dim=-1).isfinite().all())
         token_ids = self._transfers.send(next_token_ids)
         scores = self._scores(self._reported(logits), token_ids, [count] * len(logits))
@@ -151,11 +151,11 @@ class Sampler:
         return read
 
     def _draw(self, weights: Tensor, sequences: list[SequenceStep]) -> Tensor:
-        """For each row, an index drawn in proportion to its weights, by two exponential races:
-        among groups of tokens, then within the winner.
+        """Draw a token for each row in proportion to `weights`, by two exponential races: among
+        groups of tokens, then within the winner.
 
-        A race changes its winner only in a near tie, so rounding in the logits almost never moves
-        a draw, as it would along a cumulative sum. Two rounds need 2√V random numbers, not V: few
+        A race changes its winner only in a near tie, so rounding in the logits almost never moves a
+        draw, as it would along a cumulative sum. Two rounds need 2√V random numbers, not V: few
         enough for the host to make, so a seed means the same on every device.
         """
         vocab_size = weights.shape[1]
@@ -173,7 +173,7 @@ class Sampler:
 
 
 def _highest(logits: Tensor) -> tuple[Tensor, Tensor]:
-    """Each row's maximum and its first place. On the host, NumPy finds them ten times faster."""
+    """Each row's maximum and argmax. On the host, NumPy finds them ten times faster."""
     if not logits.is_cpu or logits.dtype != torch.float32:
         return logits.max(dim=-1)
     values = logits.numpy()

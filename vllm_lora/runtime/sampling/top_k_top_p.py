@@ -16,8 +16,8 @@ _BITS_IN_A_BUCKET = 17
 
 
 def truncate(logits: Tensor, params: Sequence[SamplingParams], transfers: Transfers) -> Tensor:
-    """Each rule acts on what the last one left. Tokens tied with the last one kept are kept too.
-    Each row of the result is shifted so that its largest entry is 0."""
+    """Apply temperature, then min-p, top-k and top-p, masking with -inf. Tokens tied with the last
+    one kept are kept too. Each row of the result is shifted so that its largest entry is 0."""
     settings = [(p.temperature, math.log(p.min_p) if p.min_p else -math.inf) for p in params]
     temperatures, floors = transfers.send(settings, np.float32).split(1, dim=1)
     scaled = (logits - logits.amax(dim=-1, keepdim=True)).div_(temperatures)
@@ -34,7 +34,7 @@ def truncate(logits: Tensor, params: Sequence[SamplingParams], transfers: Transf
 def _cut_on_host(row: Tensor, params: SamplingParams) -> None:
     values, floor = row.numpy(), None
     if 0 < params.top_k < len(values):
-        values = _likeliest(values, params.top_k)
+        values = _top_k_values(values, params.top_k)
         floor = values.min()
     if params.top_p < 1:
         floor = _nucleus_floor(values, params.top_p)
@@ -44,8 +44,8 @@ def _cut_on_host(row: Tensor, params: SamplingParams) -> None:
         torch.threshold_(row, float(below), -torch.inf)
 
 
-def _likeliest(values: np.ndarray, count: int) -> np.ndarray:
-    """The largest so many, with any ties and NaN."""
+def _top_k_values(values: np.ndarray, count: int) -> np.ndarray:
+    """The `count` largest values, with any ties and NaN."""
     groups = values[: len(values) - len(values) % _GROUP].reshape(_GROUP, -1)
     if count <= groups.shape[1]:  # The best of each group give a bound that rules out most.
         values = values[~(values < np.partition(groups.max(axis=0), -count)[-count])]
@@ -53,8 +53,8 @@ def _likeliest(values: np.ndarray, count: int) -> np.ndarray:
 
 
 def _nucleus_floor(values: np.ndarray, top_p: float) -> np.float32:
-    """The value at which a row, from its largest down, reaches this share of its mass. Mass is
-    summed in buckets, and only the bucket in which that happens is sorted."""
+    """The lowest logit that top-p keeps. Probability mass is summed in buckets, and only the bucket
+    that reaches `top_p` is sorted."""
     weights = torch.from_numpy(values).exp().numpy()
     buckets = np.abs(values).view(np.int32) >> _BITS_IN_A_BUCKET
     masses = np.bincount(buckets, weights).cumsum()
@@ -67,7 +67,8 @@ def _nucleus_floor(values: np.ndarray, top_p: float) -> np.float32:
 
 
 def _cut_on_device(scaled: Tensor, params: Sequence[SamplingParams], transfers: Transfers) -> None:
-    """No shape may depend on a value here, because the host would have to wait for it."""
+    """Apply top-k and top-p on a GPU, where top-p alone sorts the vocabulary. No shape may depend
+    on a value, because the host would have to wait for it."""
     # Rows are cut together, at the cost of the dearest, so like goes with like.
     groups: list[list[int]] = [[], [], []]
     small_k, large_k, only_p = groups
@@ -107,11 +108,11 @@ def _cut_to_top_p(scaled: Tensor, params: Sequence[SamplingParams], transfers: T
 def _nucleus_masses(
     scaled: Tensor, params: Sequence[SamplingParams], transfers: Transfers
 ) -> Tensor:
-    shares = transfers.send([[p.top_p if p.top_p < 1 else math.inf] for p in params], np.float64)
-    return shares * scaled.exp().sum(dim=-1, keepdim=True, dtype=torch.float64)
+    top_ps = transfers.send([[p.top_p if p.top_p < 1 else math.inf] for p in params], np.float64)
+    return top_ps * scaled.exp().sum(dim=-1, keepdim=True, dtype=torch.float64)
 
 
 def _nucleus_floors(likeliest: Tensor, masses: Tensor) -> Tensor:
-    """The value at which each descending row reaches its mass, or else its last value."""
+    """The logit at which each descending row reaches its mass, or else the row's last."""
     is_short = likeliest.exp().cumsum(dim=-1, dtype=torch.float64) < masses
     return likeliest.gather(1, is_short[:, :-1].sum(dim=-1, keepdim=True))
