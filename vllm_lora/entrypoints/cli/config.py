@@ -43,28 +43,31 @@ _FLAG = re.compile(r"(?P<name>--?[A-Za-z][\w-]*)(?P<keys>(\.[\w-]+)*)(=(?P<value
 
 
 def read_config(path: str, parser: argparse.ArgumentParser) -> dict[str, Any]:
-    """`parser` sets no defaults, and raises its errors."""
+    """The settings in a --config file. `parser` must set no defaults, and raise its errors."""
     import yaml
 
     text, where = read_text(path, "--config"), f"--config {path!r}"
     try:
-        # As spelled too, because YAML reads a key such as 0123 as a number, and "no" as false.
-        typed, spelled = yaml.safe_load(text), yaml.load(text, yaml.BaseLoader)
+        # Nodes keep repeated keys, and spellings: YAML's values make a number of 0123.
+        document = yaml.compose(text, yaml.SafeLoader)
+        entries = list(document.value) if isinstance(document, yaml.MappingNode) else []
+        values = document and yaml.constructor.SafeConstructor().construct_document(document)
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         mark = getattr(error, "problem_mark", None)
         place = f" at line {mark.line + 1}, column {mark.column + 1}" if mark else ""
         raise ValueError(f"{where} is not valid YAML{place}.") from None
-    if not isinstance(typed, dict) or typed.keys() != spelled.keys():
+    if not isinstance(values, dict) or values.keys() != {key.value for key, _ in entries}:
         raise ValueError(f"{where} must hold lines of the form `flag-name: value`.")
-    document: Any = yaml.compose(text, yaml.BaseLoader)  # Unlike a dict, it keeps repeats.
-    flags = [_flag(key.value) for key, _ in document.value]
+    flags = [_flag(key.value) for key, _ in entries]
     settings = argparse.Namespace()
-    for name, value in typed.items():
-        if flags.count(flag := _flag(name)) > 1:
+    for flag, (key, node) in zip(flags, entries, strict=True):
+        name = key.value
+        if flags.count(flag) > 1:
             raise ValueError(f"{where} sets {name!r} twice. Keep one.")
         try:
-            is_switch = _is_switch(parser, flag)
-            words = (_switch if is_switch else _with_values)(flag, value, spelled[name])
+            words = (_switch if _is_switch(parser, flag) else _with_values)(
+                flag, values[name], node
+            )
             _, unknown = parser.parse_known_args(words, settings)
         except (argparse.ArgumentError, TypeError) as error:
             raise ValueError(f"{where}, at {name!r}: {error}.") from None
@@ -86,26 +89,26 @@ def _is_switch(parser: argparse.ArgumentParser, flag: str) -> bool:
         return False
 
 
-def _switch(flag: str, value: Any, spelling: Any) -> list[str]:
+def _switch(flag: str, value: Any, node: Any) -> list[str]:
     if value is None:
         return []
-    if str(spelling).lower() not in (*_YES, *_NO):
+    if (spelling := str(node.value).lower()) not in (*_YES, *_NO):
         raise TypeError("it must be true or false")
     opposite = "--" + (flag[5:] if flag.startswith("--no-") else f"no-{flag[2:]}")
-    return [flag if spelling.lower() in _YES else opposite]
+    return [flag if spelling in _YES else opposite]
 
 
-def _with_values(flag: str, value: Any, spelling: Any) -> list[str]:
+def _with_values(flag: str, value: Any, node: Any) -> list[str]:
     if value is None or value == []:
         if flag.startswith("--api-key"):  # Taking it as unset would open the server to all.
             raise TypeError("it is empty")
         return []
-    pairs = zip(value, spelling, strict=True) if isinstance(value, list) else [(value, spelling)]
-    return [f"{flag}={json.dumps(one) if isinstance(one, dict) else text}" for one, text in pairs]
+    pairs = zip(value, node.value, strict=True) if isinstance(value, list) else [(value, node)]
+    return [f"{flag}={n.value if isinstance(n.value, str) else json.dumps(v)}" for v, n in pairs]
 
 
 def spelled_out(words: Sequence[str]) -> list[str]:
-    """`-sc.method ngram` becomes `--speculative-config={"method": "ngram"}`."""
+    """Expand short and dotted flags: `-sc.k 1` becomes `--speculative-config={"k": 1}`."""
     result: list[str] = []
     objects: dict[str, dict[str, Any]] = {}
     rest = iter(words)
