@@ -87,7 +87,8 @@ def test_a_compile_that_breaks_off_leaves_nothing(built, monkeypatch, model, tmp
 
     def break_off(self, folder):
         whole(self, folder)
-        assert not list((tmp_path / "cache").glob("*/model.pt")), "visible before it is complete"
+        [draft] = (tmp_path / "cache").iterdir()
+        assert draft.name.startswith("partial-"), "visible before it is complete"
         raise error
 
     with monkeypatch.context() as patch, pytest.raises(error) as caught:

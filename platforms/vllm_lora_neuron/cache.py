@@ -4,7 +4,6 @@ import hashlib
 import json
 import os
 import re
-import shutil
 import tempfile
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -12,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from vllm_lora.exceptions import VLLMValidationError
+from vllm_lora.storage.atomic import atomic_folder, has_files
 from vllm_lora.storage.text import read_json_object
 
 _ROOT_VARIABLE = "NEURON_COMPILED_ARTIFACTS"
@@ -20,7 +20,7 @@ _LAYOUT = 1  # Raise it when the same description would lead to other files.
 
 
 class Cache:
-    """An entry appears whole or not at all, so processes may share the folder."""
+    """The compile cache. An entry appears whole or not at all, so processes may share it."""
 
     def __init__(self) -> None:
         default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "vllm-lora", "neuron")
@@ -33,32 +33,25 @@ class Cache:
         folder = self.root / hashlib.sha256(text.encode()).hexdigest()[:32]
         if _is_whole(folder):
             return folder
-        with self._scratch() as scratch:
-            draft = Path(scratch, "new")
-            draft.mkdir()
+        with atomic_folder(folder, draft := self._new_draft(), lambda: _is_whole(folder)):
             build(draft)
-            _seal(draft)
-            if folder.is_dir() and not _is_whole(folder):
-                shutil.rmtree(folder, ignore_errors=True)
-            try:
-                draft.rename(folder)
-            except OSError:
-                if not _is_whole(folder):  # If it is, another process was quicker.
-                    raise
+            files = filter(Path.is_file, draft.rglob("*"))
+            sizes = {str(path.relative_to(draft)): path.stat().st_size for path in files}
+            (draft / _MANIFEST).write_text(json.dumps(sizes))
         return folder
 
     def digests(self, paths: Iterable[Path]) -> list[str]:
-        """Of the files' contents, so that a copy on another machine finds the same entries."""
+        """The SHA-256 of each file, by which a copy on another machine finds the same entries."""
         paths = list(paths)
         new = [path for path in paths if path not in self._digests]
         with ThreadPoolExecutor() as pool:
             self._digests.update(zip(new, pool.map(_digest, new), strict=True))
         return [self._digests[path] for path in paths]
 
-    def _scratch(self) -> tempfile.TemporaryDirectory[str]:
+    def _new_draft(self) -> Path:
         try:
             self.root.mkdir(parents=True, exist_ok=True)
-            return tempfile.TemporaryDirectory(prefix="partial-", dir=self.root)
+            return Path(tempfile.mkdtemp(prefix="partial-", dir=self.root))
         except OSError as error:
             raise VLLMValidationError(
                 f"Cannot write to the cache of compiled models ({error}). Set {_ROOT_VARIABLE} to "
@@ -75,27 +68,15 @@ def _digest(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def _seal(folder: Path) -> None:
-    """List the files, and flush them: a power cut could leave the rename done and them empty."""
-    files = [path for path in folder.rglob("*") if path.is_file()]
-    sizes = {str(path.relative_to(folder)): path.stat().st_size for path in files}
-    (folder / _MANIFEST).write_text(json.dumps(sizes))
-    for path in *files, folder / _MANIFEST:
-        with path.open("rb") as file:
-            os.fsync(file.fileno())
-
-
 def _is_whole(folder: Path) -> bool:
-    """People free disk space by deleting large files, and copies of the cache break off."""
     try:
-        sizes = read_json_object(folder / _MANIFEST)
-        return all((folder / name).stat().st_size == size for name, size in sizes.items())
-    except (OSError, ValueError):
+        return has_files(folder, read_json_object(folder / _MANIFEST))
+    except ValueError:
         return False
 
 
 def _as_json(value: Any) -> Any:
-    """Overrides may hold the SDK's own config objects."""
+    """A JSON form for other values, such as the SDK's own config objects among the overrides."""
     if isinstance(value, set | frozenset):
         return sorted(value, key=repr)
     is_plain_object = hasattr(value, "__dict__") and type(value).__repr__ is object.__repr__
