@@ -17,6 +17,7 @@ class Hub(ThreadingHTTPServer):
         self.tokens, self.requests = {}, []
         self.failing = {}  # A status by file name; "" is the listing, and "*" everything.
         self.missing_status = 404  # Some mirrors answer 403.
+        self.before_download = lambda name: None  # Its answer is settled by then.
         threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
 
     def publish(self, repository, folder, branch="main"):
@@ -35,6 +36,7 @@ class _Handler(BaseHTTPRequestHandler):
     def do_HEAD(self):
         path, hub = urlsplit(self.path).path, self.server
         found = re.fullmatch(r"/api/models/([^/]+/[^/]+)(?:/revision/([^/]+))?()", path)
+        found = found or re.fullmatch(r"/api/models/([^/]+/[^/]+)/tree/([^/]+)()", path)
         found = found or re.fullmatch(r"/([^/]+/[^/]+)/resolve/([^/]+)/(.+)", path)
         if not found:
             return self._answer(404, {})
@@ -49,8 +51,16 @@ class _Handler(BaseHTTPRequestHandler):
         if (repository, revision) not in hub.revisions:
             return self._answer(404, {"X-Error-Code": "RevisionNotFound"})
         commit, files = hub.revisions[repository, revision]
+        if self.command == "GET":
+            hub.before_download(name)
         if not name:
-            listing = {"id": repository, "siblings": [{"rfilename": file} for file in files]}
+            siblings = [{"rfilename": file} for file in files]
+            listing = {"id": repository, "sha": commit, "siblings": siblings}
+            if "/tree/" in path:
+                listing = [
+                    {"type": "file", "path": file, "size": len(content), "oid": commit}
+                    for file, content in files.items()
+                ]
             return self._answer(200, {}, json.dumps(listing).encode())
         if name not in files and hub.missing_status != 404:
             return self._answer(hub.missing_status, {})

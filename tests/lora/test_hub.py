@@ -1,14 +1,21 @@
 """Adapters named by a Hub id, and by their place in the Hub's cache."""
 
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import huggingface_hub
 import pytest
 from huggingface_hub import constants
 
 from tests.support import byte_level_tokenizer, copy_adapter, edit_json, greedy
+from tests.support.brakes import Brake
+from vllm_lora.engine.arg_utils import EngineArgs
 from vllm_lora.exceptions import LoRAAdapterNotFoundError, SourceUnavailableError
+from vllm_lora.lora import sources
+from vllm_lora.lora.peft_format.files import SizeLimit
 from vllm_lora.lora.request import LoRARequest
+from vllm_lora.lora.sources.local import locate
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 
@@ -105,8 +112,8 @@ def test_what_the_hub_lacks_is_named(llm, hub, model, adapters):
     for path, cause in (
         ("org/typo", "Repository Not Found"),
         ("org/sql@typo", "Revision Not Found"),
-        ("org/sql/typo", "adapter_config.json with .* was not found in that Hub repository"),
-        ("org/model", "adapter_config.json with .* was not found"),
+        ("org/sql/typo", "in the Hub adapter_config.json was not found; the folder holds nothing"),
+        ("org/model", "adapter_config.json was not found.*full or merged model"),
     ):
         with pytest.raises(LoRAAdapterNotFoundError, match=cause):
             answer(llm, path)
@@ -201,3 +208,85 @@ def test_a_cache_with_no_listing_is_served_while_the_hub_is_down(
     answer(make_llm(), "org/sql")
     hub.failing["*"], hub.failing[""] = 503, 503
     oracle.check(answer(make_llm(), "org/sql"), adapters[:1])
+
+
+@pytest.fixture
+def download(hub, tmp_path):
+    config = EngineArgs(model="none", download_dir=str(tmp_path / "cache")).create_engine_config()
+    return lambda path: sources.download(path, config.model, SizeLimit(10**9, "the limit"))
+
+
+@pytest.fixture
+def run(adapters, tmp_path):
+    """A repository's folder, with a tokenizer above the adapter and names that read as globs."""
+    byte_level_tokenizer().save_pretrained(tmp_path / "repo")
+    copy_adapter(adapters[0], tmp_path / "repo/run[1]")
+    (tmp_path / "repo/run1").mkdir()
+    (tmp_path / "repo/run1" / WEIGHTS).write_text("stray")
+    return tmp_path / "repo"
+
+
+def test_files_come_together_and_by_their_exact_names(download, hub, run):
+    hub.publish("org/sql", run)
+    with Brake(hub, "before_download", lambda name: name and CONFIG not in name) as downloads:
+        done = (pool := ThreadPoolExecutor()).submit(download, "org/sql")
+        downloads.wait(3)
+    pool.shutdown()
+    assert locate(done.result()).weights.read_bytes() == (run / "run[1]" / WEIGHTS).read_bytes()
+    tokenizer = {path.name for path in run.iterdir() if path.is_file()}
+    assert hub.downloads() == {f"run[1]/{CONFIG}", f"run[1]/{WEIGHTS}", *tokenizer}
+
+
+def test_a_partial_snapshot_is_not_taken_while_the_hub_is_down(download, hub, run):
+    hub.publish("org/sql", run)
+    hub.before_download = lambda _: hub.failing.update({"*": 503})  # It fails after the config.
+    for _ in range(2):
+        with pytest.raises(SourceUnavailableError, match="503"):
+            download("org/sql")
+    hub.before_download, hub.failing = lambda _: None, {}
+    whole = download("org/sql")
+    assert "tokenizer.json" in locate(whole).tokenizer_files()
+    hub.failing["*"] = 503
+    assert download("org/sql") == whole
+
+
+@pytest.mark.parametrize("moves_after", [CONFIG, ""])
+def test_a_push_during_the_download_mixes_no_commits(
+    download, hub, adapters, tmp_path, moves_after
+):
+    """The push comes just after the config has been sent, or the listing."""
+    for name, adapter in zip(("old", "new"), adapters, strict=False):
+        copy_adapter(adapter, tmp_path / name / "sql")
+    (tmp_path / "new/chat_template.jinja").write_text("{{ 1 }}")
+    hub.publish("org/sql", tmp_path / "old")
+
+    def push(name):
+        if name.removeprefix("sql/") == moves_after:
+            hub.publish("org/sql", tmp_path / "new")
+
+    hub.before_download = push
+    got = locate(download("org/sql"))
+    expected = locate(tmp_path / ("old" if moves_after else "new"))
+    assert got.config.read_bytes() == expected.config.read_bytes()
+    assert got.weights.read_bytes() == expected.weights.read_bytes()
+    assert got.tokenizer_files().keys() == expected.tokenizer_files().keys()
+
+
+def test_offline_a_subfolder_is_found_in_another_programs_cache(
+    download, hub, run, tmp_path, monkeypatch
+):
+    hub.publish("org/sql", run)
+    snapshot = huggingface_hub.snapshot_download("org/sql", cache_dir=tmp_path / "cache")
+    hub.requests.clear()
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert locate(download("org/sql")).folder == Path(snapshot, "run[1]")
+    assert not hub.requests
+
+
+def test_a_mirror_with_no_listing_is_asked_for_sizes_first(hub, adapters, tmp_path):
+    hub.publish("org/sql", adapters[0].path)
+    hub.failing[""] = 404
+    config = EngineArgs(model="none", download_dir=str(tmp_path)).create_engine_config()
+    with pytest.raises(ValueError, match=f"{WEIGHTS} holds .* Raise the limit"):
+        sources.download("org/sql", config.model, SizeLimit(3000, "the limit"))
+    assert hub.downloads() == {CONFIG}

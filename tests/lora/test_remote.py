@@ -20,10 +20,10 @@ from tests.support.object_store import ObjectStore
 from tests.support.serving import Texts, check_error, on_a_thread
 from vllm_lora import LLM
 from vllm_lora.engine.arg_utils import EngineArgs
-from vllm_lora.exceptions import LoRAAdapterNotFoundError
+from vllm_lora.exceptions import LoRAAdapterNotFoundError, SourceUnavailableError
+from vllm_lora.lora import sources
 from vllm_lora.lora.inspection import inspect_adapter
 from vllm_lora.lora.request import LoRARequest
-from vllm_lora.lora.sources import remote
 from vllm_lora.storage import remote as remote_storage
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
@@ -35,9 +35,9 @@ package.__path__ = [{str(ROOT / "vllm_lora")!r}]
 from vllm_lora.storage import remote as remote_storage
 
 def choose(store):
-    files = store.list(store.root).files
+    store.ls(store.root)
     print("listed", flush=True)
-    return {{name: files[name] for name in ({CONFIG!r}, {WEIGHTS!r})}}
+    return {{name: store.root + "/" + name for name in ({CONFIG!r}, {WEIGHTS!r})}}
 
 print(remote_storage.download_folder(*sys.argv[1:], choose))
 """
@@ -292,7 +292,7 @@ def test_what_the_store_lacks_is_named(llm, s3, model, adapters, cache, monkeypa
         answer(llm, f"{bucket}/lacks")
     with pytest.raises(ValueError, match="address of one snapshot"):
         answer(llm, f"{bucket}/hub")
-    monkeypatch.setattr(remote, "_MAX_SEARCHED", 1)
+    monkeypatch.setattr(sources, "_MAX_SEARCHED", 1)
     with pytest.raises(ValueError, match="2 folders, too many to search"):
         answer(llm, f"{bucket}/lacks")
     assert not s3.downloads and not cache.exists()
@@ -377,3 +377,14 @@ def test_a_base_model_is_mirrored(s3, model, oracle, cache):
     oracle.check(LLM(str(copy), device="cpu").generate("hello", greedy(4)), [None])
     with pytest.raises(ValueError, match=r"Cannot load model 's3://.*config\.json was not found"):
         remote_storage.download_model(f"{url}/original", str(cache))
+
+
+def test_a_store_that_is_down_is_not_a_missing_model(memory, model, cache, monkeypatch):
+    def down(*_, **__):
+        raise ConnectionError("no route")
+
+    url = memory(model)
+    with monkeypatch.context() as patch, pytest.raises(SourceUnavailableError) as caught:
+        patch.setattr(MemoryFileSystem, "ls", down)
+        remote_storage.download_model(url, str(cache))
+    assert caught.value.parameter == "model" and "no route" in str(caught.value)

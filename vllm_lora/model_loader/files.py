@@ -34,7 +34,7 @@ class StoredTensor(NamedTuple):
 
 
 class ModelFiles:
-    """Hub files are fetched when asked for, all from the commit that supplied config.json."""
+    """A base model's files. From the Hub they come on demand, all from config.json's commit."""
 
     def __init__(self, config: ModelConfig) -> None:
         self.name = config.model
@@ -90,8 +90,8 @@ class ModelFiles:
             raise self.error(str(error)) from error
 
     def _refuse_adapter(self, has_config: bool) -> None:
-        """transformers would apply an adapter that it finds here, even over merged weights. A
-        config with no tensors is only what a merge left behind."""
+        """Refuse a folder with an adapter, which transformers would apply even over merged weights.
+        A config with no tensors is only what a merge left behind."""
         if not self.holds(CONFIG_FILE) or (has_config and not any(map(self.holds, WEIGHTS_FILES))):
             return
         if not (has_config and self.has_weights):

@@ -15,12 +15,13 @@ from vllm_lora.model_loader.files import ModelFiles
 from vllm_lora.storage.file_names import (
     MODEL_CONFIG_FILE,
     SETTINGS_FILES,
+    TEMPLATE_FILE,
     TOKENIZER_FILES,
     VOCABULARY_FILES,
-    tokenizer_files_in,
 )
 from vllm_lora.storage.hub import HubRepository
 from vllm_lora.storage.text import decode, read_json_object
+from vllm_lora.storage.tree import LocalTree
 
 
 def load_tokenizer(
@@ -63,7 +64,7 @@ def load_tokenizer(
 
 
 def start_tokens(tokenizer: Any) -> list[int]:
-    """What the tokenizer puts before any text. Many models answer badly without."""
+    """The special tokens, such as BOS, that start any text. Many models answer badly without."""
     whole = tokenizer.encode("a", add_special_tokens=True)
     bare = tokenizer.encode("a", add_special_tokens=False)
     return whole[: whole.index(bare[0])] if bare and bare[0] in whole else []
@@ -101,7 +102,8 @@ def _locate(
     # transformers does without a file for which the Hub gave no answer, so fetch them first. With
     # no listing, ask for no more than it always does: its cache knows nothing of the others.
     is_whole = repository.find(VOCABULARY_FILES[0]) is not None and repository.listing() is not None
-    repository.fetch_tokenizer("", TOKENIZER_FILES if is_whole else SETTINGS_FILES)
+    names = TOKENIZER_FILES if is_whole else SETTINGS_FILES
+    repository.fetch([*repository.named_templates(""), *names, TEMPLATE_FILE])
     if is_whole and is_beside_model and not (config.trust_remote_code or config.slow_tokenizer):
         return repository.snapshot, str(repository.snapshot), None  # It need not ask the Hub.
     return repository.snapshot, name, repository.revision
@@ -109,7 +111,7 @@ def _locate(
 
 def _rewritten(folder: Path) -> dict[str, bytes]:
     """The text files that transformers would read, if any of them is not plain UTF-8."""
-    paths = tokenizer_files_in(folder) | {MODEL_CONFIG_FILE: folder / MODEL_CONFIG_FILE}
-    saved = {name: path.read_bytes() for name, path in paths.items() if path.is_file()}
+    names = *LocalTree().tokenizer_files(str(folder)), MODEL_CONFIG_FILE
+    saved = {name: (folder / name).read_bytes() for name in names if (folder / name).is_file()}
     plain = {name: as_plain_utf8(name, content) for name, content in saved.items()}
     return plain if plain != saved else {}

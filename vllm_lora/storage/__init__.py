@@ -1,1 +1,1 @@
-"""Files, wherever they are kept: their names, their text, and the Hugging Face Hub."""
+"""Files on a disk, on the Hugging Face Hub or in a remote store: their names and their text."""

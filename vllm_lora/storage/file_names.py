@@ -1,8 +1,5 @@
 """The names under which transformers and PEFT save models, tokenizers and adapters."""
 
-import os
-from pathlib import Path
-
 MODEL_CONFIG_FILE = "config.json"
 MODEL_WEIGHTS_FILE, MODEL_INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
 
@@ -17,13 +14,3 @@ SETTINGS_FILES = "tokenizer_config.json", "special_tokens_map.json", "added_toke
 TEMPLATE_FILE = "chat_template.jinja"
 MORE_TEMPLATES = "additional_chat_templates"  # A folder of named ones, such as tool_use.jinja.
 TOKENIZER_FILES = (*VOCABULARY_FILES, "merges.txt", *SETTINGS_FILES, TEMPLATE_FILE)
-
-
-def tokenizer_files_in(folder: Path) -> dict[str, Path]:
-    """The folder's tokenizer files, by their names relative to it."""
-    held = set(os.listdir(folder))
-    names = [name for name in TOKENIZER_FILES if name in held]
-    if MORE_TEMPLATES in held:
-        more = sorted((folder / MORE_TEMPLATES).glob("*.jinja"))
-        names += [f"{MORE_TEMPLATES}/{path.name}" for path in more]
-    return {name: folder / name for name in names}

@@ -1,22 +1,22 @@
 """A repository on the Hugging Face Hub, in which only "not found" means that a file is absent."""
 
+import glob
 import json
 import os
 import posixpath
-from collections.abc import Iterable
+from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
-from urllib.parse import quote
 
 import huggingface_hub
 from huggingface_hub import constants
 from huggingface_hub.errors import EntryNotFoundError, HFValidationError, LocalEntryNotFoundError
-from huggingface_hub.file_download import repo_folder_name
 
 from vllm_lora.config import ModelConfig
 from vllm_lora.exceptions import SourceUnavailableError
-from vllm_lora.storage.file_names import MORE_TEMPLATES, TEMPLATE_FILE
-from vllm_lora.storage.text import read_json_object
+from vllm_lora.storage.file_names import TEMPLATE_FILE
+from vllm_lora.storage.text import read_json_object, read_text
+from vllm_lora.storage.tree import FileTree, Listing
 from vllm_lora_kernels.cache_files import write_atomically
 
 _LISTINGS = "vllm-lora-listings"  # In the repository's folder in the Hub's cache.
@@ -24,7 +24,7 @@ _LISTING_SECONDS = 10
 _REFUSALS = 400, 401, 403, 404  # Asking again would not help.
 
 
-class HubRepository:
+class HubRepository(FileTree):
     """A repository's files, fetched when asked for, all from the commit that supplied the first.
 
     The commit's listing is kept beside them in the cache, so a start that worked once needs no
@@ -35,7 +35,9 @@ class HubRepository:
     def __init__(self, name: str, revision: str | None, config: ModelConfig) -> None:
         self.name, self.revision = name, revision
         self.snapshot: Path | None = None  # The commit's folder in the cache, once it is known.
-        self._cache_dir, self._token = config.download_dir, config.hf_token
+        self._cache_dir = os.path.expanduser(config.download_dir or constants.HF_HUB_CACHE)
+        self._home = Path(self._cache_dir, f"models--{name.replace('/', '--')}")
+        self._token = config.hf_token
         self._listings: dict[str | None, frozenset[str] | None] = {}  # By revision.
         self._outage: str | None = None  # Why there is no listing, if there may be one later.
 
@@ -70,83 +72,98 @@ class HubRepository:
         self.revision = self.snapshot.name
         return Path(path)
 
-    def holds(self, name: str) -> bool:
-        """Whether the file exists. With a listing, it is not fetched."""
-        listing = self.listing()
-        return self.find(name) is not None if listing is None else name in listing
+    def fetch(self, names: Collection[str]) -> None:
+        """Download those of the files that exist and are not cached, several at a time."""
+        wanted = [n for n in names if n in (self.listing() or ()) and not self._is_cached(n)]
+        if len(wanted) > 1 and self.snapshot and not constants.HF_HUB_OFFLINE:
+            # In an outage it may return with files missing, so `find` judges each of them.
+            with suppress(Exception):
+                huggingface_hub.snapshot_download(
+                    self.name,
+                    revision=self.revision,
+                    allow_patterns=list(map(glob.escape, wanted)),
+                    cache_dir=self._cache_dir,
+                    token=self._token,
+                )
+        for name in names:
+            self.find(name)
 
-    def size_to_fetch(self, name: str) -> int | None:
-        """The bytes that `find` would download, or None if the Hub names none."""
+    def ls(self, folder: str) -> Listing:
+        if (paths := self.listing()) is None and self._outage:
+            raise _no_answer("the list of its files", self._outage)
+        prefix = posixpath.join(folder, "")
+        inside = [path.removeprefix(prefix) for path in paths or () if path.startswith(prefix)]
+        folders = {path.partition("/")[0] for path in inside if "/" in path}
+        return Listing({path for path in inside if "/" not in path}, folders)
+
+    def holds(self, path: str) -> bool:
+        if (listing := self.listing()) is None:  # Some mirrors serve none.
+            return bool(self.size_to_fetch(path) or self.find(path))
+        return path in listing
+
+    def named_templates(self, folder: str) -> list[str]:
+        template = posixpath.join(folder, TEMPLATE_FILE)
+        if self.listing() is None and not self.size_to_fetch(template):
+            return []  # Once it is cached, its named ones are taken to be beside it.
+        return super().named_templates(folder)
+
+    def size_to_fetch(self, name: str) -> int:
+        """The bytes that `find` would download, or 0 if the Hub does not say."""
         if self._is_cached(name) or self._is_absent(name):
-            return None
+            return 0
         url = huggingface_hub.hf_hub_url(self.name, name, revision=self.revision)
         try:
-            return huggingface_hub.get_hf_file_metadata(url, token=self._token).size
+            return huggingface_hub.get_hf_file_metadata(url, token=self._token).size or 0
         except Exception:  # The download meets the same fault, and reports it.
-            return None
-
-    def fetch_tokenizer(self, subfolder: str, names: Iterable[str]) -> bool:
-        """Fetch those of `names` that exist, and all chat templates. Returns whether any did."""
-        found = [self.find(posixpath.join(subfolder, n)) for n in names if n != TEMPLATE_FILE]
-        template = posixpath.join(subfolder, TEMPLATE_FILE)
-        if self.listing() is None and self.size_to_fetch(template):
-            self.require_listing()  # Once cached, it is taken to have its named ones beside it.
-        more = posixpath.join(subfolder, MORE_TEMPLATES)
-        named = [path for path in self.listing() or () if posixpath.dirname(path) == more]
-        found += [self.find(path) for path in (*named, template) if path.endswith(".jinja")]
-        return any(found)
+            return 0
 
     def listing(self) -> frozenset[str] | None:
         """Every file's path, or None if neither the Hub nor the cache has them."""
         if self.revision not in self._listings:
-            stored = self._stored_listing()
-            is_final = stored is not None and self.snapshot is not None
-            asked = None if is_final or constants.HF_HUB_OFFLINE else self._ask_for_listing()
-            self._listings[self.revision] = stored if asked is None else asked
+            listing = self._cached_listing()
+            if not (constants.HF_HUB_OFFLINE or (listing and self.snapshot)):
+                listing = self._ask_for_listing() or listing
+            self._listings[self.revision] = listing
         return self._listings[self.revision]
-
-    def require_listing(self) -> frozenset[str]:
-        """The listing. It is empty under HF_HUB_OFFLINE, or from a mirror that serves none."""
-        if (listing := self.listing()) is None and self._outage:
-            raise _no_answer("the list of its files", self._outage)
-        return listing or frozenset()
 
     def _is_cached(self, name: str) -> bool:
         return self.snapshot is not None and (self.snapshot / name).is_file()
 
     def _is_absent(self, name: str) -> bool:
-        """Some mirrors answer 403 for a file that does not exist, so the listing has a say."""
+        """Whether the cache noted a 404, or the listing lacks the file: some mirrors say 403."""
         where = self.name, name, self._cache_dir, self.revision
         if not isinstance(huggingface_hub.try_to_load_from_cache(*where), str | None):
-            return True  # The cache remembers a 404.
-        listing = self.listing()
-        return bool(constants.HF_HUB_OFFLINE) if listing is None else name not in listing
+            return True
+        return (listing := self.listing()) is not None and name not in listing
 
-    def _ask_for_listing(self) -> frozenset[str] | None:
+    def _ask_for_listing(self) -> frozenset[str]:
         try:
-            siblings = huggingface_hub.model_info(
+            info = huggingface_hub.model_info(
                 self.name, revision=self.revision, token=self._token, timeout=_LISTING_SECONDS
-            ).siblings
+            )
         except Exception as error:
             self._outage = None if _is_refusal(error) else _in_one_line(error)
-            return None
-        if not siblings:
-            return None
-        names = sorted(file.rfilename for file in siblings)
-        with suppress(OSError):  # The cache may be read-only.
-            write_atomically(self._listing_path(), json.dumps({"files": names}).encode())
+            return frozenset()
+        names = sorted(file.rfilename for file in info.siblings or ())
+        if names and (commit := self.revision if self.snapshot else info.sha):
+            with suppress(OSError):  # The cache may be read-only.
+                write_atomically(self._listing_path(commit), json.dumps({"files": names}).encode())
         return frozenset(names)
 
-    def _stored_listing(self) -> frozenset[str] | None:
-        try:
-            return frozenset(read_json_object(self._listing_path())["files"])
-        except (ValueError, KeyError, TypeError):
+    def _cached_listing(self) -> frozenset[str] | None:
+        """The listing of the commit that the cache last saw. Offline, its snapshot will do."""
+        commit = self.revision or "main"
+        with suppress(ValueError):
+            commit = read_text(self._home / "refs" / commit).strip()
+        with suppress(ValueError, KeyError, TypeError):
+            return frozenset(read_json_object(self._listing_path(commit))["files"])
+        if not constants.HF_HUB_OFFLINE:
             return None
+        root = self._home / "snapshots" / commit
+        return frozenset(str(path.relative_to(root)) for path in root.rglob("*") if path.is_file())
 
-    def _listing_path(self) -> Path:
-        cache = os.path.expanduser(self._cache_dir or constants.HF_HUB_CACHE)
-        folder = repo_folder_name(repo_id=self.name, repo_type="model")
-        return Path(cache, folder, _LISTINGS, f"{quote(self.revision or 'main', safe='')}.json")
+    def _listing_path(self, commit: str) -> Path:
+        return self._home / _LISTINGS / f"{posixpath.basename(commit)}.json"
 
 
 def _explained(name: str, error: BaseException) -> Exception:

@@ -4,16 +4,18 @@ import hashlib
 import os
 import posixpath
 import re
-import shutil
 import uuid
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
 from vllm_lora.exceptions import SourceUnavailableError, VLLMValidationError
-from vllm_lora.storage.file_names import MORE_TEMPLATES, WEIGHTS_FILES
+from vllm_lora.storage.atomic import atomic_folder, has_files
+from vllm_lora.storage.file_names import MODEL_CONFIG_FILE, WEIGHTS_FILES
+from vllm_lora.storage.tree import FileTree, Listing
 
 _SCHEME = re.compile(r"([a-z][a-z0-9+._-]*)(::[a-z0-9+._:-]+)?://", re.ASCII | re.IGNORECASE)
 _PASSWORD = re.compile(r"(://[^/:]*:).*@")
@@ -30,24 +32,20 @@ class RemoteFile(NamedTuple):
     version: str  # Empty if the store tells nothing by which a replaced file would show.
 
 
-class Listing(NamedTuple):
-    """What is directly in a folder, by name."""
-
-    files: dict[str, RemoteFile]
-    folders: list[str]
-
-
 def is_remote(path: str) -> bool:
     return bool(_SCHEME.match(path))
 
 
 def redacted(text: str) -> str:
-    """For a message: without the password of any address in it."""
+    """The text with the password of any address in it hidden."""
     return _PASSWORD.sub(r"\1***@", text)
 
 
-class RemoteStore:
-    """The file system of an address, in which `root` is its path. Faults are `ValueError`."""
+class RemoteStore(FileTree):
+    """The fsspec file system of an address, in which `root` is its path.
+
+    Each folder is listed once. Every fault is a `ValueError`.
+    """
 
     def __init__(self, url: str) -> None:
         import fsspec
@@ -68,16 +66,24 @@ class RemoteStore:
         with self._explaining("opening the store"):
             self._fs, root = fsspec.core.url_to_fs(url)
         self.root: str = root.rstrip("/") or root
+        self.files: dict[str, RemoteFile] = {}  # Those listed so far, by path.
+        self._listings: dict[str, Listing] = {}
 
-    def list(self, folder: str) -> Listing:
-        """As it is now. Empty if there is no such folder."""
-        found = Listing({}, [])
+    def ls(self, folder: str) -> Listing:
+        parent, name = posixpath.split(folder)
+        if folder not in self._listings:
+            is_absent = parent in self._listings and name not in self._listings[parent].folders
+            self._listings[folder] = Listing() if is_absent else self._ask_for_listing(folder)
+        return self._listings[folder]
+
+    def _ask_for_listing(self, folder: str) -> Listing:
+        files, folders = set(), set()
         with self._explaining("listing it"):
             self._fs.invalidate_cache(folder)
             try:
                 entries = self._fs.ls(folder, detail=True)
             except (FileNotFoundError, NotADirectoryError):
-                return found
+                entries = []
             for entry in entries:
                 parent, name = posixpath.split(entry["name"].rstrip("/"))
                 # A key is any text, and a store may list the folder itself.
@@ -88,10 +94,11 @@ class RemoteStore:
                     with suppress(FileNotFoundError):
                         entry = self._fs.info(path)
                 if entry["type"] == "directory":
-                    found.folders.append(name)
+                    folders.add(name)
                 else:
-                    found.files[name] = RemoteFile(path, int(entry["size"]), _version(entry))
-        return found
+                    files.add(name)
+                    self.files[path] = RemoteFile(path, int(entry["size"]), _version(entry))
+        return Listing(files, folders)
 
     def get(self, file: RemoteFile, target: Path) -> None:
         name = posixpath.basename(file.path)
@@ -117,41 +124,45 @@ class RemoteStore:
             ) from error
 
 
-Choice = Mapping[str, RemoteFile]  # By the relative path that each copy is to have.
-
-
 def download_folder(
     url: str,
     download_dir: str | None,
-    choose: Callable[[RemoteStore], Choice],
+    choose: Callable[[RemoteStore], Mapping[str, str]],
     check: Callable[[Path], object] = lambda _: None,
 ) -> Path:
-    """A local folder with the files that `choose` picks, as they are now. They are fetched in its
-    order, and `check` sees each on arrival, so it can refuse before the next."""
+    """Return a local folder with the current version of the files that `choose` picks.
+
+    `choose` maps the name of each copy to its path in the store. They are fetched in that order,
+    and `check` sees each on arrival, so it can refuse before the next.
+    """
     from filelock import FileLock
 
-    store = RemoteStore(url)
-    files = choose(store)
+    def chosen(store: RemoteStore) -> dict[str, RemoteFile]:
+        return {name: store.files[path] for name, path in choose(store).items()}
+
+    files = chosen(store := RemoteStore(url))
     for name in files:
         if not all(map(_PLAIN_NAME.fullmatch, name.split("/"))):
             raise ValueError(f"{name!r} is not a plain file name. Rename it")
     home = _cache_root(download_dir) / _digest(url.rstrip("/"))
     is_versioned = all(file.version for file in files.values())
     copy = home / (_digest(repr(sorted(files.items()))) if is_versioned else uuid.uuid4().hex)
-    if _is_whole(copy, files):
+    is_whole = partial(has_files, copy, {name: file.size for name, file in files.items()})
+    if is_whole():
         return copy
     home.mkdir(parents=True, exist_ok=True)
     with FileLock(home / ".lock"):
-        if not _is_whole(copy, files):  # Else the lock's last holder fetched it.
-            with _published_as(copy) as draft:
-                for name, file in files.items():
-                    (draft / name).parent.mkdir(exist_ok=True)
-                    store.get(file, draft / name)
-                    check(draft / name)
-                if choose(store) != files:
-                    raise ValueError(
-                        "its files changed while they were downloaded. Try again once it is saved"
-                    )
+        if is_whole():  # The lock's last holder fetched it.
+            return copy
+        with atomic_folder(copy, draft := home / ".partial", is_whole):
+            for name, file in files.items():
+                (draft / name).parent.mkdir(exist_ok=True)
+                store.get(file, draft / name)
+                check(draft / name)
+            if chosen(RemoteStore(url)) != files:
+                raise ValueError(
+                    "its files changed while they were downloaded. Try again once it is saved"
+                )
     return copy
 
 
@@ -160,29 +171,23 @@ def download_model(url: str, download_dir: str | None) -> Path:
     try:
         return download_folder(url, download_dir, _model_files)
     except (ValueError, OSError) as error:
-        message = f"Cannot load model {redacted(url)!r}: {error}."
-        raise VLLMValidationError(message, parameter="model") from error
+        is_outage = isinstance(error, SourceUnavailableError)
+        raise (SourceUnavailableError if is_outage else VLLMValidationError)(
+            f"Cannot load model {redacted(url)!r}: {error}.", parameter="model"
+        ) from error
 
 
-def _model_files(store: RemoteStore) -> Choice:
-    top = store.list(store.root)
-    if "config.json" not in top.files:
+def _model_files(store: RemoteStore) -> dict[str, str]:
+    held = sorted(store.ls(store.root).files)
+    if MODEL_CONFIG_FILE not in held:
         raise ValueError("config.json was not found. Give the folder that save_pretrained wrote")
-    files = {
-        name: file
-        for name, file in top.files.items()
+    names = [
+        name
+        for name in held
         # An adapter comes along, so that the copy is refused as the original would be.
         if name in WEIGHTS_FILES or (_PLAIN_NAME.fullmatch(name) and name.endswith(_MODEL_SUFFIXES))
-    }
-    return files | named_templates(store, store.root, top)
-
-
-def named_templates(store: RemoteStore, folder: str, listing: Listing) -> dict[str, RemoteFile]:
-    """The only files of a tokenizer that transformers saves in a subfolder."""
-    if MORE_TEMPLATES not in listing.folders:
-        return {}
-    held = store.list(posixpath.join(folder, MORE_TEMPLATES)).files
-    return {f"{MORE_TEMPLATES}/{name}": held[name] for name in held if name.endswith(".jinja")}
+    ] + store.named_templates(store.root)
+    return {name: posixpath.join(store.root, name) for name in names}
 
 
 def _cache_root(download_dir: str | None) -> Path:
@@ -201,31 +206,3 @@ def _version(entry: Mapping[str, Any]) -> str:
         for key, value in fields
         if _VERSION_FIELD.search(key) and not _CHANGED_BY_READING.search(key)
     )
-
-
-def _is_whole(copy: Path, files: Choice) -> bool:
-    """A cleaner of old files may have taken some since they were published."""
-    try:
-        return all((copy / name).stat().st_size == file.size for name, file in files.items())
-    except FileNotFoundError:
-        return False
-
-
-@contextmanager
-def _published_as(copy: Path) -> Iterator[Path]:
-    """An empty folder, which takes that name if all goes well. Hold the lock."""
-    draft = copy.with_name(".partial")
-    shutil.rmtree(draft, ignore_errors=True)  # What a killed process left.
-    draft.mkdir()
-    try:
-        yield draft
-        for path in *draft.rglob("*"), draft:  # Or a power cut could keep the name, not the data.
-            descriptor = os.open(path, os.O_RDONLY)
-            try:
-                os.fsync(descriptor)
-            finally:
-                os.close(descriptor)
-        shutil.rmtree(copy, ignore_errors=True)
-        draft.rename(copy)
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)

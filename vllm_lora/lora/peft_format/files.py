@@ -1,22 +1,18 @@
 """The files of one adapter on disk, and whether they have changed."""
 
+import os
 import time
-from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
-from vllm_lora.exceptions import LoRAAdapterNotFoundError
-from vllm_lora.storage.file_names import (
-    CONFIG_FILE,
-    NEW_EMBEDDINGS_FILES,
-    tokenizer_files_in,
-)
+from vllm_lora.storage.file_names import CONFIG_FILE, NEW_EMBEDDINGS_FILES
+from vllm_lora.storage.tree import LocalTree
 
 Fingerprint = tuple[tuple[str, int, int, int, int], ...]
 
 
 class SizeLimit(NamedTuple):
-    """The most that one of an adapter's files may hold, and the argument that would raise it."""
+    """The size limit for each of an adapter's files, and the argument that would raise it."""
 
     num_bytes: int
     setting: str
@@ -32,23 +28,26 @@ class SizeLimit(NamedTuple):
 class AdapterFiles(NamedTuple):
     folder: Path
     weights: Path
-    parents: tuple[Path, ...] = ()  # Those that were searched to find it, nearest first.
+    parents: tuple[str, ...] = ()  # Those that were searched to find it, nearest first.
 
     @property
     def config(self) -> Path:
         return self.folder / CONFIG_FILE
 
     def new_embeddings(self) -> Path | None:
-        return first_of(self.folder, NEW_EMBEDDINGS_FILES)
+        name = LocalTree().first_of(str(self.folder), NEW_EMBEDDINGS_FILES)
+        return self.folder / name if name else None
 
     def tokenizer_files(self) -> dict[str, Path]:
-        """By name. An adapter that has a name is saved in a subfolder, below its tokenizer."""
-        return next(filter(None, map(tokenizer_files_in, (self.folder, *self.parents))), {})
+        """The tokenizer's files, by name. A named adapter is saved in a subfolder below them."""
+        paths = LocalTree().tokenizer_files(str(self.folder), *self.parents)
+        return {name: Path(path) for name, path in paths.items()}
 
     def fingerprint(self) -> Fingerprint:
-        """Changes whenever a file that matters is rewritten, replaced, added or removed."""
-        paths = self.config, self.weights, self.new_embeddings(), *self.tokenizer_files().values()
-        stats = ((path.name, path.stat()) for path in filter(None, paths))
+        """A value that changes whenever one of the files is rewritten, added or removed."""
+        tokenizer = LocalTree().tokenizer_files(str(self.folder), *self.parents)
+        paths = self.config, self.weights, self.new_embeddings(), *tokenizer.values()
+        stats = ((os.path.basename(path), os.stat(path)) for path in paths if path)
         return tuple((n, s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for n, s in stats)
 
     def require_unchanged(self, fingerprint: Fingerprint) -> None:
@@ -61,15 +60,3 @@ def is_settled(files: Fingerprint) -> bool:
     changed_ns = max(entry[-1] for entry in files)
     counts_whole_seconds = changed_ns % 10**9 == 0
     return abs(time.time_ns() - changed_ns) > (2e9 if counts_whole_seconds else 2e7)
-
-
-def first_of(folder: Path, names: Iterable[str]) -> Path | None:
-    for path in (folder / name for name in names):
-        if path.is_file():
-            return path
-        if path.is_symlink():
-            raise LoRAAdapterNotFoundError(
-                f"{path.name} is a link whose target was not found. Copy or mount that too; in the "
-                "Hub's cache it is under blobs/"
-            )
-    return None
