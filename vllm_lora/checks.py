@@ -78,7 +78,7 @@ def path_or_name(name: str, value: Any) -> str:
 
 
 def listed(names: list[str], max_listed: int) -> str:
-    """For an error's text."""
+    """The first few names, quoted and joined for an error's text."""
     return ", ".join(map(repr, names[:max_listed])) + ", ..." * (len(names) > max_listed)
 
 

@@ -27,7 +27,7 @@ class ModelConfig:
 
 @dataclass(frozen=True)
 class CacheConfig:
-    """None leaves a size to the platform."""
+    """The KV cache's settings. None leaves a size to the platform."""
 
     block_size: int | None
     num_blocks: int | None
@@ -50,7 +50,7 @@ class LoraModule(NamedTuple):
 
 @dataclass(frozen=True)
 class LoraConfig:
-    """None is no limit, or for `max_cpu_bytes` the platform's default."""
+    """The adapters' settings. None is no limit, or for `max_cpu_bytes` the platform's default."""
 
     max_loras: int | None
     max_rank: int | None
@@ -70,7 +70,7 @@ class SamplingConfig:
 
 @dataclass(frozen=True)
 class GpuConfig:
-    """Other devices ignore these, so the platform that uses `memory_utilization` checks it."""
+    """Settings that only a GPU's platform reads, and so checks."""
 
     memory_utilization: float | None = None
     adapter_bytes: int | None = None
@@ -79,7 +79,7 @@ class GpuConfig:
 
 @dataclass(frozen=True)
 class SpeculativeConfig:
-    """The platform checks that it has the method, and that the method has what it needs."""
+    """Speculative decoding's settings. The platform checks them against the methods that it has."""
 
     argument: str  # The spelling that the user gave, for errors.
     method: str

@@ -5,7 +5,7 @@ from typing import Any
 
 
 class VLLMValidationError(ValueError):
-    """Bad input. `parameter` names the argument at fault, where there is one."""
+    """An error for bad input. `parameter` names the argument at fault, where there is one."""
 
     def __init__(self, message: str, *, parameter: str | None = None) -> None:
         super().__init__(message)

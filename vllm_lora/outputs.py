@@ -28,7 +28,7 @@ class CompletionOutput:
 
 @dataclass
 class RequestMetrics:
-    """Times are seconds since the epoch. The properties are newer vLLM's names."""
+    """A request's times, in seconds since the epoch. The properties are newer vLLM's names."""
 
     arrival_time: float
     first_scheduled_time: float | None = None

@@ -1,4 +1,4 @@
-"""N-gram speculation: guess that a sequence goes on as it did when it last ended this way."""
+"""N-gram speculation: propose that a sequence goes on as it did when it last ended this way."""
 
 import sys
 from bisect import bisect_left
@@ -16,14 +16,15 @@ _INERT_KEYS = {"draft_tensor_parallel_size", "max_model_len", "enforce_eager"}
 
 @dataclass(frozen=True)
 class PromptLookup:
-    num_tokens: int  # The most to guess.
+    num_tokens: int  # The longest draft.
     # Of the ending that is looked for, in tokens.
     shortest: int
     longest: int
-    max_sequences: int | None = None  # With more running, nothing is guessed.
+    max_sequences: int | None = None  # With more running, nothing is drafted.
 
     def propose(self, token_ids: list[int], spelling: str, limit: int) -> list[int]:
-        """What followed the latest earlier match of the longest ending that has one."""
+        """Draft the tokens that followed the latest earlier match of the longest matching
+        ending."""
         length = len(token_ids)
 
         def match(size: int) -> int:
@@ -35,18 +36,18 @@ class PromptLookup:
         if not sizes:
             return []
         end, count = match(sizes[-1]) + sizes[-1], min(self.num_tokens, limit)
-        # A match close to the end is a loop, which is guessed to go round again.
+        # A match close to the end is a loop, which is taken to go round again.
         return [token_ids[end + offset % (length - end)] for offset in range(count)]
 
 
 def spell(token_ids: list[int]) -> str:
     """A character for each token, so that `str.rfind` does the searching, with no index to keep.
-    Two ids that share a character would only make a guess worse."""
+    Two ids that share a character would only make a draft worse."""
     return "".join([chr(token_id % sys.maxunicode) for token_id in token_ids])
 
 
 def read_prompt_lookup(config: SpeculativeConfig | None) -> PromptLookup | None:
-    """For a platform whose one method this is. Raises `ValueError`."""
+    """The n-gram settings, for a platform that has no other method. Raises `ValueError`."""
     if config is None:
         return None
     if config.method not in NGRAM_NAMES:

@@ -184,7 +184,7 @@ class BeamSearchParams:
 
 
 def params_of_a_beam(search: BeamSearchParams) -> SamplingParams:
-    """The fields that an ordinary request has too, under the same checks."""
+    """A search's fields as `SamplingParams`, which puts them under the same checks."""
     return SamplingParams(
         max_tokens=search.max_tokens,
         ignore_eos=search.ignore_eos,

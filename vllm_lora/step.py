@@ -36,7 +36,7 @@ class Capacity:
 
     @property
     def forks_beams(self) -> bool:
-        """If not, a beam whose parent's cache went to a sibling is computed from its start."""
+        """Whether beams can share KV blocks. If not, all but one child of a beam are recomputed."""
         return self.shares_blocks and self.chunks_prefill and self.mixes_prefill_and_decode
 
 
@@ -69,7 +69,7 @@ class SequenceStep:
     seed: int
     # Positions in this step whose next prompt token needs its log-probability.
     scored_positions: range
-    # This many of the last tokens are guesses. The result has the token sampled in the place of
+    # This many of the last tokens are a draft. The result has the token sampled in the place of
     # each, up to the first that differs, and one more if none does.
     num_guessed: int = 0
 
@@ -80,8 +80,8 @@ class SequenceStep:
 
 @dataclass
 class Step:
-    """A sequence may read blocks that another writes in the same step, so each layer must
-    store all its keys and values before it attends."""
+    """One batch for the worker. A sequence may read blocks that another writes in the same step, so
+    each layer must store all its keys and values before it attends."""
 
     sequences: list[SequenceStep] = field(default_factory=list)
     # (source, target) blocks. Read every source before writing any target, then run the model.
@@ -96,7 +96,8 @@ class TokenScore(NamedTuple):
 
 @dataclass(slots=True)
 class SequenceResult:
-    """Each list of scores has the position's own token first, then the likeliest ones."""
+    """A step's result for one sequence. Scores list the position's own token, then the
+    likeliest."""
 
     token_ids: list[int] = field(default_factory=list)
     scores: list[list[TokenScore]] = field(default_factory=list)

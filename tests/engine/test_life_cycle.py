@@ -8,8 +8,12 @@ import threading
 import pytest
 
 from tests.support import check_idle, copy_adapter, drain, greedy, random_prompts, save_adapter
+from vllm_lora.core.block_pool import BlockPool
+from vllm_lora.core.residency import Residency
+from vllm_lora.core.scheduler import Scheduler
 from vllm_lora.lora.loader import AdapterLoader
 from vllm_lora.lora.request import LoRARequest
+from vllm_lora.runtime.adapters import HostAdapters
 from vllm_lora.runtime.runner import ModelRunner
 
 [PROMPT] = random_prompts([40])
@@ -217,3 +221,30 @@ def test_random_traffic(make_llm, oracle, adapters, seed):
         engine.remove_lora(lora_id)
     check_idle(engine)
     assert not engine.stats().num_resident_adapters
+
+
+def test_a_call_that_fails_keeps_no_lease(llm, adapters):
+    with pytest.raises(ValueError, match="Prompt 2"):
+        llm.generate([PROMPT, PROMPT, ""], greedy(), lora_request=adapters)
+    with pytest.raises(ValueError, match="empty"):
+        llm.llm_engine.add_request("0", "", greedy(), lora_request=adapters[0])
+    check_idle(llm.llm_engine)
+
+
+def test_a_leased_adapter_outlasts_idle_ones_in_a_full_cache(make_llm, oracle, adapters, tmp_path):
+    llm, own = make_llm(max_cpu_loras=2), copy_adapter(adapters[0], tmp_path / "a")
+    llm.enqueue(PROMPT, greedy(), lora_request=own)
+    shutil.rmtree(own.path)
+    assert llm.add_lora(adapters[1]) and llm.add_lora(adapters[2])
+    oracle.check(llm.wait_for_completion(), adapters[:1])
+
+
+@pytest.mark.parametrize(
+    ("owner", "method"),
+    [(BlockPool, "release"), (HostAdapters, "evict"), (Residency, "evict"), (Scheduler, "remove")],
+)
+def test_the_audit_finds_a_leak(llm, adapters, monkeypatch, owner, method):
+    monkeypatch.setattr(owner, method, lambda *_: None)
+    llm.generate(PROMPT, greedy(1), lora_request=adapters[0])
+    with pytest.raises(AssertionError):
+        llm.llm_engine.audit()

@@ -33,14 +33,14 @@ CYCLE, POISON = [40, 41, 42, 43, 44, 45, EOS], 50
 
 
 @pytest.fixture
-def guessing(make_llm):
+def drafting(make_llm):
     return lambda config=EAGER, **settings: make_llm(
         enable_lora=False, speculative_config=config, **settings
     )
 
 
 @pytest.mark.parametrize("seed", range(200))
-def test_a_guess_follows_the_latest_longest_match(seed):
+def test_a_draft_follows_the_latest_longest_match(seed):
     rng = random.Random(seed)
     tokens = rng.choices([0, 1, 0xD800, 200_000], k=rng.randint(1, 30))
     shortest, limit = rng.randint(1, 3), rng.randint(0, 9)
@@ -58,16 +58,16 @@ def test_a_guess_follows_the_latest_longest_match(seed):
 
 
 @pytest.mark.parametrize("kernels", ["auto", "reference"])
-def test_greedy_output_is_that_of_transformers(guessing, oracle, steps, kernels):
+def test_greedy_output_is_that_of_transformers(drafting, oracle, steps, kernels):
     prompts = random_prompts([1, 7, 30, 64])
-    outputs = guessing(kernels=kernels).generate(prompts, greedy(120))
+    outputs = drafting(kernels=kernels).generate(prompts, greedy(120))
     oracle.check(outputs, [None] * 4)
-    assert sum(map(len, steps)) < 4 * 120, "no guess was right"
-    assert sum(count for step in steps[1:] for _, count in step) > 4 * 119, "no guess was wrong"
+    assert sum(map(len, steps)) < 4 * 120, "no draft was right"
+    assert sum(count for step in steps[1:] for _, count in step) > 4 * 119, "no draft was wrong"
 
 
 @pytest.mark.parametrize("seed", range(15))
-def test_no_setting_gives_other_output_than_without_guesses(guessing, make_llm, monkeypatch, seed):
+def test_no_setting_gives_other_output_than_without_drafts(drafting, make_llm, monkeypatch, seed):
     rng, runs, accept_drafts = random.Random(seed), [], verify.accept_drafts
     monkeypatch.setattr(verify, "accept_drafts", lambda *a: (accept_drafts(*a), runs.append(a[-1])))
     options = [
@@ -82,7 +82,7 @@ def test_no_setting_gives_other_output_than_without_guesses(guessing, make_llm, 
         for fields in rng.sample(options, k=len(options))
     ]
     prompts = [rng.choices(FEW, k=rng.randint(1, 12)) for _ in params]
-    llm = guessing(
+    llm = drafting(
         EAGER | {"num_speculative_tokens": rng.choice([1, 3, 9])},
         block_size=rng.choice([1, 4]),
         num_gpu_blocks_override=48,
@@ -98,13 +98,13 @@ def test_no_setting_gives_other_output_than_without_guesses(guessing, make_llm, 
     check_idle(llm.llm_engine)
 
 
-def test_sampled_output_keeps_its_distribution(guessing, oracle, steps):
-    """Over all 81 outputs of four tokens, of which the middle two are checked guesses."""
+def test_sampled_output_keeps_its_distribution(drafting, oracle, steps):
+    """Over all 81 outputs of four tokens, of which the middle two are checked drafts."""
     prompt, n = [*FEW, FEW[1], FEW[0], FEW[2]], 4000
     params = SamplingParams(
         n=n, seed=0, temperature=2, max_tokens=4, allowed_token_ids=FEW, detokenize=False
     )
-    counts = Counter(map(tuple, tokens_of(guessing().generate(prompt, params))))
+    counts = Counter(map(tuple, tokens_of(drafting().generate(prompt, params))))
     assert sum(count == 3 for step in steps for _, count in step) > n / 3
     chi_square = cells = 0
     for tokens in itertools.product(FEW, repeat=4):
@@ -153,7 +153,7 @@ def counting_model(tmp_path_factory):
 @pytest.mark.parametrize("count", [2, 3, 4, 5])
 @pytest.mark.parametrize("kind", ["string", "token", "end", "length", "context"])
 def test_a_stop_inside_a_run(counting_model, steps, kind, count):
-    """The second step guesses all that would follow the stop, and rightly."""
+    """The second step drafts all that would follow the stop, and rightly."""
     prompt, text = CYCLE, byte_level_tokenizer().decode(CYCLE[:count])
     fields = {
         "string": {"stop": text[-2:]},
@@ -178,25 +178,25 @@ def test_a_stop_inside_a_run(counting_model, steps, kind, count):
     check_idle(llm.llm_engine)
 
 
-def test_min_tokens_counts_each_guessed_place(counting_model):
+def test_min_tokens_counts_each_drafted_place(counting_model):
     params = SamplingParams(temperature=0, min_tokens=3, stop_token_ids=[CYCLE[2]], max_tokens=6)
-    plain, guessing = (
+    plain, drafting = (
         tokens_of(
             LLM(counting_model, device="cpu", speculative_config=config).generate(CYCLE, params)
         )
         for config in (None, EAGER)
     )
-    assert guessing == plain and plain[0][:2] == CYCLE[:2] and plain[0][2] != CYCLE[2]
+    assert drafting == plain and plain[0][:2] == CYCLE[:2] and plain[0][2] != CYCLE[2]
 
 
-def test_a_wrong_guess_that_would_fail_does_no_harm(counting_model, monkeypatch):
+def test_a_wrong_draft_that_would_fail_does_no_harm(counting_model, monkeypatch):
     monkeypatch.setattr(PromptLookup, "propose", lambda _, *arguments: [POISON][: arguments[-1]])
     llm = LLM(counting_model, device="cpu", speculative_config=NGRAM)
     assert tokens_of(llm.generate(CYCLE, greedy(7))) == [CYCLE]
 
 
-def test_only_accepted_tokens_reach_the_prefix_cache(guessing, oracle):
-    llm, rng = guessing(block_size=2), random.Random(0)
+def test_only_accepted_tokens_reach_the_prefix_cache(drafting, oracle):
+    llm, rng = drafting(block_size=2), random.Random(0)
     prompts = [rng.choices(FEW, k=5) for _ in range(6)]
     params = SamplingParams(seed=0, max_tokens=20, allowed_token_ids=FEW)
     longer = [p + t for p, t in zip(prompts, tokens_of(llm.generate(prompts, params)), strict=True)]
@@ -205,16 +205,16 @@ def test_only_accepted_tokens_reach_the_prefix_cache(guessing, oracle):
     assert min(output.num_cached_tokens for output in outputs) >= 20
 
 
-def test_beams_share_steps_with_guesses(guessing, oracle, steps):
-    llm, params = guessing(), BeamSearchParams(3, 8, allowed_token_ids=FEW)
+def test_beams_share_steps_with_drafts(drafting, oracle, steps):
+    llm, params = drafting(), BeamSearchParams(3, 8, allowed_token_ids=FEW)
     llm.llm_engine.add_request("a", FEW[:1] * 4, greedy(29, **LOOP))
     check_beams(oracle, llm.beam_search([FEW * 2], params), [FEW * 2], [None], params)
     assert [[count for _, count in step] for step in steps[1:]] == [[4, 1, 1, 1]] * 7
     assert drain(llm.llm_engine)[-1].finished
 
 
-def test_disable_by_batch_size(guessing, steps):
-    llm = guessing(EAGER | {"disable_by_batch_size": 1})
+def test_disable_by_batch_size(drafting, steps):
+    llm = drafting(EAGER | {"disable_by_batch_size": 1})
     llm.generate([FEW[:1] * 4] * 2, [greedy(3, **LOOP), greedy(7, **LOOP)])
     assert [[count for _, count in step] for step in steps[1:]] == [[1, 1], [1, 1], [4]]
 

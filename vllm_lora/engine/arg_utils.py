@@ -1,4 +1,4 @@
-"""vLLM's engine arguments, old and new, translated here into `EngineConfig`."""
+"""vLLM's engine arguments, translated into `EngineConfig`."""
 
 import argparse
 from collections.abc import Callable, Mapping
@@ -31,15 +31,14 @@ _DTYPES = {
 }
 _LOGPROBS_MODES = ("raw_logprobs", "raw_logits", "processed_logprobs", "processed_logits")
 # vLLM arguments that do nothing here, under names that a script may well have flags of its own for.
-_SCRIPTS_OWN = (
-    *("convert", "device_ids", "log_level", "logging_config", "model_weights", "nnodes"),
-    *("node_rank", "shutdown_timeout", "watermark"),
-)
+_SCRIPTS_OWN = """
+    convert device_ids log_level logging_config model_weights nnodes node_rank shutdown_timeout
+    watermark"""
 
 
 @dataclass
 class EngineArgs(InertArgs, RefusedArgs, SpeculativeArgs):
-    """Each field is also a keyword of `LLM` and a command-line flag."""
+    """The engine's arguments. Each field is also a keyword of `LLM` and a command-line flag."""
 
     model: str = option("", "A folder or a Hugging Face Hub id.")
     _: KW_ONLY
@@ -98,12 +97,12 @@ class EngineArgs(InertArgs, RefusedArgs, SpeculativeArgs):
 
     @classmethod
     def add_cli_args(cls, parser: Any) -> Any:
-        add_flags(parser, cls, skip=_SCRIPTS_OWN)
+        add_flags(parser, cls, skip=_SCRIPTS_OWN.split())
         return parser
 
     @classmethod
     def from_cli_args(cls, args: argparse.Namespace) -> Self:
-        return from_flags(cls, vars(args), skip=_SCRIPTS_OWN)
+        return from_flags(cls, vars(args), skip=_SCRIPTS_OWN.split())
 
     def create_engine_config(self) -> EngineConfig:
         self._refuse_unsupported()

@@ -175,7 +175,7 @@ class AsyncLLMEngine:
 
     @asynccontextmanager
     async def lease_name(self, name: str, path: str) -> AsyncIterator[Lease]:
-        """`lease` for the version that was loaded under a name or, if none was, for `path`."""
+        """Lease the version that was loaded under a name or, if none was, the one at `path`."""
         named = self._loras.name_for(name, path)
         if named.adapter:
             with self._loras.lease(named.lora_request, named.adapter, has_id=False) as lease:
@@ -198,8 +198,7 @@ class AsyncLLMEngine:
                 self._steps.drop(stream)
 
     async def abort(self, request_id: str | Iterable[str]) -> None:
-        """Each generator ends on an output whose `finish_reason` is "abort". Unknown ids are
-        ignored."""
+        """Abort requests, whose generators end on an "abort" output. Unknown ids are ignored."""
         request_ids = [request_id] if isinstance(request_id, str) else list(request_id)
         for unqueued in filter(None, map(self._unqueued.get, request_ids)):
             unqueued.abort()
@@ -249,7 +248,7 @@ class AsyncLLMEngine:
         return await self._between_steps(self._engine.reset_prefix_cache)
 
     def get_tokenizer(self, lora_request: LoRARequest | None = None) -> Any:
-        """As `LLMEngine`'s. An adapter that has not been loaded is read on the caller's thread."""
+        """A copy of a tokenizer. An adapter that is not loaded is read on the caller's thread."""
         return self._engine.get_tokenizer(lora_request)
 
     def get_num_unfinished_requests(self) -> int:
@@ -262,7 +261,7 @@ class AsyncLLMEngine:
         return self._engine.stats()
 
     async def audit(self) -> None:
-        """`LLMEngine.audit`, once every earlier call has taken effect."""
+        """Run `LLMEngine.audit`, once every earlier call has taken effect."""
         await self._between_steps(self._engine.audit)
 
     async def check_health(self) -> None:
@@ -288,7 +287,7 @@ class AsyncLLMEngine:
 
 
 def _stop(steps: StepLoop, timeout: float | None) -> None:
-    """Python must not exit while the thread is inside torch."""
+    """Stop the step loop and wait for it: Python must not exit while its thread is inside torch."""
     if steps.is_forked:
         return
     steps.stop()

@@ -1,4 +1,4 @@
-"""Requests in, outputs out, one step at a time."""
+"""`LLMEngine`: requests in, outputs out, one step at a time."""
 
 import copy
 import itertools
@@ -41,7 +41,7 @@ _NOT_RECORDED = "Its output could not be recorded: {!r}"
 
 
 class LLMEngine:
-    """Add requests, then call `step` until none is unfinished. Use it from one thread at a time."""
+    """The synchronous engine: add requests, then call `step`. Use it from one thread at a time."""
 
     def __init__(self, config: EngineConfig) -> None:
         with quick_imports():
@@ -287,7 +287,7 @@ class LLMEngine:
             self._retire(state)
 
     def _settle_adapters(self, result: StepResult) -> list[State]:
-        """Returns the requests that failed with their adapter."""
+        """Record the adapter loads that ended, and return the requests that failed with one."""
         for digest in result.ready_adapters:
             seconds = self._residency.mark_ready(digest)
             if self.observer and seconds is not None:
@@ -330,7 +330,7 @@ class LLMEngine:
         self._scheduler.remove(sequence)
 
     def _start_over(self) -> None:
-        """A step that broke off leaves the cache unknown. The tokens are enough to go on."""
+        """Requeue every request after a step that broke off, which leaves the KV cache unknown."""
         self._residency.clear()
         self.lora_manager.load_pins()
         self._scheduler = Scheduler(self.capacity, self._residency, self._prefix_caching)

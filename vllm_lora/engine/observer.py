@@ -1,4 +1,4 @@
-"""What the engine tells those who keep statistics on it."""
+"""The engine's statistics, and the callbacks through which metrics follow it."""
 
 from typing import NamedTuple, Protocol
 
@@ -11,21 +11,21 @@ State = RequestState | BeamState
 
 
 class Observer(Protocol):
-    """Called between steps, on their thread: each call must be quick, and change nothing."""
+    """Callbacks for metrics. They run between steps, so each must be quick and change nothing."""
 
     def stepped(self, step: Step, result: StepResult) -> None: ...
 
     def advanced(self, state: State) -> None:
-        """The request's `metrics` may have changed."""
+        """Note that a request's `metrics` may have changed."""
 
     def ended(self, state: State) -> None:
-        """Called once for each request, however it ends."""
+        """Note a request's end. It is called once for each, however it ends."""
 
     def adapter_read(self, seconds: float) -> None:
-        """An adapter's files took this long to read. Unlike the rest, called on an event loop."""
+        """Note the time that an adapter's files took to read. This one runs on an event loop."""
 
     def adapter_arrived(self, seconds: float) -> None:
-        """The worker took this long to bring in an adapter that it did not hold."""
+        """Note the time that the worker took to bring in an adapter."""
 
 
 class EngineStats(NamedTuple):

@@ -28,13 +28,14 @@ _FORKED = (
 
 
 class StepLoop:
-    """Its methods may be called from any thread, and none of them waits. An exception in a call
-    goes to its caller, and one in a step ends the loop."""
+    """Runs an engine's steps on a thread. Any thread may call its methods, and none of them waits.
+    An exception in a call goes to its caller, and one in a step ends the loop."""
 
     def __init__(
         self, engine: LLMEngine, on_end: Callable[[Callable[[], Exception]], None]
     ) -> None:
-        """`on_end` is given `dead_error`, perhaps more than once."""
+        """Start the thread. When it ends, `on_end` is given `dead_error`, perhaps more than
+        once."""
         self._engine, self._on_end = engine, on_end
         cache = engine.lora_manager.cache
         self._pacer = cache if isinstance(cache, LoadPacer) else None
@@ -57,7 +58,7 @@ class StepLoop:
         return self.cause_of_end is None and not self.is_forked
 
     def call(self, function: Callable[[], T]) -> "Future[T]":
-        """Calls run in order, before the next step."""
+        """Run a function before the next step, after those that were queued earlier."""
         future: Future[T] = Future()
         if self.is_forked:
             future.set_exception(self.dead_error())
@@ -68,7 +69,7 @@ class StepLoop:
         return future
 
     def tell(self, function: Callable[[], object]) -> None:
-        """A call that nobody waits for."""
+        """Queue a call that nobody waits for, and log any exception."""
 
         def logged() -> None:
             try:
@@ -89,7 +90,7 @@ class StepLoop:
         return self.call(submit_all)
 
     def drop(self, stream: OutputStream) -> None:
-        """Its reader has gone."""
+        """Abort the requests of a stream whose reader has gone."""
 
         def drop_own() -> None:
             ids = (request.request_id for request in stream.requests)
@@ -101,11 +102,11 @@ class StepLoop:
         self.tell(drop_own)
 
     def abort(self, request_ids: Iterable[str]) -> "Future[None]":
-        """Their readers get one last output."""
+        """Abort requests, and give their readers one last output."""
         return self.call(lambda: self._route(self._engine.cut_short(request_ids)))
 
     def stop(self) -> None:
-        """Those who wait are told at once, however long the current step takes."""
+        """End the loop. Those who wait are told at once, however long the current step takes."""
         self.cause_of_end = self.cause_of_end or "The engine was shut down."
         self._announce_end()
         self._calls.put(None)
@@ -141,8 +142,8 @@ class StepLoop:
         self._on_end(self.dead_error)
 
     def _run_calls(self) -> bool:
-        """Those that wait now, so that a flood cannot hold up the steps. Sleeps while there is
-        nothing to do. Returns whether to go on."""
+        """Run the calls that are queued now, and no later ones, so that a flood cannot hold up the
+        steps. Sleeps while there is nothing to do. Returns whether to go on."""
         count = self._calls.qsize()
         while not self.cause_of_end and (count > 0 or not self._engine.has_unfinished_requests()):
             count -= 1
@@ -178,7 +179,7 @@ def _fulfil(function: Callable[[], T], future: "Future[T]") -> None:
 
 
 def _deliver(deliveries: Iterable[_Delivery]) -> None:
-    """With one wake-up for each event loop."""
+    """Hand outputs to their streams, with one wake-up for each event loop."""
     by_loop: dict[asyncio.AbstractEventLoop, list[_Delivery]] = defaultdict(list)
     for delivery in deliveries:
         by_loop[delivery[0].loop].append(delivery)

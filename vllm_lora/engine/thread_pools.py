@@ -23,8 +23,8 @@ _READING_THREADS = 4
 
 
 class SharedWork:
-    """The work for a key takes one thread at a time. Callers who come before a run begins share it,
-    so no result is older than its call, and a run whose callers have all left is skipped."""
+    """A thread pool that runs one job for a key at a time. Callers who come before a run begins
+    share it, so no result is older than its call. A run whose callers have all left is skipped."""
 
     def __init__(self, num_threads: int, name: str) -> None:
         self._pool = ThreadPoolExecutor(num_threads, name)
@@ -34,7 +34,7 @@ class SharedWork:
         self._refusal: Callable[[], Exception] | None = None
 
     async def run(self, key: Hashable, work: Callable[[], T]) -> T:
-        """From any event loop. Of the callers who share a run, one's `work` is called."""
+        """Await the next run for a key. Of the callers who share it, one's `work` is called."""
         own: Future[T] = Future()
         with self._lock:
             if self._refusal:
@@ -45,7 +45,7 @@ class SharedWork:
         return await asyncio.wrap_future(own)
 
     def close(self, refusal: Callable[[], Exception]) -> None:
-        """Callers get this error at once, now and later."""
+        """Fail every caller with this error, now and later."""
         with self._lock:
             self._refusal = refusal
             for callers in *self._waiting.values(), *self._running.values():
@@ -74,7 +74,7 @@ def _answer(callers: list[_Caller], result: Any, error: BaseException | None) ->
 
 
 class ThreadPools:
-    """Prompts, folders and downloads each have their own, so that none waits for a slower kind."""
+    """A pool each for prompts, adapter reads and downloads, so none waits for a slower kind."""
 
     def __init__(self, manager: LoRAManager) -> None:
         self._manager = manager
@@ -83,7 +83,7 @@ class ThreadPools:
         self._downloads = SharedWork(_READING_THREADS, "adapter-downloader")
 
     async def run(self, work: Callable[..., T], *arguments: Any, **keywords: Any) -> T:
-        """For tokenising, templates and quick looks at the file system."""
+        """Run quick work on a thread: tokenising, a template, or a look at the file system."""
         return await asyncio.wrap_future(self._text.submit(work, *arguments, **keywords))
 
     async def fetch(self, adapter: Adapter) -> None:
@@ -92,8 +92,8 @@ class ThreadPools:
             await self._reads.run(adapter, partial(beside_steps, cache.fetch, adapter))
 
     async def resolve(self, lora_request: LoRARequest) -> tuple[Adapter, float | None]:
-        """The adapter that its files hold now, and the seconds that reading them took. Of requests
-        that share a read, only one is told the seconds."""
+        """The adapter that a request's files hold now, and the seconds that reading them took. Of
+        requests that share a read, only one is told the seconds."""
         manager, seconds = self._manager, None
         path = manager.look_up(lora_request).path
 

@@ -1,1 +1,1 @@
-"""Front doors: `LLM` and the command line."""
+"""Front doors: `LLM`, the command line and the HTTP server."""

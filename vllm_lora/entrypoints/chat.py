@@ -26,7 +26,7 @@ _MAX_PROBES = 64  # Clients may send templates of their own.
 
 
 def load_template(template: str | os.PathLike[str] | None) -> str | None:
-    """A template, given as itself or as the path of its file."""
+    """The text of a chat template that is given as itself or as the path of its file."""
     if template is None or (isinstance(template, str) and "{" in template):
         return template
     is_path = isinstance(template, str | os.PathLike)
@@ -42,8 +42,8 @@ def render(
     options: dict[str, Any],
     probes: Probes | None = None,
 ) -> str:
-    """`options` go to the tokenizer's `apply_chat_template`. A caller that keeps `probes` between
-    calls, on any threads, has the format `auto` worked out once for each template."""
+    """Render a conversation. `options` go to `apply_chat_template`. A caller that keeps `probes`
+    between calls, on any threads, has the format `auto` worked out once for each template."""
     checks.choice("chat_template_content_format", content_format, CONTENT_FORMATS)
     given = checks.items("messages", conversation)
     messages = [as_message(message, content_format) for message in given]
@@ -89,7 +89,7 @@ def render(
 
 
 def _without_developer(messages: list[Message], content_format: str) -> list[Message]:
-    """As in vLLM, it is the system role, which many templates take only once and first."""
+    """Merge developer and system messages into a first system message, as vLLM does."""
     roles = "system", "developer"
     texts = [as_message(m, "string")["content"] for m in messages if m["role"] in roles]
     first = {"role": "system", "content": "\n\n".join(filter(None, texts))}
@@ -97,7 +97,7 @@ def _without_developer(messages: list[Message], content_format: str) -> list[Mes
 
 
 def _probe_key(tokenizer: Any, options: dict[str, Any]) -> Hashable:
-    """Any option may steer the template. None if one is more than a switch."""
+    """The key under which a probe's result is kept, or None if an option is more than a switch."""
     switches = {name: value for name, value in options.items() if name != "chat_template"}
     if not all(isinstance(value, bool | None) for value in switches.values()):
         return None
@@ -105,7 +105,7 @@ def _probe_key(tokenizer: Any, options: dict[str, Any]) -> Hashable:
 
 
 def _needs_parts(apply: Callable[[list[Message]], str]) -> bool:
-    """Given a string, a template that loops over a message's parts leaves the text out."""
+    """Whether the template loops over a message's parts, and so leaves a plain string out."""
 
     def shows_text(content_format: str) -> bool:
         with suppress(Exception):

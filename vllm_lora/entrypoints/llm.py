@@ -261,7 +261,7 @@ class LLM:
     def _collect(
         self, request_ids: list[str], use_tqdm: ProgressBar, held_back: Sequence[Request] = ()
     ) -> list[RequestOutput]:
-        """The next of `held_back` is submitted whenever a request ends."""
+        """Step until these requests end. One of `held_back` is submitted whenever one does."""
         request_ids += [request.request_id for request in held_back]
         finished = self._step_until_finished(set(request_ids), use_tqdm, iter(held_back))
         outputs = [finished[request_id] for request_id in request_ids if request_id in finished]

@@ -27,8 +27,9 @@ def with_content_as_given(message: Message, given: Mapping[str, Any]) -> Message
 
 
 def render_history(render: Render, as_given: list[Message], with_text: list[Message]) -> str:
-    """Some templates show tool calls only beside null content, and others fail on it or print it.
-    Most take `arguments` as an object, and some as OpenAI's JSON text."""
+    """Render tool calls in the form that the template takes. Some show them only beside null
+    content, and others fail on it or print it. Most take `arguments` as an object, some as JSON
+    text."""
 
     def with_objects(messages: list[Message]) -> str:
         objects: list[Any] = []

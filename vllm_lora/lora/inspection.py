@@ -38,7 +38,7 @@ _FEATURES_BY_SETTING = {
 
 @dataclass
 class Report:
-    """Filled in as far as the adapter could be read."""
+    """What `vllm-lora inspect` prints, filled in as far as the adapter could be read."""
 
     adapter: str
     model: str | None
@@ -58,8 +58,8 @@ class Report:
 
 
 def inspect_adapter(path: str, config: EngineConfig, has_model: bool) -> Report:
-    """A fault of the adapter or of the model's tokenizer goes in the report. Any other of the model
-    raises `ValueError`."""
+    """Report on an adapter. A fault of the model, other than its tokenizer's, raises
+    `ValueError`."""
     assert config.lora is not None
     report = Report(redacted(path), config.model.model if has_model else None)
     info = _describe(config.model, report) if has_model else None
@@ -135,7 +135,7 @@ def _summarise(
 def _check_alone(
     settings: Mapping[str, Any], tensors: Mapping[str, Tensor], keys: list[Key]
 ) -> None:
-    """Hold the LoRA tensors to the config, on a model that has just their modules, at any size."""
+    """Check the LoRA tensors against the config, on a made-up model with just their modules."""
     keys = [key for key in keys if key.role in LORA_ROLES]
     if not keys:
         raise ValueError(f"it holds no LoRA tensors: {MISMATCH}")

@@ -43,7 +43,7 @@ _REMEMBERED_WARNINGS = 2**13
 
 
 class AdapterLoader:
-    """`largest` is the most that one adapter may take in memory."""
+    """Finds, reads, checks and packs adapters, each of which may take `largest` in memory."""
 
     def __init__(
         self, info: ModelInfo, model_config: ModelConfig, config: LoraConfig, largest: SizeLimit
@@ -63,7 +63,7 @@ class AdapterLoader:
         )
 
     def locate(self, path: str, refresh: bool = False) -> AdapterFiles:
-        """A Hub id or an address keeps the version that it first gave, until a `refresh`."""
+        """An adapter's local files. A Hub id or an address keeps its version until a `refresh`."""
         if not sources.is_downloaded(path):
             return local.locate(path)
         if refresh or self.needs_download(path):
@@ -103,7 +103,7 @@ class AdapterLoader:
 
 
 def readable_limit() -> SizeLimit:
-    """Reading a file takes twice its size."""
+    """The largest file that free memory allows, since reading one takes twice its size."""
     return SizeLimit(available_host_bytes() // 2, "this machine's free memory")
 
 

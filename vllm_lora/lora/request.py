@@ -9,8 +9,8 @@ from vllm_lora import checks
 
 @dataclass(eq=False)
 class LoRARequest:
-    """The name and id are labels: the files at `lora_path` decide which adapter runs. Only a
-    name that the engine has preregistered decides by itself."""
+    """A request's choice of adapter. The files at `lora_path` decide which one runs: the name and
+    id are labels, unless the engine has preregistered the name."""
 
     lora_name: str
     lora_int_id: int

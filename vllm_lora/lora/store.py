@@ -1,4 +1,4 @@
-"""Adapters in host memory, keyed by content, over their folders on disk."""
+"""The host cache: adapters in memory, keyed by content, over their folders on disk."""
 
 import math
 import os
@@ -33,12 +33,12 @@ class _LastRead(NamedTuple):
 
 
 class AdapterStore:
-    """Safe to use from several threads. The bound in count and bytes includes pinned adapters."""
+    """A thread-safe LRU cache of packed adapters. Its bounds include the pinned ones."""
 
     def __init__(
         self, model: ModelInfo, config: EngineConfig, max_bytes: int, shares_cores: bool
     ) -> None:
-        """`shares_cores` is whether steps run on the processor that loads adapters."""
+        """Start empty. `shares_cores` is whether steps run on the processor that loads adapters."""
         assert config.lora is not None
         self.max_bytes = max_bytes
         self._max_count = config.lora.max_cpu_loras or math.inf
@@ -56,7 +56,7 @@ class AdapterStore:
         self._leased: Container[str] = ()
 
     def resolve(self, lora_request: LoRARequest) -> Adapter:
-        """Check the files as they are now. Unchanged ones are not read again."""
+        """Check an adapter's files as they are now. Unchanged ones are not read again."""
         with naming_the_adapter(lora_request.name, lora_request.path):
             files = self._loader.locate(lora_request.path, lora_request.load_inplace)
             if not lora_request.load_inplace and (known := self._recall(files)):
@@ -74,11 +74,11 @@ class AdapterStore:
         self._leased = leased
 
     def refuse_larger_than(self, num_bytes: int, setting: str) -> None:
-        """For a device with less room than the host. Call it before any `resolve`."""
+        """Limit an adapter's size, for a device with less room. Call it before any `resolve`."""
         self._loader.largest = min(self._loader.largest, SizeLimit(num_bytes, setting))
 
     def set_streaming(self, is_streaming: bool) -> None:
-        """While somebody reads tokens as they come, loads make way for steps on the same cores."""
+        """Have loads make way for steps on the same cores while somebody streams tokens."""
         self._pacer.set_streaming(is_streaming and self._shares_cores)
 
     @property
@@ -99,7 +99,8 @@ class AdapterStore:
                 self._num_bytes -= self._weights.pop(digest).data.nbytes
 
     def fetch(self, adapter: Adapter) -> LoraWeights:
-        """From memory or, failing that, by `reload`: for a device that keeps its own copy."""
+        """An adapter's weights, from memory or by `reload`, for a device that keeps its own
+        copy."""
         with self._lock:
             weights = self._weights.get(adapter.digest)
         return self._keep(adapter.digest, weights) if weights else self.reload(adapter)
@@ -160,7 +161,7 @@ class AdapterStore:
         return _as_adapter(known, files, tokenizer)
 
     def _remember(self, files: AdapterFiles, known: _LastRead) -> None:
-        """Also looks at the next two older entries, so that deleted folders cannot pile up."""
+        """Record a read, and check two older records, so that deleted folders cannot pile up."""
         with self._lock:
             older = list(islice(self._last_reads, 2))
             for entry in older:

@@ -19,7 +19,7 @@ class AdapterResolver(Protocol):
 
 @runtime_checkable
 class AdapterMemory(Protocol):
-    """What a resolver also offers if it remembers the adapters that it has checked."""
+    """A resolver that remembers the adapters that it has checked."""
 
     def recall(self, lora_request: "LoRARequest") -> Adapter | None:
         """What `resolve` would give, or None if that would take a download or a read."""
@@ -35,7 +35,7 @@ class LeaseWatcher(Protocol):
 
 @runtime_checkable
 class AdapterCache(Protocol):
-    """What a resolver also offers if it keeps weights in host memory."""
+    """A resolver that keeps weights in host memory."""
 
     def holds(self, digest: str) -> bool: ...
 
@@ -48,10 +48,10 @@ class AdapterCache(Protocol):
 
 @runtime_checkable
 class LoadPacer(Protocol):
-    """What an `AdapterCache` also offers if its loads can hold up steps."""
+    """An `AdapterCache` whose loads can hold up steps."""
 
     def set_streaming(self, is_streaming: bool) -> None:
-        """Whether somebody now reads tokens as they come, and so would notice."""
+        """Say whether somebody now reads tokens as they come, and so would notice a slow step."""
 
 
 class Worker(AdapterHost, Protocol):
@@ -69,7 +69,7 @@ class Worker(AdapterHost, Protocol):
 
 @runtime_checkable
 class RequestChecker(Protocol):
-    """What a worker also offers if it cannot serve every valid request."""
+    """A worker that cannot serve every valid request."""
 
     def check_request(self, request: Request) -> None:
         """Raise `ValueError`, naming the setting that would help. Any thread may call it."""
@@ -77,10 +77,10 @@ class RequestChecker(Protocol):
 
 @runtime_checkable
 class HealthChecker(Protocol):
-    """What a worker also offers if it can die between steps."""
+    """A worker that can die between steps."""
 
     def check_health(self) -> None:
-        """Raise `EngineDeadError` if it has."""
+        """Raise `EngineDeadError` if the worker has died."""
 
 
 @runtime_checkable
@@ -93,14 +93,14 @@ class Auditable(Protocol):
 
 @runtime_checkable
 class ResourceUser(Protocol):
-    """What a platform also offers if an engine needs more of a Ray cluster than CPUs."""
+    """A platform whose engine needs more of a Ray cluster than CPUs."""
 
     def resources(self, config: EngineConfig) -> dict[str, float]:
-        """By Ray's names, such as "GPU". Called first, on a machine that may lack the device."""
+        """An engine's needs by Ray's names, such as "GPU". The caller may lack the device."""
 
 
 class Platform(Protocol):
-    """The engine calls these in order, the first two before anything is downloaded.
+    """A kind of device. The engine calls its methods in order, the first two before any download.
 
     An optional attribute, `accepts`, holds the names of the optional fields of `EngineConfig` that
     the platform acts on: "tensor_parallel_size", "speculative" and "neuron_overrides".
@@ -113,7 +113,7 @@ class Platform(Protocol):
         """What is missing, the SDK first and then the hardware, or None if all is there."""
 
     def build_resolver(self, config: EngineConfig, model: "ModelInfo") -> AdapterResolver:
-        """Called only with `enable_lora`."""
+        """Build what finds and checks adapters. It is called only with `enable_lora`."""
 
     def build_worker(self, config: EngineConfig, model: "ModelInfo", resolver: Any) -> Worker:
-        """`resolver` is what `build_resolver` returned, or None."""
+        """Build the worker. `resolver` is what `build_resolver` returned, or None."""

@@ -1,4 +1,4 @@
-"""One engine, which Ray hands several batches at a time."""
+"""The Ray actor: one engine, which is handed several batches at a time."""
 
 import asyncio
 import dataclasses

@@ -1,8 +1,10 @@
 import asyncio
 import json
 import os
+import random
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import huggingface_hub
 import openai
@@ -296,3 +298,30 @@ def test_a_folder_whose_name_is_not_printable_is_left_out(adapters, tmp_path):
     copy_adapter(adapters[0], tmp_path / "a")
     copy_adapter(adapters[0], tmp_path / "b\nc")
     assert list(LoraDir(os.fspath(tmp_path)).list()) == ["a"]
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_random_loads_leave_in_memory_just_what_a_name_or_a_request_holds(
+    empty, peft, adapters, seed
+):
+    rng, meaning = random.Random(seed), {}
+    for _ in range(25):
+        name, adapter, action = rng.choice("abc"), rng.choice(adapters), rng.choice("llux")
+        with ExitStack() as held:
+            begun = meaning.get(name)
+            if begun:  # A request that has its lease, and is not yet queued.
+                checks = held.enter_context(Brake(empty.engine, "process_input"))
+                connection = empty.send("/v1/completions", REQUEST | {"model": name})
+                checks.wait()
+            if action == "l":
+                assert empty.load(name, adapter.path, load_inplace=True).status == 200
+                meaning[name] = adapter
+            elif action == "u":
+                assert empty.unload(name).status == (200 if meaning.pop(name, None) else 404)
+            else:
+                assert empty.load(name, f"{adapter.path}/none", load_inplace=True).status == 404
+            assert num_in_memory(empty) == len({*meaning.values(), begun} - {None})
+        if begun:
+            assert receive(connection).json["choices"][0]["text"] == peft(begun)
+        assert num_in_memory(empty) == len(set(meaning.values()))
+        assert empty.engine.stats().num_leases == 0 and set(empty.names()) == {"base", *meaning}

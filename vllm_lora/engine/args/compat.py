@@ -84,7 +84,7 @@ def _listed(*, switches: str = "", lists: str = "", values: str = "") -> Callabl
         prefill_hold_ttft_weight sleep_mode_backend""",
 )
 class InertArgs:
-    """Accepted and unused: none of these can change a result."""
+    """Arguments that are accepted and unused, since none can change a result."""
 
     async_scheduling: bool | None = None
     attention_backend: str | None = None
@@ -163,7 +163,7 @@ class InertArgs:
         profiler_config show_hidden_metrics_for_version shutdown_timeout watchdog_config""",
 )
 class RefusedArgs:
-    """Accepted only at vLLM's defaults, or at other values that ask for nothing."""
+    """Arguments that are accepted only at vLLM's defaults, or at values that ask for nothing."""
 
     task: str = "generate"
     runner: str = "generate"

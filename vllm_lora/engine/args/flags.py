@@ -21,7 +21,7 @@ def option(default: Any, help_text: str, *, repr: bool = True) -> Any:
 def add_flags(
     parser: Any, options: type, skip: Collection[str] = (), defaults: bool = True
 ) -> None:
-    """One flag for each public field. Those declared without `option` are left out of `--help`.
+    """Add a flag for each public field. Those declared without `option` are left out of `--help`.
     Without `defaults`, only the flags that were given appear in the result, and lists add up."""
     for field in dataclasses.fields(options):
         if field.name in skip or field.name.startswith("_"):
@@ -50,13 +50,13 @@ def add_flags(
 
 
 def from_flags(options: type[T], given: Mapping[str, Any], skip: Collection[str] = ()) -> T:
-    """The dataclass, with those of its fields that were given."""
+    """Build the dataclass from the parsed flags that are its fields."""
     names = {field.name for field in dataclasses.fields(typing.cast(Any, options))}
     return options(**{name: given[name] for name in names & given.keys() if name not in skip})
 
 
 def json_or_text(text: str) -> Any:
-    """A value of any type: JSON, Python's True, False or None, or else the text itself."""
+    """Parse a flag's value as JSON, as Python's True, False or None, or else as plain text."""
     try:
         return json.loads({"True": "true", "False": "false", "None": "null"}.get(text, text))
     except ValueError:
@@ -64,7 +64,7 @@ def json_or_text(text: str) -> Any:
 
 
 def _count(text: str) -> int:
-    """As in vLLM, 32k is 32,000 and 32K is 32,768."""
+    """Parse a whole number with an optional unit. As in vLLM, 32k is 32,000 and 32K is 32,768."""
     try:
         unit = _UNITS.get(text.strip()[-1:])
         value = Decimal(text.strip()[:-1]) * unit if unit else int(text)

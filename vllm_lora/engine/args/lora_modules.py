@@ -23,7 +23,7 @@ def parse_lora_modules(*lists: Any) -> tuple[LoraModule, ...]:
 
 
 def parse_lora_module(entry: Any) -> tuple[str, str, Any]:
-    """Its name, its path and any `base_model_name`."""
+    """One entry's name, path and `base_model_name`, if it has one."""
     fields = entry
     if isinstance(entry, str) and entry.lstrip().startswith("{"):
         try:

@@ -29,7 +29,7 @@ class SpeculativeArgs:
     def _speculative_config(
         self, lora_setting: str | None, neuron_overrides: Mapping[str, Any]
     ) -> SpeculativeConfig | None:
-        """`lora_setting` is the argument that asks for LoRA, if one does."""
+        """The speculative settings. `lora_setting` is the argument that asks for LoRA, if any."""
         names = "speculative_config", *_KEYS
         given = {name: value for name in names if (value := getattr(self, name)) not in UNSET}
         asking = [

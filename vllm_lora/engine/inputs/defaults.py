@@ -24,7 +24,7 @@ _FIELDS = (
 
 
 def default_sampling(config: SamplingConfig, from_model: Mapping[str, Any]) -> dict[str, Any]:
-    """Keywords for `SamplingParams`."""
+    """The keywords for `SamplingParams` that apply when a request gives none."""
     settings = from_model if config.generation_config == "auto" else {}
     if config.generation_config not in ("auto", "vllm"):
         path = Path(os.path.expanduser(config.generation_config), "generation_config.json")

@@ -141,8 +141,8 @@ class InputProcessor:
     def _check_search(self, search: BeamSearchParams, prompts: PromptEncoder) -> SamplingParams:
         if not self._capacity.searches_beams:
             checks.unsupported("Beam search on this device", "Use device='cuda' or 'cpu'.")
-        if search.beam_width > (most := self._capacity.max_num_seqs):
-            checks.invalid("beam_width", search.beam_width, f"at most max_num_seqs ({most})")
+        if search.beam_width > (limit := self._capacity.max_num_seqs):
+            checks.invalid("beam_width", search.beam_width, f"at most max_num_seqs ({limit})")
         params = self._check_params(params_of_a_beam(search), prompts)
         # A beam's candidates, which max_logprobs does not limit.
         params.logprobs = 2 * search.beam_width
@@ -151,7 +151,7 @@ class InputProcessor:
         return params
 
     def _eos_token_ids(self, prompts: PromptEncoder) -> list[int]:
-        """The request's own end token first, then the base tokenizer's and the model's."""
+        """The end tokens: the request's own first, then the base tokenizer's and the model's."""
         found = dict.fromkeys(
             [prompts.eos_token_id, self._prompts.eos_token_id, *self._listed_eos_ids]
         )
@@ -178,7 +178,7 @@ class InputProcessor:
 
 
 def _bad_words(words: list[str], prompts: PromptEncoder) -> tuple[tuple[int, ...], ...]:
-    """Each word as it is tokenised at the start of a text and after a space."""
+    """The token ids of each bad word, at the start of a text and after a space."""
     spellings = {space + word.lstrip() for word in words for space in ("", " ") if word.strip()}
     spellings |= {word for word in words if not word.strip()}
     encoded = (

@@ -27,23 +27,24 @@ class Prompt(NamedTuple):
 
 
 class PromptEncoder:
+    """Tokenises and truncates prompts for one vocabulary: the base model's or an adapter's."""
+
     def __init__(
         self, tokenizer: Any, vocab_size: int, max_model_len: int, limit_note: str
     ) -> None:
-        """`limit_note` tells the user how to lift `max_model_len`."""
         self.tokenizer, self.vocab_size = tokenizer, vocab_size
-        self.max_model_len, self._limit_note = max_model_len, limit_note
+        self.max_model_len, self._limit_note = max_model_len, limit_note  # How to lift it.
         self.eos_token_id: int | None = getattr(tokenizer, "eos_token_id", None)
 
     def with_vocabulary(self, tokenizer: Any, vocab_size: int | None) -> "PromptEncoder":
-        """For an adapter. None for either keeps the base model's."""
+        """The encoder for an adapter's vocabulary. None for either keeps the base model's."""
         if tokenizer is None and vocab_size in (None, self.vocab_size):
             return self
         own = self.tokenizer if tokenizer is None else tokenizer, vocab_size or self.vocab_size
         return PromptEncoder(*own, self.max_model_len, self._limit_note)
 
     def encode(self, prompt: Any, options: Mapping[str, Any]) -> Prompt:
-        """`options` is vLLM's `tokenization_kwargs`."""
+        """Tokenise, truncate and check a prompt. `options` is vLLM's `tokenization_kwargs`."""
         fields = _as_fields(prompt)
         for key in options.keys() - _TOKENIZATION_KEYS:
             checks.unsupported(f"tokenization_kwargs[{key!r}]")
@@ -108,7 +109,7 @@ class PromptEncoder:
         return max(map(len, self.tokenizer.get_vocab()))
 
     def _lengths_to_keep(self, options: Mapping[str, Any]) -> tuple[int | None, int | None]:
-        """How many of the first tokens, and then how many of the last."""
+        """The truncation: how many tokens to keep from the start, and then from the end."""
         last = self._limit("truncate_prompt_tokens", options.get("truncate_prompt_tokens"))
         first = None
         if options.get("truncation"):
@@ -119,7 +120,7 @@ class PromptEncoder:
         return (last or first, None) if side == "right" else (None, last or first)
 
     def _limit(self, name: str, value: Any) -> int | None:
-        """-1 asks for as much as fits."""
+        """A truncation length, where -1 asks for as much as fits."""
         return self.max_model_len - 1 if value == -1 else checks.optional_integer(name, value, 1)
 
     def _too_long(self, size: str) -> VLLMValidationError:

@@ -9,7 +9,7 @@ from vllm_lora.sampling_params import BeamSearchParams, SamplingParams
 
 
 def snapshot(argument: Any) -> Any:
-    """A prompt, parameters, an adapter's request or a dict of options, with its lists copied too.
+    """A copy of a prompt, parameters, a `LoRARequest` or a dict of options, with its lists too.
     Nothing is checked here: a bad value is passed on to be named."""
     if isinstance(argument, SamplingParams | BeamSearchParams | LoRARequest):
         own = copy.copy(argument)

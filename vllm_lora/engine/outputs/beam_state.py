@@ -27,8 +27,8 @@ class _Beam(NamedTuple):
 
 
 class BeamState:
-    """Has `RequestState`'s methods. Sequence i computes the ith best live beam. Their scores may
-    come in different steps; once all have, `choose` moves every beam on by a token."""
+    """A beam search's counterpart of `RequestState`. Sequence i computes the ith best live beam.
+    Scores may come in different steps; once all have, `choose` moves every beam on by a token."""
 
     def __init__(self, request: Request, sequence_ids: Iterator[int]) -> None:
         assert request.rules.beam_search is not None
@@ -57,7 +57,7 @@ class BeamState:
         return [output.finish_reason for output in self._outputs] or [None]
 
     def record(self, sequence: Sequence, result: SequenceResult, now: float) -> bool:
-        """A beam's sequence never ends on its own."""
+        """Keep a beam's candidates. Returns False, since its sequence never ends on its own."""
         if result.token_ids:
             # The sampled token is listed twice if it is among the likeliest.
             distinct = {s.token_id: s for s in result.scores[0] if s.logprob > -math.inf}
@@ -65,7 +65,7 @@ class BeamState:
         return False
 
     def choose(self, now: float) -> list[tuple[int, int]]:
-        """For each new live beam, the index of its parent and its token; none if the search is
+        """Choose the next beams: a parent's index and a token for each, or none if the search is
         over. Of equal candidates, the one met first wins."""
         scores, self._scores = self._scores, {}
         width, going_on = self._search.beam_width, []
@@ -92,7 +92,7 @@ class BeamState:
         ]
 
     def take_output(self, now: float) -> RequestOutput | None:
-        """Any beam may yet be dropped, so there is one output, at the end."""
+        """The search's only output, at its end: until then any beam may be dropped."""
         if not self._outputs:
             return None
         request, self.metrics.finished_time = self.request, now
@@ -109,7 +109,7 @@ class BeamState:
         )
 
     def _can_improve(self) -> bool:
-        """A beam's log-probability only falls, so the best live one bounds all that follow."""
+        """Whether a live beam may yet beat an ended one. A log-probability only ever falls."""
         if not self._live or len(self._live[0].token_ids) == self.request.max_tokens:
             return False
         if len(self._ended) < self._search.beam_width:
@@ -122,7 +122,7 @@ class BeamState:
         return self._penalised(beam.logprob, len(beam.token_ids))
 
     def _penalised(self, logprob: float, length: int) -> float:
-        """Orders as logprob / length ** length_penalty does, and cannot overflow."""
+        """A score that orders as logprob / length ** length_penalty does, and cannot overflow."""
         if logprob >= 0:
             return math.inf
         return self._search.length_penalty * math.log(length) - math.log(-logprob)

@@ -42,7 +42,7 @@ class Detokenizer:
 
     @classmethod
     def of_output(cls, request: Request) -> "Detokenizer | None":
-        """One for the tokens that follow the request's prompt, if it has a tokenizer."""
+        """A detokenizer for the tokens that follow the request's prompt, if it has a tokenizer."""
         if request.tokenizer is None:
             return None
         params = request.rules.params
@@ -51,7 +51,7 @@ class Detokenizer:
 
     @classmethod
     def of_prompt(cls, request: Request) -> "Detokenizer | None":
-        """One for the prompt's own tokens. Those added to a text are no part of that text."""
+        """A detokenizer for the prompt. It hides the special tokens that were added to a text."""
         if request.tokenizer is None:
             return None
         return cls(request.tokenizer, [], request.prompt is not None, False)
@@ -64,7 +64,7 @@ class Detokenizer:
         return self._tokenizer.decode([token_id])
 
     def push(self, token_id: int) -> str:
-        """The text that this token completes."""
+        """Add a token, and return the text that it completes."""
         if self._backend is not None and not self._pending and (new := self._step_stream(token_id)):
             return new
         text, self._stream = self._text_of([*self._pending, token_id]), None
@@ -79,11 +79,11 @@ class Detokenizer:
         return new
 
     def flush(self) -> str:
-        """At the end: bytes that never became a character, as the tokenizer shows them."""
+        """The bytes left at the end that never became a character, as the tokenizer shows them."""
         return self._text_of(self._pending)[self._num_given :] if self._pending else ""
 
     def _is_hidden(self, token_id: int) -> bool:
-        """Whether it is skipped, or unknown to the tokenizer. One alone may be a dropped space."""
+        """Whether a token is skipped or unknown. It is decoded twice, as one may lose its space."""
         return not self._decode([token_id, token_id])
 
     def _step_stream(self, token_id: int) -> str | None:

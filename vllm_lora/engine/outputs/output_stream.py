@@ -10,7 +10,7 @@ from vllm_lora.sampling_params import RequestOutputKind
 
 
 class OutputStream:
-    """For one or more requests. Use it on its event loop only."""
+    """An async iterator over the outputs of some requests. Use it on its event loop only."""
 
     def __init__(self, requests: Sequence[Request]) -> None:
         self.requests, self.loop = requests, asyncio.get_running_loop()
@@ -34,7 +34,7 @@ class OutputStream:
         return self
 
     async def __anext__(self) -> RequestOutput:
-        """Raises `GenerationError` for a request that failed, and `EngineDeadError`."""
+        """The next output, or `GenerationError` for a failed request, or `EngineDeadError`."""
         while not self._unread:
             if not self.unfinished:
                 raise StopAsyncIteration

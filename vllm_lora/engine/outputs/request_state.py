@@ -38,7 +38,7 @@ class RequestState:
         return [completion.finish_reason for completion in self._completions]
 
     def record(self, sequence: Sequence, result: SequenceResult, now: float) -> bool:
-        """Returns whether the sequence has ended."""
+        """Add a step's tokens to a sample, and return whether its sequence has ended."""
         completion = self._completions[sequence.index]
         if self._prompt_logprobs is not None and result.prompt_scores:
             for scores in result.prompt_scores:
@@ -59,7 +59,7 @@ class RequestState:
             self._advanced.add(sequence.index)
 
     def take_output(self, now: float) -> RequestOutput | None:
-        """What the caller should be told now, if anything."""
+        """The output that the caller is due now, if any."""
         request, kind = self.request, self.request.rules.params.output_kind
         finished = all(completion.finish_reason for completion in self._completions)
         if not self._advanced or (kind is RequestOutputKind.FINAL_ONLY and not finished):

@@ -1,1 +1,2 @@
-"""The HTTP server. `command` imports none of the web stack until it runs."""
+"""The HTTP server. Its `settings` import none of the web stack, so the command line can use
+them."""

@@ -1,4 +1,5 @@
-"""Who may do what. No message here quotes a key, or anything that might be one."""
+"""API keys, and the models that each may use. No message here quotes anything that might be a
+key."""
 
 import fnmatch
 import hashlib
@@ -26,7 +27,7 @@ class Caller:
         return self.patterns is None or any(fnmatch.fnmatchcase(model, p) for p in self.patterns)
 
     def cache_salt(self, own: str | None) -> str:
-        """No request can choose a salt that another key's requests have."""
+        """The prefix cache's salt for a request. None can choose one that another key's have."""
         return f"{self.number}:{own or ''}"
 
 
@@ -46,7 +47,7 @@ class Keys:
         return bool(self._callers)
 
     def identify(self, authorization: bytes) -> Caller | None:
-        """From the header's value. The time taken does not depend on what matches, or how far."""
+        """The caller for an Authorization header, found in a time that no match changes."""
         if not self._callers:
             return Caller(0, None)
         scheme, _, key = authorization.strip().partition(b" ")

@@ -20,6 +20,8 @@ _NO_REASONING = {"enable_thinking": False, "reasoning_effort": "none"}  # As tem
 
 
 class Templates:
+    """Renders a request's conversation, with only the options that a client may choose."""
+
     def __init__(self, settings: ServerArgs) -> None:
         self._settings = settings
         self._probes: chat.Probes = {}
@@ -58,15 +60,15 @@ class Templates:
         return chat.render(tokenizer, body.messages, content_format, options, self._probes)
 
 
-def _check_size(messages: Any, most: int) -> None:
-    """Rendering is Python, which slows the steps. Each part takes a token, so more cannot fit."""
+def _check_size(messages: Any, max_model_len: int) -> None:
+    """Refuse more message parts than the context has tokens, before rendering slows the steps."""
     if isinstance(messages, list):
-        contents = (one.get("content") for one in messages[:most] if isinstance(one, dict))
+        contents = (one.get("content") for one in messages[:max_model_len] if isinstance(one, dict))
         num_parts = len(messages) + sum(len(c) - 1 for c in contents if c and isinstance(c, list))
-        if num_parts > most:
+        if num_parts > max_model_len:
             raise VLLMValidationError(
                 f"The prompt is too long: messages has {num_parts} parts, and max_model_len is "
-                f"{most} tokens. Shorten the conversation.",
+                f"{max_model_len} tokens. Shorten the conversation.",
                 parameter="messages",
             )
 

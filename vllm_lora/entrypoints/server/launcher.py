@@ -39,7 +39,7 @@ _TRIM_TICKS = 50  # uvicorn ticks ten times a second.
 
 
 def serve(engine_args: AsyncEngineArgs, settings: ServerArgs) -> int:
-    """Returns the exit status."""
+    """Run the server until it is stopped, and return the exit status."""
     _set_up_logging()
     keys = Keys(settings.api_key or (), settings.api_keys_file)
     with bind(settings) as bound:
@@ -59,6 +59,8 @@ def serve(engine_args: AsyncEngineArgs, settings: ServerArgs) -> int:
 
 
 class Server(uvicorn.Server):
+    """uvicorn's server, which drains on a signal and exits soon after the engine has died."""
+
     def __init__(self, service: Service, settings: ServerArgs) -> None:
         config = uvicorn.Config(
             service.app,
@@ -94,7 +96,7 @@ class Server(uvicorn.Server):
         return await super().on_tick(counter) or self._is_grace_over()
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
-        """Unlike uvicorn's, it does not end the process by the signal: a drain is a success."""
+        """Begin to drain. Unlike uvicorn's, it does not re-raise the signal: a drain succeeds."""
         self._is_hurried |= self.should_exit and sig == signal.SIGINT
         self.should_exit = True
 
@@ -125,7 +127,7 @@ def _set_up_logging() -> None:
 
 
 def _filter_access(quiet_paths: list[str], record: logging.LogRecord) -> bool:
-    """Also cuts off the query string, where some clients put their key."""
+    """Drop the access log's lines for quiet paths, and every query string, which may hold a key."""
     if not isinstance(record.args, tuple):
         return True
     record.args = tuple(a.partition("?")[0] if isinstance(a, str) else a for a in record.args)
@@ -133,7 +135,7 @@ def _filter_access(quiet_paths: list[str], record: logging.LogRecord) -> bool:
 
 
 def _leave_stuck_threads(status: int) -> None:
-    """Python waits for a download or a step that hangs. If it is still here later, end it."""
+    """End the process a little later if a download or a step that hangs still keeps it alive."""
 
     def leave() -> None:
         sys.stderr.flush()
@@ -145,7 +147,7 @@ def _leave_stuck_threads(status: int) -> None:
 
 
 def bind(settings: ServerArgs) -> socket.socket:
-    """It refuses connections until the server listens on it."""
+    """Bind the socket before the model loads, so that a busy port shows at once."""
     _check_certificates(settings)
     try:
         return (

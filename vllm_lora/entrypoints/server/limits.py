@@ -8,6 +8,7 @@ from vllm_lora.entrypoints.server.protocol.requests import GenerationBody
 from vllm_lora.exceptions import VLLMValidationError
 from vllm_lora.request import Request
 
+# A bound on what `n` and a list of prompts multiply, so that a small body cannot fill memory.
 MAX_ITEMS = 2**23
 
 

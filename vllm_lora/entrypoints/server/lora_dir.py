@@ -12,13 +12,13 @@ logger = logging.getLogger(__name__)
 
 
 class LoraDir:
-    """Looks at the disk on every call, so folders may come, change and go."""
+    """A folder of adapters. Every call looks at the disk, so they may come, change and go."""
 
     def __init__(self, root: str) -> None:
         self._root = Path(root)
 
     def find(self, name: str) -> Path | None:
-        """The folder, if it has an adapter. Whatever the name, nothing outside the root is read."""
+        """A name's folder, if it has an adapter. Nothing outside the root is ever read."""
         # A name that starts with a dot is hidden, so that a folder can be filled and then renamed.
         if not name or name.startswith(".") or not name.isprintable() or set(name) & {"/", "\\"}:
             return None

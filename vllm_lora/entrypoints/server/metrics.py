@@ -25,9 +25,9 @@ _COUNTERS = {
     "generation_tokens": "Generated tokens.",
     "prefix_cache_queries": "Prompt tokens looked up in the prefix cache.",
     "prefix_cache_hits": "Prompt tokens found there.",
-    "spec_decode_num_drafts": "Runs of guessed tokens.",
-    "spec_decode_num_draft_tokens": "Guessed tokens.",
-    "spec_decode_num_accepted_tokens": "Guessed tokens that were right.",
+    "spec_decode_num_drafts": "Runs of draft tokens.",
+    "spec_decode_num_draft_tokens": "Draft tokens.",
+    "spec_decode_num_accepted_tokens": "Draft tokens that were accepted.",
     "lora_cache_queries": "Requests that named an adapter.",
     "lora_cache_hits": "Requests whose adapter was in memory when they came.",
 }
@@ -196,7 +196,7 @@ class Metrics:
         return self._family(Histogram, name, text, *label, buckets=buckets)
 
     def _family(self, kind: Any, name: str, text: str, *label: str, **options: Any) -> Any:
-        """Returns a function from the value of the further label, if any, to its series."""
+        """Register a metric, and return a function from any further label's value to its series."""
         family = kind(f"vllm:{name}", text, [*self._labels, *label], registry=None, **options)
         self._families.append(family)
         return lambda *value: family.labels(*self._labels.values(), *value)
@@ -209,6 +209,6 @@ def _single(kind: Any, name: str, text: str, labels: dict[str, Any], value: floa
 
 
 def _adapter_names(requests: set[Request]) -> str:
-    """Readers split this at commas."""
+    """The requests' adapter names, joined by commas. A name's own commas are escaped."""
     names = {request.lora_request.name for request in requests if request.lora_request}
     return ",".join(sorted(name.replace(",", "%2C") for name in names))

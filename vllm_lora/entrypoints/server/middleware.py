@@ -19,7 +19,7 @@ _STALL_SECONDS = 300.0
 
 @dataclass
 class Call:
-    """Routes find it in `scope["call"]`."""
+    """One authenticated HTTP request. Routes find it in `scope["call"]`."""
 
     caller: Caller
     body: bytes
@@ -64,7 +64,7 @@ class RequestMiddleware:
             await HttpError.of(error).response()(scope, receive, send_with_id)
 
     async def _read_body(self, headers: Headers, receive: Receive) -> bytes | None:
-        """None if the client has left."""
+        """The body, within its size limit, or None if the client has left."""
         limit, body = self._settings.max_body_bytes, bytearray()
         declared = int(headers.get("content-length", 0))  # The HTTP parser has checked it.
         while max(declared, len(body)) <= limit:

@@ -61,7 +61,7 @@ class ServerArgs:
     max_log_len: int | None = None
 
     def checked(self, has_lora: bool) -> "ServerArgs":
-        """With the environment's values, and with the template's text for its file."""
+        """A checked copy, with the environment's values and the template's text for its file."""
         checks.text("--host", self.host)
         checks.integer("--port", self.port, 0, 65535)
         checks.integer("--ssl-cert-reqs", self.ssl_cert_reqs, 0, 2)
@@ -104,7 +104,7 @@ def allows_updating() -> bool:
 
 
 def _words(flag: str, given: list[str]) -> list[str]:
-    """vLLM takes one JSON list."""
+    """The words of a list flag, which vLLM takes as one JSON list."""
     words: list[Any] = []
     for word in given:
         try:

@@ -29,7 +29,7 @@ class Derived(NamedTuple):
 
 
 def derive(name: str, update: Update, base: BaseWeights, vocab_size: int | None) -> Derived:
-    """`vocab_size` is given for the token embedding and the head."""
+    """Finish one module's update. `vocab_size` is given for the token embedding and the head."""
     spec, a, b = update.spec, update.a, update.b
     is_embedding = spec.kind == "embedding"
     num_rows = vocab_size or (spec.in_features if is_embedding else spec.out_features)
@@ -125,14 +125,14 @@ def _unless_base(own: Tensor | None, role: str, update: Update, base: BaseWeight
 
 
 def resized(tensor: Tensor, num_rows: int) -> Tensor:
-    """Cut short, or filled up with zeros."""
+    """The tensor with `num_rows` rows: cut short, or filled up with zeros."""
     missing = num_rows - tensor.shape[0]
     return functional.pad(tensor, (0, 0) * (tensor.ndim - 1) + (0, missing)) if missing else tensor
 
 
 def initial_update(method: str, weight: Tensor, rank: int) -> tuple[Tensor, Tensor]:
-    """A₀ and B₀ in fp32. Both methods take out of W its projection on `rank` orthonormal columns:
-    OLoRA's come from the QR factors, and PiSSA's are the leading singular vectors."""
+    """The initial A₀ and B₀ of PiSSA or OLoRA, in fp32. Both take out of W its projection on `rank`
+    orthonormal columns: QR's for OLoRA, and the leading singular vectors for PiSSA."""
     if method == "olora":
         b = torch.linalg.qr(weight[:, :rank].float()).Q
     elif len(weight) > weight.shape[1]:
@@ -147,8 +147,8 @@ def initial_update(method: str, weight: Tensor, rank: int) -> tuple[Tensor, Tens
 def dora_gain(
     weight: Tensor, a: Tensor, b: Tensor, scale: float, magnitude: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """g = m / ‖V‖ by rows, for V = W + scale B A. With it, p and q such that a request's λ makes
-    the squared norm ‖V‖² (1 + p (λ - 1) + q (λ - 1)²)."""
+    """DoRA's gain g = m / ‖V‖ by rows, for V = W + scale B A. With it, p and q such that a
+    request's λ makes the squared norm ‖V‖² (1 + p (λ - 1) + q (λ - 1)²)."""
     a, b = a.float(), b.double() * scale
     squares, projections = [], []
     for block in weight.split(max(_BLOCK_VALUES // weight.shape[1], 1)):

@@ -23,7 +23,7 @@ _ALIGN_BYTES = 256  # As a GPU's allocator gives, which its libraries' fastest p
 
 
 class Buffer:
-    """Tensors are only listed until `join`, which copies each once."""
+    """An adapter's one allocation. Tensors are only listed until `join` copies each once."""
 
     def __init__(self, dtype: torch.dtype) -> None:
         self.dtype = dtype
@@ -35,7 +35,7 @@ class Buffer:
         return -(-self._size // 4) * 4
 
     def append(self, tensor: Tensor) -> Stored:
-        """In the buffer's own type, directly after the last: the layout that kernels read."""
+        """Add a factor as kernels read it: in the buffer's type, directly after the last one."""
         return self._place(tensor, self._size, self.dtype)
 
     def add(self, tensor: Tensor, dtype: torch.dtype) -> Stored:
@@ -58,7 +58,7 @@ class Buffer:
 
 
 class Packer:
-    """`dtype` is that of all matrices, or None to keep the file's."""
+    """Packs checked adapters. `dtype` is that of all matrices, or None to keep the file's."""
 
     def __init__(self, model: CausalLM, base: BaseWeights, dtype: torch.dtype | None) -> None:
         self._base, self._dtype, self._specs = base, dtype, model.module_specs()
@@ -142,7 +142,7 @@ class Packer:
 
 
 class _Tables:
-    """Replaced rows. A tied embedding and head keep one copy of theirs."""
+    """The buffer's replaced weight rows. A tied embedding and head keep one copy of theirs."""
 
     def __init__(self, buffer: Buffer) -> None:
         self._buffer = buffer
@@ -159,12 +159,12 @@ class _Tables:
 
 
 def _suits_the_kernels(module: Derived) -> bool:
-    """They add to the base product, which rows of the adapter's own would then overwrite."""
+    """Whether the LoRA kernels serve a module. Replaced rows would overwrite what they add."""
     return module.a is not None and module.update.spec.kind == "linear" and not module.rows
 
 
 def _own_low_ranks(module: Derived, buffer: Buffer) -> list[LowRank]:
-    """The terms of a module whose LoRA its layer applies."""
+    """The LoRA terms of a module that its layer applies, in place of the kernels."""
     update, a, b = module[:3]
     if a is None or b is None or _suits_the_kernels(module):
         return []

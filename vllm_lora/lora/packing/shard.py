@@ -1,8 +1,7 @@
 """Cut a packed adapter into one shard for each rank.
 
-A shard changes its rank's share of each layer. A layer divided by outputs keeps all of A and some
-of B, and one divided by inputs some of A and all of B. Every term is linear in those inputs, so it
-joins the sum that the base model takes anyway.
+A layer that is sharded by outputs keeps all of A and some of B, and one sharded by inputs some of A
+and all of B. Every term is linear in those inputs, so it joins the base model's all-reduce.
 """
 
 from collections.abc import Iterator
@@ -20,7 +19,7 @@ from vllm_lora_kernels.ops import LoraWeights, Stored
 
 
 class Sharder:
-    """`model` has been divided for the rank, and needs no weights."""
+    """Cuts out one rank's shard of each adapter. `model` is sharded for it, with no weights."""
 
     def __init__(self, model: CausalLM) -> None:
         self._layers: dict[str, tuple[Shard, bool]] = {}  # With whether it is an embedding.
@@ -58,7 +57,7 @@ class Sharder:
 
 
 class _Cut:
-    """Copies one layer's share of a `LayerOverride` into the shard."""
+    """Copies a rank's part of one `LayerOverride` into its shard."""
 
     def __init__(
         self,

@@ -39,7 +39,7 @@ class Update:
 
     @property
     def rank(self) -> int:
-        """As served."""
+        """The rank as served, which PiSSA and OLoRA double."""
         return 0 if self.a is None else len(self.a) * (2 if self.subtracts else 1)
 
     def tensors(self) -> list[Tensor | None]:

@@ -96,7 +96,7 @@ def unknown_keys(settings: Mapping[str, Any]) -> list[str]:
 
 
 def _may_be_variant(key: str, value: Any, peft_version: Any) -> bool:
-    """PEFT has switched each of its variants on with a flag, a list or a config."""
+    """Whether an unknown key may switch on a variant, as PEFT's flags, lists and configs do."""
     key = key.lower()
     if _TRAINERS.search(key) or key in ("use_lora", "use_peft"):
         return False

@@ -42,7 +42,7 @@ class Key(NamedTuple):
 
 
 def parse_keys(spellings: Iterable[str], modules: Container[str]) -> list[Key]:
-    """Leaves out tensors that play no part in inference. `modules` settles ambiguous keys."""
+    """Parse the keys of the tensors that inference uses. `modules` settles ambiguous ones."""
     keys, names = [], set()
     for spelling in spellings:
         if not (spelling.endswith(DERIVED_TENSORS) or _TRAINING_ONLY.search(spelling)):
@@ -58,7 +58,7 @@ def parse_keys(spellings: Iterable[str], modules: Container[str]) -> list[Key]:
 
 
 def canonical(module: str, role: str) -> str:
-    """The key that PEFT saves."""
+    """The key under which PEFT saves a module's tensor of this role."""
     return f"base_model.model.{module}.{_ENDINGS[role][0]}"
 
 
@@ -91,7 +91,7 @@ class Module(NamedTuple):
 
 
 class Naming:
-    """Today's names, or those of an earlier release of the architecture."""
+    """The model's modules by today's names, or by those of an earlier release of it."""
 
     def __init__(self, modules: dict[str, Module], backbone: str) -> None:
         self.modules, self.backbone = modules, backbone

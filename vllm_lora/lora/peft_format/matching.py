@@ -1,4 +1,4 @@
-"""Hold an adapter's tensors, its config and the model to each other, in every direction."""
+"""Check an adapter's tensors, its config and the model against each other."""
 
 from collections import defaultdict
 from collections.abc import Mapping
@@ -47,7 +47,7 @@ class Matcher:
         self.absent_targets: list[str] = []  # Those with no tensors, which stay as they are.
 
     def update(self, module: str, is_targeted: bool, is_copied: bool) -> Update:
-        """The module's LoRA, if it is a target, and its private copy, if it has one."""
+        """Take the module's LoRA, if it is a target, and its saved copy, if it has one."""
         update = Update(*self.naming.modules[module])
         if is_targeted and self._is_left_alone(module):
             self.absent_targets.append(module)
@@ -68,7 +68,7 @@ class Matcher:
         return update
 
     def base_weight(self, module: str) -> Tensor | None:
-        """What PEFT would write over the base model's weight. Call it after `update`."""
+        """Take the tensor that PEFT would write over the base weight. Call it after `update`."""
         return self.take(module, "base_weight", self._open_ended(module).weight_shape)
 
     def tokens(self, module: str, ids: list[int], is_needed: bool) -> Tokens | None:

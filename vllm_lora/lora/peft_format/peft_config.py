@@ -24,14 +24,15 @@ CONVERT = "Save a plain adapter with PEFT's path_initial_model_for_weight_conver
 
 
 def read_settings(path: Path) -> dict[str, Any]:
-    """Raises `ValueError` for another method, or a feature that is not served."""
+    """Read adapter_config.json. Another method, or a feature not served, raises `ValueError`."""
     settings = read_json_object(path)
     _refuse_other_features(settings)
     return settings
 
 
 class PeftConfig:
-    """If the adapter was trained on a bare backbone, its patterns may lack `lost_prefix`."""
+    """A checked `LoraConfig`. If it was made on a bare backbone, patterns may lack
+    `lost_prefix`."""
 
     def __init__(
         self, settings: Mapping[str, Any], default_targets: tuple[str, ...], lost_prefix: str = ""
@@ -86,11 +87,11 @@ class PeftConfig:
         )
 
     def saves(self, module: str) -> bool:
-        """Whether modules_to_save names it, or a container that it is in."""
+        """Whether modules_to_save names a module, or a container that it is in."""
         return any(f".{name}." in f".{module}." for name in self.copied)
 
     def once_saved(self, module: str) -> bool:
-        """The same by older PEFT's rule, under which `norm` also names `input_layernorm`."""
+        """Whether older PEFT saved a module: there `norm` also named `input_layernorm`."""
         return any(f"{name}." in f"{module}." for name in self.copied)
 
     def rank(self, module: str) -> int:

@@ -19,7 +19,7 @@ from vllm_lora.models.causal_lm import CausalLM
 
 
 class AdapterReader:
-    """Every tensor in the file is used, or the read fails naming it."""
+    """Reads adapters for one model. Every tensor in a file is used, or the read fails naming it."""
 
     def __init__(
         self, model: CausalLM, base: BaseWeights, dtype: torch.dtype | None, max_rank: int | None

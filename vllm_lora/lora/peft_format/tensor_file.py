@@ -1,4 +1,4 @@
-"""Read the tensors of a safetensors or torch file that nobody has vouched for."""
+"""Read the tensors of an untrusted safetensors or torch file."""
 
 import functools
 import io
@@ -21,7 +21,7 @@ KERNEL_TYPES = {torch.float32: torch.int32, torch.float16: torch.int16, torch.bf
 
 
 def read_tensors(path: Path, dtype: torch.dtype | None, limit: SizeLimit) -> dict[str, Tensor]:
-    """Finite tensors of the kernels' types, whose matrices also fit `dtype`."""
+    """Read a file's tensors in the kernels' types. All must be finite, matrices also as `dtype`."""
     limit.check(path.name, path.stat().st_size)
     # Read, not mapped: a trainer that rewrites a mapped file would crash this process.
     content = path.read_bytes()
@@ -77,10 +77,10 @@ def _checked(key: str, tensor: Tensor, dtype: torch.dtype | None) -> Tensor:
 
 @functools.cache
 def _largest_bits(dtype: torch.dtype, served_as: torch.dtype) -> int:
-    """Of the largest value of one type that the other can hold."""
-    most = min(torch.finfo(dtype).max, torch.finfo(served_as).max)
-    nearest = torch.tensor(most, dtype=dtype, device="cpu")
-    return int(bits(nearest)) - (nearest.item() > most)
+    """The `bits` of the largest `dtype` value that `served_as` can hold."""
+    limit = min(torch.finfo(dtype).max, torch.finfo(served_as).max)
+    nearest = torch.tensor(limit, dtype=dtype, device="cpu")
+    return int(bits(nearest)) - (nearest.item() > limit)
 
 
 def _unzipped_size(content: bytes) -> int:

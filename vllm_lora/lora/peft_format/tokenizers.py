@@ -36,7 +36,7 @@ _BUILT_IN_SETTINGS = "add_prefix_space", "legacy", "do_lower_case"
 
 
 class AdapterTokenizers:
-    """Safe to use from several threads. Adapters with equal files share one tokenizer."""
+    """A thread-safe cache of adapters' tokenizers. Adapters with equal files share one."""
 
     def __init__(self, model: ModelInfo) -> None:
         self._base, self._base_rows = model.tokenizer, model.vocab_size
@@ -56,14 +56,14 @@ class AdapterTokenizers:
             return tokenizer
 
     def load(self, files: AdapterFiles, vocab_size: int) -> tuple[str, Any] | None:
-        """A key and the tokenizer, or None where the base model's serves: most trainers save a mere
-        copy of it. Any difference that could change a token or a text makes one its own."""
+        """An adapter's own tokenizer and its key, or None if it behaves as the base model's does.
+        Most trainers save a mere copy; any difference in a token or a text makes it its own."""
         if self._base is None:
             return None
         key, tokenizer = self._shared(_read(files.tokenizer_files()))
-        num_tokens, most = len(tokenizer), max(vocab_size, len(self._base))
+        num_tokens, num_rows = len(tokenizer), max(vocab_size, len(self._base))
         # A padding token is often added with no row, and no prompt needs it.
-        if num_tokens - (tokenizer.pad_token_id == most) > most:
+        if num_tokens - (tokenizer.pad_token_id == num_rows) > num_rows:
             raise ValueError(
                 f"its tokenizer has {num_tokens} tokens, but the model and the adapter have "
                 f"rows for {vocab_size}. Save it with save_embedding_layers=True if the vocabulary "
@@ -143,7 +143,8 @@ def _behaviour(tokenizer: Any) -> tuple[Any, ...]:
 
 
 def _from_whole_files(files: Mapping[str, bytes], base: Any, hf_config: Any) -> Any:
-    """With no tokenizer_config.json among them, the base tokenizer's settings apply."""
+    """Load a tokenizer with its own vocabulary. Without tokenizer_config.json, the base's
+    applies."""
     settings = {"tokenizer_class": type(base).__name__, **base.special_tokens_map}
     settings |= {key: base.init_kwargs[key] for key in _BUILT_IN_SETTINGS & base.init_kwargs.keys()}
     if VOCABULARY_FILES[0] not in files:  # That one says itself what goes before a text.
@@ -154,7 +155,7 @@ def _from_whole_files(files: Mapping[str, bytes], base: Any, hf_config: Any) -> 
 
 
 def _drop_final_eos(own: Any, base: Any) -> None:
-    """Trainers set add_eos_token for their examples. A prompt that ends so has no continuation."""
+    """Undo a trainer's add_eos_token, since a prompt that ends so has no continuation."""
     own_ends, base_ends = (one.encode("a")[-1:] == [one.eos_token_id] for one in (own, base))
     if own_ends and not base_ends:
         _add_only(own, start_tokens(own))
@@ -194,7 +195,7 @@ def _laid_over(base: Any, base_settings: Mapping[str, Any], files: Mapping[str, 
 
 
 def _add_tokens(tokenizer: Any, by_id: Mapping[int, Mapping[str, Any]]) -> None:
-    """Also a token that it has, if that is to be matched in another way."""
+    """Add tokens at their ids, also one that the tokenizer has but would match in another way."""
     present = tokenizer.added_tokens_decoder
     for token_id, token in sorted(by_id.items()):
         content, options = token["content"], {n: token[n] for n in _TOKEN_OPTIONS if n in token}

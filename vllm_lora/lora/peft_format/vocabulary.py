@@ -29,7 +29,7 @@ def require_tied(what: str, of_embedding: Tensor | None, of_head: Tensor | None)
 def add_new_embeddings(
     embedding: Update, head: Update, tensors: Mapping[str, Tensor], is_tied: bool
 ) -> int:
-    """vLLM's older way to add tokens: rows after the base vocabulary. Returns the new size."""
+    """Add vLLM's new_embeddings, rows after the base vocabulary, and return the new size."""
     base_size, width = embedding.spec.weight_shape
     if is_tied and len(tensors) == 1 and tensors.keys() <= set(_SIDES):
         tensors = dict.fromkeys(_SIDES, *tensors.values())

@@ -1,4 +1,4 @@
-"""What a user should know about an adapter that is served all the same."""
+"""Warnings about an adapter that is served all the same."""
 
 import os
 import re

@@ -1,1 +1,1 @@
-"""Exists for newer vLLM's import path."""
+"""A package on vLLM's import path for beam search's results."""

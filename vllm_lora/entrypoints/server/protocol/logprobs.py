@@ -19,7 +19,7 @@ _BYTES = {chr(byte): byte for byte in _PLAIN} | {
 
 
 class LogprobWriter:
-    """For one answer. `count` is the number of likeliest tokens to show, or -1 for all."""
+    """Formats one answer's logprobs. `count` is how many alternatives to show, or -1 for all."""
 
     def __init__(self, tokenizer: Any, count: int, as_ids: bool) -> None:
         self._tokenizer, self._count = tokenizer, None if count < 0 else count
@@ -29,8 +29,8 @@ class LogprobWriter:
     def for_completion(
         self, token_ids: Sequence[int], places: Sequence[Place | None], first_piece: str = ""
     ) -> dict[str, Any]:
-        """All but `text_offset`. `first_piece` is the text of a prompt's first token, which has no
-        place."""
+        """A completion's `logprobs`, but for `text_offset`. `first_piece` is the text of a prompt's
+        first token, which has no log-probability."""
         pairs = list(zip(token_ids, places, strict=False))  # A beam's end token may be left out.
         return {
             "tokens": [
@@ -49,7 +49,7 @@ class LogprobWriter:
         return {"content": content}
 
     def _by_text(self, chosen: int, place: Place) -> dict[str, float]:
-        """The position's own token comes first. One whose text is taken is listed by its id."""
+        """One entry of `top_logprobs`, own token first. One whose text is taken goes by its id."""
         values: dict[str, float] = {}
         for token_id in dict.fromkeys([chosen, *self._likeliest(place)]):
             text = self._text(token_id, place)
@@ -93,7 +93,7 @@ def _value(entry: Logprob) -> float:
 
 
 def _token_bytes(tokenizer: Any, token_id: int) -> bytes:
-    """What the token adds to a text: with its leading space, and even if not whole characters."""
+    """The bytes that a token adds to a text, with its leading space and any partial character."""
     decode = functools.partial(tokenizer.decode, clean_up_tokenization_spaces=False)
     if "\ufffd" in (alone := decode([token_id])):
         spelling = tokenizer.convert_ids_to_tokens(token_id)

@@ -17,7 +17,7 @@ class Echo(NamedTuple):
 
 
 def echo_of(request: Request, body: GenerationBody, has_offsets: bool) -> Echo:
-    """The prompt as it was given, unless it was given as tokens or was cut."""
+    """The prompt's text for `echo`: as given, or decoded if it was given as tokens or was cut."""
     token_ids, tokenizer, text = request.prompt_token_ids, request.tokenizer, request.prompt
     if (detokenizer := Detokenizer.of_prompt(request)) is None:
         return Echo(text or "", [0] * len(token_ids))
@@ -41,7 +41,8 @@ def echo_of(request: Request, body: GenerationBody, has_offsets: bool) -> Echo:
 
 
 def _starts(spans: Iterable[tuple[int, int]], text: str) -> list[int]:
-    """A span may leave out its token's spaces, and is (0, 0) for a token that was added."""
+    """Tokens' offsets from their spans, which may leave out spaces, or be (0, 0) for added
+    tokens."""
     starts, reached = [], 0
     for start, end in spans:
         is_in_gap = start >= reached or not end
@@ -58,8 +59,8 @@ class TextOffsets:
         self._next = self._last = self._text_length = len(echo)
 
     def of(self, sample: CompletionOutput) -> list[int]:
-        """Tokens that share a character all start at it. Those cut off with a stop string start at
-        the text's end, or in a stream no later than one that was already sent."""
+        """The offsets of a sample's new tokens. Those that share a character all start at it. Those
+        cut off with a stop string start at the text's end, or no later than one already sent."""
         self._text_length += len(sample.text)
         offsets = []
         for token_id in sample.token_ids:

@@ -27,6 +27,10 @@ _Words = Annotated[list[_Name], Field(max_length=_MAX_WORDS, fail_fast=True)]
 _TokenIds = Annotated[list[StrictInt], Field(fail_fast=True)]
 
 _NOTHING: tuple[Any, ...] = None, False, "", [], {}
+_UNSERVED_FIELDS = """
+    tools functions audio suffix prompt_embeds structured_outputs structural_tag guided_decoding
+    guided_regex guided_choice guided_grammar logits_processors logprob_token_ids watermarking
+    repetition_detection kv_transfer_params moderation return_prompt_text return_token_offsets"""
 # Fields of OpenAI and vLLM that would change the answer, with the values that ask for nothing.
 _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "response_format": ({"type": "text"},),
@@ -38,16 +42,7 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "verbosity": ("medium",),
     "guided_json": (),
     "web_search_options": (),
-} | dict.fromkeys(
-    (
-        *("tools", "functions", "audio", "suffix", "prompt_embeds"),
-        *("structured_outputs", "structural_tag", "guided_decoding", "guided_regex"),
-        *("guided_choice", "guided_grammar", "logits_processors", "logprob_token_ids"),
-        *("repetition_detection", "watermarking", "kv_transfer_params", "moderation"),
-        *("return_prompt_text", "return_token_offsets"),
-    ),
-    _NOTHING,
-)
+} | dict.fromkeys(_UNSERVED_FIELDS.split(), _NOTHING)
 # Other servers choose an adapter with such fields, so ignoring one would give the base's answer.
 _ADAPTER_WORD = re.compile(r"(?i:lora|adapt[eo]r|peft)(?!tion|tory|do\b|l\b)")
 _MODEL_FIELD = re.compile(r"models?([_-]?(name|id|path))?", re.IGNORECASE)
@@ -59,7 +54,7 @@ _LOAD_WORD = re.compile(r"scal(e|ing)|strength|alpha|revision|subfolder", re.IGN
 class JsonBody(BaseModel):
     @classmethod
     def advice_against(cls, name: str, value: Any, model: Any) -> str | None:
-        """For an unknown field that must not be ignored: what to send instead."""
+        """What to send instead of an unknown field that must not be ignored, or else None."""
         return None
 
 
@@ -80,7 +75,7 @@ class StreamOptions(BaseModel):
 
 
 class GenerationBody(ModelBody):
-    """None is the server's default."""
+    """The fields that completions and chats share. None is the server's default."""
 
     n: int = 1
     best_of: int | None = None
@@ -184,8 +179,8 @@ Body = TypeVar("Body", bound=JsonBody)
 
 
 def read_body(kind: type[Body], content: bytes) -> Body:
-    """Null stands for a field's default. As in vLLM, an unknown field is ignored, unless it reads
-    as choosing an adapter."""
+    """Parse and check a body. Null stands for a field's default. As in vLLM, an unknown field is
+    ignored, unless it reads as choosing an adapter."""
     try:
         fields = pydantic_core.from_json(decode(content).encode())
     except ValueError as error:
@@ -250,6 +245,8 @@ _BEYOND_BEAMS = {
 
 
 class Sampling:
+    """Turns a body into `SamplingParams` or `BeamSearchParams`, over the server's defaults."""
+
     def __init__(
         self, config: SamplingConfig, defaults: dict[str, Any], max_model_len: int
     ) -> None:

@@ -16,7 +16,7 @@ Json = dict[str, Any]
 
 
 class Answer:
-    """One request of the engine for each prompt, and `n` choices for each of those."""
+    """Builds a response: the engine has a request for each prompt, with `n` choices each."""
 
     id_prefix: str
     kinds: tuple[str, str]  # Of the whole answer, and of a chunk.
@@ -29,7 +29,7 @@ class Answer:
         self._begun: set[int] = set()  # The choices that a chunk has had.
 
     def begin(self, answer_id: str, model: str, requests: Sequence[Request]) -> None:
-        """Off the event loop, once the requests have been checked."""
+        """Take note of the checked requests. Call it off the event loop, as it may tokenise."""
         self._head = {
             "id": answer_id,
             "object": self.kinds[self.body.stream],
