@@ -1,7 +1,6 @@
 """The server as a contender: its own process, and a light streaming client."""
 
 import asyncio
-import itertools
 import json
 import os
 import re
@@ -22,7 +21,6 @@ _SETTLING_SECONDS = 0.1  # Some steps, so that no gap between tokens spans two w
 
 
 class Load(NamedTuple):
-    is_new_layout: bool  # The server checks faster what resembles an adapter that it has read.
     busy: Window  # From the call to its answer.
     quiet: Window  # As long again, with no load.
 
@@ -116,7 +114,6 @@ class Served(Client):
                 raise RuntimeError(f"The server did not start:\n{log.read_text()}")
             time.sleep(0.1)
         super().__init__(int(found[1]))
-        self._unused_alphas = itertools.count(1000)
 
     def close(self) -> None:
         self._process.terminate()
@@ -146,14 +143,8 @@ class Served(Client):
         return replies, [load for load in loads if load.quiet[1] < first_end]
 
     async def _load(self, folders: list[str], turn: int) -> Load:
-        """Loads an adapter and unloads it, which frees its memory. In every other turn it has an
-        alpha that the server has not seen."""
-        folder, is_new_layout = folders[turn % len(folders)], bool(turn % 2)
-        config_file = Path(folder, "adapter_config.json")
-        original = config_file.read_text()
-        if is_new_layout:
-            changed = json.loads(original) | {"lora_alpha": next(self._unused_alphas)}
-            config_file.write_text(json.dumps(changed))
+        """Load an adapter and unload it, which frees its memory."""
+        folder = folders[turn % len(folders)]
         await asyncio.sleep(_SETTLING_SECONDS)
         start = time.perf_counter()
         await self._tell("/v1/load_lora_adapter", {"lora_name": "cold", "lora_path": folder})
@@ -162,5 +153,4 @@ class Served(Client):
         later = time.perf_counter()
         await asyncio.sleep(end - start + _SETTLING_SECONDS)
         await self._tell("/v1/unload_lora_adapter", {"lora_name": "cold"})
-        config_file.write_text(original)
-        return Load(is_new_layout, (start, end), (later, later + end - start))
+        return Load((start, end), (later, later + end - start))

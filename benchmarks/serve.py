@@ -78,16 +78,13 @@ def cold_loads(bench: Bench) -> None:
         own_replies, own_loads = bench.server.call("load_while_streaming", bench.cold, job)[0]
         replies += own_replies
         loads += own_loads
-    rows = []
-    for name, is_new in ("seen before", False), ("new", True):
-        own = [load for load in loads if load.is_new_layout == is_new]
-        quiet = _percentiles(_gaps(replies, [load.quiet for load in own]))
-        during = _percentiles(_gaps(replies, [load.busy for load in own]))
-        times = [_median_seconds(each, is_new) for each in (idle, loads)]
-        figures = [f"{1000 * seconds:.1f}" for seconds in (*times, *quiet, *during)]
-        rows.append([name, str(len(own)), *figures, f"{during[1] / quiet[1] - 1:+.0%}"])
-    header = ["Layout", "Loads", "Load when idle, ms", "Under traffic", "Between tokens, ms", "p99"]
-    print_table([*header, "During a load", "p99", "Rise of p99"], rows)
+    quiet = _percentiles(_gaps(replies, [load.quiet for load in loads]))
+    during = _percentiles(_gaps(replies, [load.busy for load in loads]))
+    times = _median_seconds(idle), _median_seconds(loads), *quiet, *during
+    row = [str(len(loads)), *(f"{1000 * seconds:.1f}" for seconds in times)]
+    header = ["Loads", "Load when idle, ms", "Under traffic", "Between tokens, ms", "p99"]
+    header += ["During a load", "p99", "Rise of p99"]
+    print_table(header, [[*row, f"{during[1] / quiet[1] - 1:+.0%}"]])
 
 
 def beside_offline(bench: Bench) -> None:
@@ -170,9 +167,8 @@ def _percentiles(times: Iterable[float]) -> tuple[float, float]:
     return cuts[49], cuts[98]
 
 
-def _median_seconds(loads: list[Load], is_new_layout: bool) -> float:
-    windows = (load.busy for load in loads if load.is_new_layout == is_new_layout)
-    return statistics.median(end - start for start, end in windows)
+def _median_seconds(loads: list[Load]) -> float:
+    return statistics.median(load.busy[1] - load.busy[0] for load in loads)
 
 
 if __name__ == "__main__":

@@ -22,13 +22,12 @@ class PromptLookup:
     longest: int
     max_sequences: int | None = None  # With more running, nothing is drafted.
 
-    def propose(self, token_ids: list[int], spelling: str, limit: int) -> list[int]:
-        """Draft the tokens that followed the latest earlier match of the longest matching
-        ending."""
+    def propose(self, token_ids: list[int], search_text: str, limit: int) -> list[int]:
+        """Draft what followed the latest earlier match of the longest ending that has one."""
         length = len(token_ids)
 
         def match(size: int) -> int:
-            return spelling.rfind(spelling[-size:], 0, length - 1)
+            return search_text.rfind(search_text[-size:], 0, length - 1)
 
         # A longer ending matches only if a shorter one does.
         sizes = range(self.shortest, min(self.longest, length - 1) + 1)
@@ -40,7 +39,7 @@ class PromptLookup:
         return [token_ids[end + offset % (length - end)] for offset in range(count)]
 
 
-def spell(token_ids: list[int]) -> str:
+def as_search_text(token_ids: list[int]) -> str:
     """A character for each token, so that `str.rfind` does the searching, with no index to keep.
     Two ids that share a character would only make a draft worse."""
     return "".join([chr(token_id % sys.maxunicode) for token_id in token_ids])

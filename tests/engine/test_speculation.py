@@ -21,7 +21,7 @@ from tests.support import (
 from tests.support.beams import check_beams
 from vllm_lora import LLM, SamplingParams
 from vllm_lora.exceptions import VLLMValidationError
-from vllm_lora.prompt_lookup import PromptLookup, spell
+from vllm_lora.prompt_lookup import PromptLookup, as_search_text
 from vllm_lora.runtime.sampling import verify
 from vllm_lora.sampling_params import BeamSearchParams, RequestOutputKind
 
@@ -54,7 +54,7 @@ def test_a_draft_follows_the_latest_longest_match(seed):
     extended = list(tokens)
     for offset in range(min(limit, 6) if ends else 0):
         extended.append(extended[ends[-1] + offset])
-    assert lookup.propose(tokens, spell(tokens), limit) == extended[len(tokens) :]
+    assert lookup.propose(tokens, as_search_text(tokens), limit) == extended[len(tokens) :]
 
 
 @pytest.mark.parametrize("kernels", ["auto", "reference"])

@@ -2,7 +2,7 @@
 
 from vllm_lora.core.kv_manager import KVManager
 from vllm_lora.core.sequence import Sequence
-from vllm_lora.prompt_lookup import PromptLookup, spell
+from vllm_lora.prompt_lookup import PromptLookup, as_search_text
 from vllm_lora.step import Step
 
 
@@ -25,7 +25,7 @@ class DraftProposer:
             if sequence.beams or not (scheduled.samples and sequence.num_generated):
                 continue
             token_ids = sequence.token_ids
-            sequence.search_text += spell(token_ids[len(sequence.search_text) :])
+            sequence.search_text += as_search_text(token_ids[len(sequence.search_text) :])
             limit = min(budget, sequence.request.max_tokens - sequence.num_generated - 1)
             draft_token_ids = lookup.propose(token_ids, sequence.search_text, limit)
             if count := draft_token_ids and self._kv.extend(sequence, len(draft_token_ids)):
