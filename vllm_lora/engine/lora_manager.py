@@ -21,6 +21,7 @@ from typing import NamedTuple
 from vllm_lora import checks
 from vllm_lora.config import LoraConfig
 from vllm_lora.core.residency import Residency
+from vllm_lora.engine.interrupts import deferred_interrupt
 from vllm_lora.exceptions import LoRAAdapterNotFoundError, VLLMValidationError
 from vllm_lora.lora.request import LoRARequest
 from vllm_lora.platforms.interface import AdapterCache, AdapterMemory, AdapterResolver, LeaseWatcher
@@ -77,7 +78,7 @@ class LoRAManager:
         self._residency, self._keeps_idle = residency, capacity.keeps_idle_adapters
         self._is_fixed = not capacity.loads_adapters
         # Runs a function on the thread of the steps. An `AsyncLLMEngine` replaces it.
-        self.between_steps: Callable[[Callable[[], object]], object] = lambda call: call()
+        self.between_steps: Callable[[Callable[[], object]], object] = _run_now
 
         self.preregistered = {
             name: LoRARequest(name, lora_id, _anchored(path))
@@ -346,10 +347,10 @@ class LoRAManager:
                 return
             is_unwanted = digest in self._removed and not self._has_alias(digest)
             self._removed.discard(digest)
-            if (is_unwanted or not self._keeps_idle) and self._residency.holds(digest):
-                self._residency.evict(digest)
-            if is_unwanted and self.cache is not None:
-                self.cache.drop(digest)
+        if (is_unwanted or not self._keeps_idle) and self._residency.holds(digest):
+            self._residency.evict(digest)
+        if is_unwanted and self.cache is not None:
+            self.cache.drop(digest)
         self.load_pins()
 
     def _has_alias(self, digest: str) -> bool:
@@ -371,6 +372,11 @@ class LoRAManager:
             "max_gpu_lora_bytes).",
             parameter="lora_request",
         )
+
+
+def _run_now(call: Callable[[], object]) -> None:
+    with deferred_interrupt():
+        call()
 
 
 def _sizes(*adapters: Adapter) -> dict[str, int]:

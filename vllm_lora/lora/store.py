@@ -91,11 +91,12 @@ class AdapterStore:
             assert self._pinned <= resident and not self._is_over_limit()
 
     def holds(self, digest: str) -> bool:
-        return digest in self._weights
+        with self._lock:
+            return digest in self._weights
 
     def drop(self, digest: str) -> None:
-        with self._lock:
-            if digest in self._weights and digest not in self._pinned:
+        with self._lock:  # Another thread may have just taken a lease.
+            if digest in self._weights and not (digest in self._pinned or digest in self._leased):
                 self._num_bytes -= self._weights.pop(digest).data.nbytes
 
     def fetch(self, adapter: Adapter) -> LoraWeights:
