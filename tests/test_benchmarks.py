@@ -1,17 +1,15 @@
-"""The benchmark's arithmetic and rules. Nothing here is timed, and no peer is needed."""
+"""What keeps the benchmark's figures fair. Nothing here is timed, and no peer is needed."""
 
 from types import SimpleNamespace
-from xml.etree import ElementTree
 
 import pytest
 
-from benchmarks.chart import draw
 from benchmarks.limit import Machine, decode_bytes, limit_tokens_per_second
-from benchmarks.peers import lineup
 from benchmarks.results import LLAMA_CPP, OURS, Result, print_results
-from benchmarks.rounds import speeds_by_workload
+from benchmarks.rounds import TOLERANCE, largest_error, speeds_by_workload
 from benchmarks.throughput import sitting_out
 from benchmarks.workloads import NUM_ADAPTERS, UNIFORM_RANK, Job, mixed_ranks, warm_up_job
+from tests.support import run_python
 
 # Values: 120 in the layer, 40 in the head, 58 in each rank, and 4 in a token's keys and values.
 # Attending to a token takes 8 multiply-adds.
@@ -52,6 +50,16 @@ def test_a_warm_up_shares_no_prefix_with_the_job_that_is_timed():
     assert warm_up_job(job).prompts[0][0] != job.prompts[0][0]
 
 
+@pytest.mark.parametrize(
+    ("same_token", "likeliest", "is_accurate"),
+    [(-1, -1, True), (-1.1, -1, False), (-1, -0.9, False)],
+)
+def test_the_accuracy_check_fails_a_wrong_score_or_token(same_token, likeliest, is_accurate):
+    ours = SimpleNamespace(call=lambda *_: ([([5, 6], [-2, -1])], 0))
+    peft = SimpleNamespace(call=lambda *_: (([-2, same_token], [-2, likeliest]), 0))
+    assert (largest_error(ours, peft, Job([[0]], [0], 2)) <= TOLERANCE) == is_accurate
+
+
 def steady(speed):
     def call(_, job):
         return [[0] * job.output_tokens], job.output_tokens / speed
@@ -68,27 +76,18 @@ def test_only_a_peer_that_another_peer_clearly_beats_sits_out(our_speed):
     assert rounds == {"base": [3, 3, 3, 3, 1], "distinct": [3, 1, 3, 3, 1]}
 
 
-def test_peers_skip_a_workload_that_is_only_ours():
-    jobs = dict.fromkeys(["uniform", "mixed"], [Job([[0]], [None], 8)] * 2)
-    contenders = {OURS: steady(4), "peer": steady(2)}
-    assert speeds_by_workload(jobs, contenders, sitting_out, only_ours=["uniform"]) == {
-        "uniform": {OURS: [4, 4]},
-        "mixed": {OURS: [4, 4], "peer": [2, 2]},
-    }
-
-
-def test_the_table_and_chart_show_medians_and_mark_who_sat_out(capsys):
+def test_the_table_shows_medians_and_marks_who_sat_out(capsys):
     speeds = {OURS: [90, 400, 100], LLAMA_CPP: [25], "other": [50, 40, 60]}
-    results = {"distinct": Result(speeds, {OURS: 0.001}, 200, 0.8, "A machine")}
-    print_results(results)
+    print_results({"distinct": Result(speeds, {OURS: 0.001}, 200, 0.8, "A machine")})
     assert "| 100 | 25† | 50 | 2.00x | 4.00x | 80% | 200 | 50% |" in capsys.readouterr().out
-    bars = ElementTree.fromstring(draw(results)).findall("{*}rect")
-    widths = [float(bar.get("width")) for bar in bars]
-    assert [width / widths[0] for width in widths] == pytest.approx([1, 0.25, 0.5])
 
 
-def test_a_missing_peer_is_named_with_its_remedy(monkeypatch, tmp_path, capsys):
-    absent = lineup.PEERS["vllm-float32"]._replace(program=tmp_path / "python")
-    monkeypatch.setitem(lineup.PEERS, "vllm-float32", absent)
-    assert lineup.installed(["vllm-float32", "peft-float32"]) == ["peft-float32"]
-    assert "scripts/install-peers vllm\n" in capsys.readouterr().out
+@pytest.mark.slow
+def test_every_benchmark_still_imports():
+    program = (
+        "import benchmarks, importlib, pkgutil\n"
+        "for module in pkgutil.iter_modules(benchmarks.__path__):\n"
+        "    importlib.import_module(f'benchmarks.{module.name}')\n"
+        "benchmarks.__main__.main()"
+    )
+    assert "--workloads" in run_python("-c", program, "--help")

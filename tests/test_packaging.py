@@ -15,6 +15,7 @@ def run(*words, **options):
     return subprocess.check_output([sys.executable, *map(str, words)], **options).decode()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_an_installed_copy_runs_the_command(llm, model, adapters, tmp_path, source):
     if source == "wheel":
@@ -46,6 +47,7 @@ def test_the_light_modules_import_no_heavy_library():
     assert run("-c", program).strip() == ""
 
 
+@pytest.mark.slow
 def test_the_engines_need_none_of_the_servers_packages(model):
     program = (
         "import sys\n"

@@ -4,7 +4,7 @@ import random
 
 import torch
 
-from tests.support import greedy, random_prompts, tokens_of
+from tests.support import check_idle, greedy, random_prompts, tokens_of
 from vllm_lora import LLM
 from vllm_lora.lora.request import LoRARequest
 
@@ -43,12 +43,12 @@ def _likeliest(oracle, output, adapter):
     return oracle.output_logprobs(output, output.outputs[0], adapter).argmax(-1).tolist()
 
 
-def check_shares(outputs, probabilities):
+def check_frequencies(outputs, probabilities):
     """Several hundred one-token samples have these probabilities, and no other token."""
     drawn = torch.tensor(tokens_of(outputs))[:, 0]
-    shares = drawn.bincount(minlength=len(probabilities)) / len(drawn)
-    assert shares.nonzero().tolist() == probabilities.nonzero().tolist()
-    torch.testing.assert_close(shares, probabilities, rtol=0, atol=0.06)
+    frequencies = drawn.bincount(minlength=len(probabilities)) / len(drawn)
+    assert frequencies.nonzero().tolist() == probabilities.nonzero().tolist()
+    torch.testing.assert_close(frequencies, probabilities, rtol=0, atol=0.06)
 
 
 def check_traffic(llm, oracle, adapters, seed=0, scored=False):
@@ -60,6 +60,7 @@ def check_traffic(llm, oracle, adapters, seed=0, scored=False):
     params = [(greedy if scored else unscored)(rng.randint(2, 14)) for _ in chosen]
     outputs = llm.generate(prompts, params, use_tqdm=False, lora_request=by_name(chosen))
     assert [len(o.outputs[0].token_ids) for o in outputs] == [p.max_tokens for p in params]
+    check_idle(llm.llm_engine)
     check_tokens(oracle, outputs, chosen)
     if scored:
         oracle.check(outputs, chosen)

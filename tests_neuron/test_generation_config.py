@@ -9,7 +9,7 @@ import torch
 
 from tests.support import Oracle, edit_json, random_prompts, tokens_of
 from tests.support.serving import Texts, check_error, lora_flags, on_a_thread
-from tests_neuron.support import DEVICE, by_name, check_shares, start
+from tests_neuron.support import DEVICE, by_name, check_frequencies, start
 
 SMALL = "--max-num-seqs=2", "--max-model-len=64"
 PROMPT, LENGTH = "the quick brown fox jumps over the lazy dog", 24
@@ -67,7 +67,7 @@ def test_draws_follow_the_defaults_as_in_transformers(nxdi, with_defaults, defau
         .model()
         .generate(torch.tensor([prompt]), output_scores=True, return_dict_in_generate=True)
     )
-    check_shares(start(folder).generate([prompt] * 600), generated.scores[0][0].softmax(-1))
+    check_frequencies(start(folder).generate([prompt] * 600), generated.scores[0][0].softmax(-1))
 
 
 def test_presence_and_frequency_penalties(nxdi, with_defaults, oracle):

@@ -11,6 +11,7 @@ from vllm_lora_neuron.platform import has_device
 
 pytestmark = [
     pytest.mark.neuron_hardware,
+    pytest.mark.slow,
     pytest.mark.skipif(not has_device(), reason="needs a Neuron device"),
     pytest.mark.skipif(
         find_spec("neuronx_distributed_inference") is None, reason="needs the Neuron SDK"

@@ -14,7 +14,15 @@ from tests.support import (
     tokens_of,
 )
 from tests.support.families import rewrite_weights
-from tests_neuron.support import DEVICE, HOST, by_name, check_shares, check_tokens, start, unscored
+from tests_neuron.support import (
+    DEVICE,
+    HOST,
+    by_name,
+    check_frequencies,
+    check_tokens,
+    start,
+    unscored,
+)
 from vllm_lora import LLM, SamplingParams
 
 [PROMPT] = random_prompts([3])
@@ -58,7 +66,7 @@ def test_top_p_keeps_the_token_that_crosses_it(request, two_likely, framework):
     expected = TopPLogitsWarper(0.9)(None, Oracle(two_likely).logits(PROMPT)[-1:])[0].softmax(-1)
     assert expected[0] == pytest.approx(0.58, abs=0.005)
     params = SamplingParams(n=600, top_p=0.9, max_tokens=1)
-    check_shares(start(two_likely).generate([PROMPT], params), expected)
+    check_frequencies(start(two_likely).generate([PROMPT], params), expected)
 
 
 def test_the_graphs_own_top_p_drops_that_token(built, two_likely):
@@ -152,7 +160,9 @@ def test_the_device_draws_from_pefts_distribution(nxdi, model, adapters, oracle)
     torch.manual_seed(0)
     outputs = llm.generate([PROMPT], params, lora_request=named)
     values, tokens = oracle.logits(PROMPT, adapters[0])[-1].topk(4)
-    check_shares(outputs, torch.zeros(VOCAB_SIZE).scatter(0, tokens, (values / 0.7).softmax(0)))
+    check_frequencies(
+        outputs, torch.zeros(VOCAB_SIZE).scatter(0, tokens, (values / 0.7).softmax(0))
+    )
 
 
 @pytest.mark.parametrize("fields", [{}, {"dynamic": True, "deterministic": True}])

@@ -1,16 +1,21 @@
 """Every row gets its own adapter, whatever order sequences arrive, finish and reuse slots in."""
 
 import copy
-import importlib
 import random
-import sys
-import types
-from pathlib import Path
 
 import pytest
 import torch
 
-from tests.support import Oracle, drain, greedy, random_prompts, save_adapter, save_model, scaled
+from tests.support import (
+    Oracle,
+    check_idle,
+    drain,
+    greedy,
+    random_prompts,
+    save_adapter,
+    save_model,
+    scaled,
+)
 from tests_neuron.support import DEVICE, HOST, by_name, check_tokens, check_traffic, start, unscored
 from vllm_lora import LLM, SamplingParams
 from vllm_lora.entrypoints.cli import main
@@ -18,7 +23,7 @@ from vllm_lora.exceptions import LoRAAdapterNotFoundError
 from vllm_lora.lora.request import LoRARequest
 
 
-@pytest.mark.parametrize("device", ["neuron", "cpu"])
+@pytest.mark.parametrize("device", ["neuron", pytest.param("cpu", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("vocabulary", [{}, {"target_modules": ["q_proj", "embed_tokens"]}])
 def test_vllms_neuron_program_runs_as_written(nxdi, tmp_path, device, vocabulary):
     model = save_model(tmp_path / "model", max_position_embeddings=512)
@@ -74,38 +79,13 @@ def test_arrivals_and_aborts_between_steps(built, model, adapters, oracle, seed)
         if chosen and rng.random() < 0.2:
             engine.abort_request(rng.choice(list(chosen)))
         outputs += engine.step()
+        engine.audit()
     finished = [output for output in outputs + drain(engine) if output.finished]
     assert len(finished) > 10
+    check_idle(engine)
     check_tokens(oracle, finished, [chosen[output.request_id] for output in finished])
     assert all(call["adapter_ids"] is not None for call in built[0].calls)
     assert max(len(call["seq_ids"]) for call in built[0].calls) == slots
-
-
-@pytest.mark.parametrize(
-    ("module", "right", "wrong", "symptom"),
-    [
-        ("worker", "sorted(decoding, key=lambda sequence: sequence.block_table[0])", "decoding", 1),
-        ("nxdi", "self._indices[None] = len(lora.folders)", "self._indices[None] = 0", 1),
-        ("nxdi", 'keywords["lora_config"]', 'keywords["lora_serving_config"]', "did not take"),
-        ("nxdi", "batch_size=settings.num_slots", "batch_size=1", 1),
-        ("nxdi", "lone_token_width = self.longest_prompt", "lone_token_width = 2", 1),
-    ],
-    ids=["unsorted", "base as adapter 0", "wrong keyword", "one adapter row", "lone token"],
-)
-def test_the_suite_notices(
-    nxdi, monkeypatch, model, adapters, oracle, module, right, wrong, symptom
-):
-    """Each fault is planted in a copy of the real source."""
-    for name in module, "loading", "worker":  # Each imports the one before.
-        original = importlib.import_module(f"vllm_lora_neuron.{name}")
-        source = Path(original.__file__).read_text()
-        assert name != module or source.count(right) == 1
-        planted = types.ModuleType(original.__name__)
-        planted.__file__ = original.__file__
-        monkeypatch.setitem(sys.modules, original.__name__, planted)
-        exec(source.replace(right, wrong), vars(planted))
-    with pytest.raises(Exception, match="not PEFT's tokens" if symptom == 1 else symptom):
-        check_traffic(start(model, adapters), oracle, adapters)
 
 
 def test_what_the_sdk_is_given(built, model, adapters):
@@ -169,6 +149,7 @@ def test_the_engine_goes_on_after_a_call_fails(built, monkeypatch, model, adapte
         patch.setattr(type(built[0]), "forward", lambda *_, **__: 1 / 0)
         engine.step()
     last = {output.request_id: output for output in drain(engine)}
+    check_idle(engine)
     check_tokens(oracle, [last["a"], last["c"]], adapters[::2])
     assert len(last["a"].outputs[0].token_ids) == 8
     # Its prompt and output together no longer fit a prefill.

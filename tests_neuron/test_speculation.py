@@ -11,7 +11,7 @@ from vllm_lora import SamplingParams
 
 @pytest.fixture(scope="module")
 def draft(tmp_path_factory):
-    """Close enough to the model that some of its guesses are right."""
+    """Close enough to the model that some of its drafts are right."""
     folder = save_model(tmp_path_factory.mktemp("draft"))
     rewrite_weights(folder, lambda w: {k: v + 0.01 * torch.randn_like(v) for k, v in w.items()})
     return folder
@@ -31,7 +31,7 @@ def test_output_is_the_models_own(built, nxdi, model, draft, oracle, version, co
     built[0].calls.clear()
     llm.generate(random_prompts([5]), unscored(40))
     positions = torch.cat([call["position_ids"][0] for call in built[0].calls[1:]])
-    assert {1, 2} <= set(positions.diff().tolist()), "every guess was right, or none"
+    assert {1, 2} <= set(positions.diff().tolist()), "every draft was right, or none"
 
 
 def test_an_accepted_token_0_is_not_taken_for_filler(nxdi, tmp_path):

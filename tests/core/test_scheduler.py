@@ -2,7 +2,6 @@
 
 import itertools
 import random
-from collections import Counter
 from types import SimpleNamespace
 
 import pytest
@@ -68,7 +67,7 @@ class Simulation:
         step = self.scheduler.schedule()
         self._check_limits(step)
         stops = {item.sequence_id: item.stop for item in step.sequences}
-        for sequence in self.scheduler.running:  # No block outlasts a wrong guess.
+        for sequence in self.scheduler.running:  # No block outlasts a rejected draft.
             longest = max(len(sequence.token_ids), stops.get(sequence.sequence_id, 0))
             assert len(sequence.block_table) <= -(-longest // self.capacity.block_size)
         self.blocks |= {target: dict(self.blocks[source]) for source, target in step.copies}
@@ -87,9 +86,9 @@ class Simulation:
                 self.scored.add(sequence)
                 searches[sequence.beams] = None
                 continue
-            for propose in [*item.token_ids[item.stop - item.num_guessed :], None]:
+            for drafted in [*item.token_ids[item.stop - item.num_guessed :], None]:
                 sequence.token_ids.append(self.rng.randrange(2))
-                if sequence.token_ids[-1] != propose:
+                if sequence.token_ids[-1] != drafted:
                     break
             assert sequence.num_generated <= sequence.request.max_tokens
             if sequence.num_generated == sequence.request.max_tokens:
@@ -101,7 +100,7 @@ class Simulation:
             if self.rng.random() < 0.5:
                 self.loading.remove(digest)
                 self.scheduler.adapters.mark_ready(digest)
-        self.scheduler.kv.pool.audit(Counter(b for s in self.live.values() for b in s.block_table))
+        self.scheduler.audit(set(self.live.values()))
         return step
 
     def run_until(self, condition, max_steps, each_step=lambda: None):
@@ -258,7 +257,7 @@ def test_an_endless_stream_does_not_starve_a_waiting_request(seed, limits, promp
     simulation.run_until(lambda: waiter in simulation.finished, 60, arrive)
 
 
-def test_an_endless_stream_does_not_starve_a_search_that_needs_every_seat():
+def test_an_endless_stream_does_not_starve_a_search_that_needs_the_whole_batch():
     simulation = Simulation(max_num_seqs=4)
     simulation.add([1], 6)
     simulation.step()
@@ -266,7 +265,7 @@ def test_an_endless_stream_does_not_starve_a_search_that_needs_every_seat():
     simulation.run_until(lambda: first in simulation.finished, 12, lambda: simulation.add([0], 3))
 
 
-def test_beams_hold_their_seats_while_their_prompt_is_chunked():
+def test_beams_keep_their_room_in_the_batch_while_their_prompt_is_chunked():
     simulation = Simulation(max_num_seqs=4, max_num_batched_tokens=8)
     first, later = simulation.add([1] * 9, 5, beams=4), simulation.add([0], 2)
     simulation.run_until(lambda: first in simulation.finished, 7)

@@ -4,8 +4,9 @@ import pytest
 import torch
 
 from tests.support import Oracle, check_idle, greedy, random_prompts, save_model
-from tests.support.internals import worker_of
 from vllm_lora import LLM, SamplingParams
+from vllm_lora_kernels.cpu import CpuOps
+from vllm_lora_kernels.reference import ReferenceOps
 
 pytestmark = pytest.mark.parametrize("kernels", ["auto", "reference"])
 
@@ -96,14 +97,16 @@ def test_samples_fork_from_one_prefill(make_llm, oracle, adapters, kernels, sett
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-def test_16_bit_checkpoints(tmp_path, mixed, kernels, dtype):
-    model = save_model(tmp_path, dtype)
+def test_16_bit_checkpoints(tmp_path, mixed, kernels, dtype, monkeypatch):
+    model, caches = save_model(tmp_path, dtype), []
+    ops = ReferenceOps if kernels == "reference" else CpuOps
+    allocate = ops.allocate_kv
+    monkeypatch.setattr(ops, "allocate_kv", lambda *a: caches.append(allocate(*a)) or caches[-1])
     for setting, tolerance in ("auto", 0.05), ("float32", 1e-3):
         llm = LLM(model, enable_lora=True, device="cpu", kernels=kernels, dtype=setting)
         outputs = llm.generate(random_prompts(LENGTHS), greedy(), lora_request=mixed)
         Oracle(model).check(outputs, mixed, tolerance)
-        cache = worker_of(llm)._runner._cache.layers[0]
-        assert cache.keys.dtype == (torch.float16 if setting == "auto" else torch.float32)
+        assert caches[-1].keys.dtype == (torch.float16 if setting == "auto" else torch.float32)
 
 
 @pytest.mark.parametrize(

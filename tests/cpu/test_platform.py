@@ -102,6 +102,7 @@ def test_the_callers_torch_settings_change_nothing(make_llm, adapters):
         torch.set_default_dtype(torch.float32)
 
 
+@pytest.mark.slow
 def test_kernels_conform_on_avx2():
     from vllm_lora_kernels.cpu.target import TARGET
 

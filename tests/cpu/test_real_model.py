@@ -9,7 +9,7 @@ from tests.support import ROOT, Oracle, greedy, run_python, save_adapter
 from vllm_lora import LLM
 from vllm_lora.lora.request import LoRARequest
 
-pytestmark = pytest.mark.network
+pytestmark = [pytest.mark.network, pytest.mark.slow]
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 EXAMPLES = [LoRARequest(n, 1, ROOT / "examples/adapters" / n) for n in ("sql", "json", "route")]

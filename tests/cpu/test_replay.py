@@ -65,14 +65,18 @@ def test_these_families_are_replayed(family, tmp_path, replays):
 
 @pytest.mark.parametrize("uses", ["activations", "positions"])
 def test_blocks_that_use_torch_run_in_python(make_llm, oracle, replays, monkeypatch, uses):
-    llm, forward = make_llm(), LlamaBlock.forward
-    table = worker_of(llm)._runner._model.model.rotary.cos_sin(torch.arange(64))
+    llm, forward, model_forward, tables = make_llm(), LlamaBlock.forward, LlamaModel.forward, []
+
+    def with_a_table(model, batch):
+        tables.append(model.rotary.cos_sin(torch.arange(64)))
+        return model_forward(model, batch)
 
     def with_torch(block, residual, update, cos_sin, batch):
         if uses == "positions":
-            return forward(block, residual, update, table[batch.positions], batch)
+            return forward(block, residual, update, tables[0][batch.positions], batch)
         return forward(block, residual, update, cos_sin, batch) * 1
 
+    monkeypatch.setattr(LlamaModel, "forward", with_a_table)
     monkeypatch.setattr(LlamaBlock, "forward", with_torch)
     oracle.check(llm.generate(random_prompts([9, 4]), greedy()), [None, None])
     assert not replays

@@ -8,7 +8,7 @@ from tests.cuda.interpreter import CUDA
 from tests.support import greedy, random_prompts
 from vllm_lora import AsyncEngineArgs, AsyncLLMEngine
 
-pytestmark = [*CUDA, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
+pytestmark = [*CUDA, pytest.mark.slow, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
 
 
 def test_graphs_replay_on_the_step_loop(real_graphs, model, oracle, adapters, replays):

@@ -70,6 +70,7 @@ def test_the_shrink_runs_beside_the_base_product(h100, tmp_path):
         assert (join.name, join.stream, join.arguments) == ("wait_stream", main, (side,))
 
 
+@pytest.mark.slow
 def test_launches_follow_the_adapters_present(h100, tmp_path, ranked):
     llm = large_llm(tmp_path, max_num_seqs=4, enforce_eager=True)
     llm.generate([[5]] * 4, greedy(1), lora_request=ranked)
@@ -80,6 +81,7 @@ def test_launches_follow_the_adapters_present(h100, tmp_path, ranked):
         assert launches.count("_shrink") == launches.count("_expand") == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("logprobs_mode", ["raw_logprobs", "processed_logits"])
 def test_a_step_waits_for_the_gpu_once(h100, tmp_path, ranked, logprobs_mode, steps):
     llm = large_llm(tmp_path, max_num_batched_tokens=200, logprobs_mode=logprobs_mode)

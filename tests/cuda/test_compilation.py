@@ -1,15 +1,16 @@
 """Every kernel in every launch configuration, compiled for Ampere and Hopper with no GPU."""
 
 import json
-import re
+import pkgutil
 from concurrent.futures import ThreadPoolExecutor
+from importlib import import_module
 
 import pytest
 
 from tests.cuda.interpreter import CUDA
-from tests.support import ROOT, run_python
+from tests.support import run_python
 
-pytestmark = [*CUDA, pytest.mark.xdist_group("compilation")]
+pytestmark = [*CUDA, pytest.mark.slow, pytest.mark.xdist_group("compilation")]
 
 # sm_80 itself allows 163 KiB, but consumer cards (sm_86, sm_89) get the same tiles and allow 99.
 SHARED_BYTES = {80: 99 * 1024, 90: 227 * 1024}
@@ -30,11 +31,22 @@ def reports(request, all_reports):
     return all_reports[request.param]
 
 
+def kernel_names():
+    """Triton's functions that return nothing. The others are their subroutines."""
+    from triton.runtime import KernelInterface
+
+    from vllm_lora_kernels import cuda
+
+    modules = pkgutil.walk_packages(cuda.__path__, f"{cuda.__name__}.")
+    values = [value for module in modules for value in vars(import_module(module.name)).values()]
+    functions = [value.fn for value in values if isinstance(value, KernelInterface)]
+    return {one.__name__ for one in functions if one.__annotations__["return"] is None}
+
+
 def test_every_kernel_and_tile_is_covered(reports):
     from vllm_lora_kernels.cuda import attention, lora_plan
 
-    source = "".join(p.read_text() for p in (ROOT / "kernels/vllm_lora_kernels/cuda").glob("*.py"))
-    assert {report["kernel"] for report in reports} == set(re.findall(r"(_\w+)\[\(", source))
+    assert {report["kernel"] for report in reports} == kernel_names()
 
     def launched(kernel, *names):
         return {tuple(r["options"][n] for n in names) for r in reports if r["kernel"] == kernel}

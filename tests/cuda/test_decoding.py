@@ -8,7 +8,7 @@ from tests.support.beams import check_beams
 from vllm_lora import SamplingParams
 from vllm_lora.sampling_params import BeamSearchParams
 
-pytestmark = [*CUDA, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
+pytestmark = [*CUDA, pytest.mark.slow, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
 
 
 @pytest.mark.parametrize("width", [2, 5, 12] if HAS_GPU else [2])
@@ -22,14 +22,14 @@ def test_beams_equal_a_plain_search(real_graphs, cuda_llm, oracle, adapters, rep
 
 
 @pytest.mark.parametrize("is_eager", [False, True])
-def test_guesses_change_no_token(real_graphs, cuda_llm, make_llm, oracle, replays, steps, is_eager):
+def test_drafts_change_no_token(real_graphs, cuda_llm, make_llm, oracle, replays, steps, is_eager):
     few = {"allowed_token_ids": [5, 6], "ignore_eos": True, "logprobs": 0}
     count = 60 if HAS_GPU else 8
     params = [greedy(count, **few), SamplingParams(seed=3, max_tokens=count, **few)]
     prompts = [[5, 6, 6, 5, 5, 6], [6, 5, 5, 6, 6, 5, 6]]
-    guessing = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_max": 1}
+    drafting = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_max": 1}
     llm = cuda_llm(
-        enable_lora=False, speculative_config=guessing, max_num_seqs=2, enforce_eager=is_eager
+        enable_lora=False, speculative_config=drafting, max_num_seqs=2, enforce_eager=is_eager
     )
     outputs = llm.generate(prompts, params)
     assert len(steps) < count

@@ -13,7 +13,7 @@ from tests.support.families import (
 )
 from vllm_lora import LLM
 
-pytestmark = [*CUDA, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
+pytestmark = [*CUDA, pytest.mark.slow, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
 
 # test_parity.py covers Llama.
 OTHERS = [name for name in FAMILIES if name != "llama"]

@@ -4,9 +4,8 @@ import pytest
 import torch
 
 from tests.cuda.interpreter import BFLOAT16, CUDA
-from tests.support import Oracle, drain, greedy, save_adapter, scaled
+from tests.support import Oracle, check_idle, drain, greedy, save_adapter, scaled
 from tests.support.features import EMBED, GROUPS, HEAD, on, prompt_for, save_group, whole_batch
-from tests.support.internals import worker_of
 from vllm_lora import LLM
 from vllm_lora_kernels.cuda.pool import AdapterPool, PoolShape
 from vllm_lora_kernels.ops import LoraWeights, Stored
@@ -16,6 +15,7 @@ pytestmark = [*CUDA, pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignor
 SMALL = {"kv_cache_memory_bytes": 2**23, "max_gpu_lora_bytes": 2**24, "enforce_eager": True}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("group", GROUPS)
 def test_all_features_in_one_batch(tmp_path, group):
     model, plain, features = save_group(group, tmp_path)
@@ -27,6 +27,7 @@ def test_all_features_in_one_batch(tmp_path, group):
     Oracle(model).check(llm.generate(prompts, greedy(2), lora_request=chosen), chosen)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.float16, BFLOAT16])
 def test_16_bits_are_as_close_as_peft_is(cuda_llm, model, oracle, tmp_path, dtype):
     names = "more tokens, lora", "saved linears", "saved embedding and head", "pissa with dora"
@@ -47,6 +48,7 @@ def test_16_bits_are_as_close_as_peft_is(cuda_llm, model, oracle, tmp_path, dtyp
     assert torch.cat(ours).norm() < 1.5 * torch.cat(theirs).norm()
 
 
+@pytest.mark.slow
 def test_only_steps_that_need_more_than_the_kernels_leave_the_graphs(
     cuda_llm, model, oracle, tmp_path, real_graphs, replays
 ):
@@ -71,6 +73,7 @@ def test_a_pool_sized_by_rank_has_room_for_the_rest(cuda_llm, model, oracle, tmp
     oracle.check(llm.generate([5], greedy(1), lora_request=adapter), [adapter])
 
 
+@pytest.mark.slow
 def test_a_step_with_features_waits_only_once(h100, tmp_path, steps):
     """The simulated GPU holds no values, so reading one, or using the host's, is an error."""
     model, plain, features = save_group("untied", tmp_path)
@@ -85,17 +88,21 @@ def test_a_step_with_features_waits_only_once(h100, tmp_path, steps):
     assert waits.count(True) == len(steps) > 0
 
 
-def test_a_pinned_adapter_keeps_its_pages_and_a_removed_one_frees_them(cuda_llm, adapters):
+def test_a_pinned_adapter_keeps_its_pages_and_a_removed_one_frees_them(
+    cuda_llm, adapters, monkeypatch
+):
     llm = cuda_llm(max_loras=2, enforce_eager=True)
-    held = worker_of(llm)._adapters
+    taken, freed, reserve, release = [], [], AdapterPool.reserve, AdapterPool.release
+    monkeypatch.setattr(AdapterPool, "reserve", lambda *a: taken.append(reserve(*a)) or taken[-1])
+    monkeypatch.setattr(AdapterPool, "release", lambda *a: freed.append(a[1]) or release(*a))
     llm.add_lora(adapters[0])
     llm.pin_lora(1)
-    [(digest, place)] = held._places.items()
     llm.generate([[5]] * 2, greedy(1), lora_request=adapters[1:])
-    assert held._places[digest] is place
+    assert len(taken) == 3 and freed == [taken[1]]
     for lora_id in llm.list_loras():
         llm.remove_lora(lora_id)
-    assert len(held._pool._free_pages) == held._pool.shape.num_pages
+    assert sorted(map(id, freed)) == sorted(map(id, taken))
+    check_idle(llm.llm_engine)
 
 
 @pytest.mark.parametrize("width", [1, 3, 72, 700])

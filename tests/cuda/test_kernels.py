@@ -40,6 +40,7 @@ def stale_buffer(backend, rows, size):
     return Fixed(rows, torch.ones(size, dtype=torch.int32, device=backend.device))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("lengths", "ranks", "tile"),
     [

@@ -7,11 +7,11 @@ import torch
 
 from tests.cuda.interpreter import CUDA
 from tests.cuda.large_model import large_adapter, large_llm
-from tests.support import drain
+from tests.support.internals import worker_of
 from vllm_lora import SamplingParams
 from vllm_lora.core.residency import Residency
 from vllm_lora.request import Adapter
-from vllm_lora.step import Capacity
+from vllm_lora.step import Capacity, SequenceResult, StepResult
 from vllm_lora_cuda.budget import RESERVE_BYTES
 from vllm_lora_kernels.cuda.pool import AdapterPool, PoolShape
 from vllm_lora_kernels.transfers import Transfers
@@ -34,8 +34,9 @@ def capacity(llm):
     return llm.llm_engine.capacity
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("utilization", "tokens"), [(0.1, 512), (0.5, 16384)])
-def test_the_fullest_steps_just_fit_the_share(counted, tmp_path, utilization, tokens):
+def test_the_fullest_steps_just_fit_the_budget(counted, tmp_path, utilization, tokens):
     llm = large_llm(tmp_path, 2, gpu_memory_utilization=utilization, max_num_batched_tokens=tokens)
     adapter = large_adapter(tmp_path / "adapter", 512)
     params = [
@@ -47,26 +48,35 @@ def test_the_fullest_steps_just_fit_the_share(counted, tmp_path, utilization, to
     assert allowed - 2 * RESERVE_BYTES < counted.peak <= allowed
 
 
-def test_the_reference_kernels_fit_it_with_a_long_prompt(counted, tmp_path):
+@pytest.mark.slow
+def test_the_reference_kernels_fit_it_with_a_long_prompt(counted, tmp_path, monkeypatch):
     sizes = {"gpu_memory_utilization": 0.2, "hf_overrides": {"max_position_embeddings": 2**16}}
     # Widening a large head would hide the attention's own peak.
     sizes["hf_overrides"]["vocab_size"] = 1000
     llm = large_llm(tmp_path, kernels="reference", **sizes)
     cached = [5] * 60_000
-    scheduler = llm.llm_engine._scheduler
-    llm.llm_engine.add_request("long", cached + [6] * 600, SamplingParams(max_tokens=1))
-    while scheduler.waiting or scheduler.running[0].num_computed < len(cached):
-        scheduler.schedule()  # Skips the work on the start of the prompt.
-    assert drain(llm.llm_engine)[-1].finished
+    execute = worker_of(llm).execute
+
+    def skipping_the_start(step):
+        [sequence] = step.sequences
+        if sequence.start < len(cached):
+            return StepResult({sequence.sequence_id: SequenceResult()})
+        return execute(step)
+
+    monkeypatch.setattr(worker_of(llm), "execute", skipping_the_start)
+    [output] = llm.generate(cached + [6] * 600, SamplingParams(max_tokens=1))
+    assert len(output.outputs[0].token_ids) == 1
     assert counted.peak <= 0.2 * 80 * GIB
 
 
+@pytest.mark.slow
 def test_memory_that_others_hold_is_left_to_them(counted, tmp_path):
     counted.used_by_others = 70 * GIB
     assert capacity(large_llm(tmp_path)).num_blocks * BLOCK_BYTES > 3 * GIB
     assert counted.peak < 10 * GIB
 
 
+@pytest.mark.slow
 def test_a_dropped_engine_gives_its_memory_to_the_next(counted, tmp_path):
     llm = large_llm(tmp_path, gpu_memory_utilization=0.9)
     llm.generate([5], lora_request=large_adapter(tmp_path / "adapter", 8))
@@ -82,6 +92,7 @@ def test_by_default_no_more_is_taken_than_can_be_used(counted, tmp_path):
     assert 2 * GIB < found.adapter_bytes - 3 * 64 * RANK_BYTES < 0.05 * 0.9 * 80 * GIB
 
 
+@pytest.mark.slow
 def test_stated_sizes_are_obeyed(counted, tmp_path):
     sizes = {"kv_cache_memory_bytes": 60 * GIB, "max_gpu_lora_bytes": 10 * GIB}
     found = capacity(large_llm(tmp_path, gpu_memory_utilization=0.1, **sizes))
@@ -90,6 +101,7 @@ def test_stated_sizes_are_obeyed(counted, tmp_path):
     assert capacity(large_llm(tmp_path, num_gpu_blocks_override=7, **sizes)).num_blocks == 7
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "setting",
     [{"kv_cache_memory_bytes": 70 * GIB}, {"num_gpu_blocks_override": 70 * GIB // BLOCK_BYTES}],
@@ -99,6 +111,7 @@ def test_adapters_leave_room_for_a_stated_cache(counted, tmp_path, setting):
     assert capacity(large_llm(tmp_path, **setting)).num_blocks == 70 * GIB // BLOCK_BYTES
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "setting",
     [

@@ -63,6 +63,7 @@ def test_mixed_ranks_and_base_rows_share_every_step(cuda_llm, oracle, adapters, 
     assert [len(step) for step in steps] == [5] * 4
 
 
+@pytest.mark.slow
 def test_graphs_replay_any_mix_as_eager_computes_it(
     cuda_llm, oracle, adapters, mixed, real_graphs, replays
 ):
@@ -95,6 +96,7 @@ def test_long_replayed_runs_repeat_exactly(cuda_llm, oracle, adapters, dtype):
         oracle.check(first, chosen)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.float16, BFLOAT16], ids=str)
 def test_16_bit_models_are_as_close_to_float32_as_peft_is(tmp_path, dtype):
     """Widths here allow wide loads, and the head size is 80."""
@@ -127,6 +129,7 @@ def test_16_bit_models_are_as_close_to_float32_as_peft_is(tmp_path, dtype):
     assert ours.abs().max() <= 2 * pefts.abs().max()
 
 
+@pytest.mark.slow
 def test_chunks_preemption_shared_prefixes_and_forks(cuda_llm, oracle, adapters):
     llm = cuda_llm(num_gpu_blocks_override=9, block_size=4, max_num_batched_tokens=16)
     with_adapters_resident(llm, adapters[1:2])
@@ -141,6 +144,7 @@ def test_chunks_preemption_shared_prefixes_and_forks(cuda_llm, oracle, adapters)
     check_idle(llm.llm_engine)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings", [{"max_gpu_lora_bytes": 160_000}, {"max_cpu_loras": 1}], ids=str
 )
@@ -151,6 +155,7 @@ def test_adapters_take_turns_in_a_small_pool(cuda_llm, oracle, adapters, setting
     assert max(len({adapter for adapter, _ in step}) for step in steps) < 3
 
 
+@pytest.mark.slow
 def test_a_rank_past_what_graphs_hold_runs_eagerly(cuda_llm, model, oracle, tmp_path, replays):
     chosen = [
         save_adapter(model, tmp_path / str(r), r=r, lora_alpha=r / 4, target_modules=["o_proj"])
@@ -176,6 +181,7 @@ def test_requests_decode_while_an_adapter_uploads(cuda_llm, oracle, adapters, mo
     oracle.check([early[-1], drain(engine)[-1]], [None, adapters[1]])
 
 
+@pytest.mark.slow
 def test_every_sampling_rule_gives_the_cpus_tokens(cuda_llm, make_llm, real_graphs):
     fields = [
         {"temperature": 0},
@@ -196,6 +202,7 @@ def test_every_sampling_rule_gives_the_cpus_tokens(cuda_llm, make_llm, real_grap
         )
 
 
+@pytest.mark.slow
 def test_float16_overflow_fails_only_its_own_request(cuda_llm, oracle, adapters, tmp_path):
     huge = copy_adapter(adapters[0], tmp_path / "huge")
     path = tmp_path / "huge/adapter_model.safetensors"
@@ -213,7 +220,7 @@ def test_reference_kernels_on_the_gpu(cuda_llm, oracle, mixed):
 
 
 @needs_gpu
-def test_the_allocator_stays_within_the_share(make_llm, oracle, mixed):
+def test_the_allocator_stays_within_the_budget(make_llm, oracle, mixed):
     gc.collect()
     torch.cuda.empty_cache()
     reserved, allocated = torch.cuda.memory_reserved(), torch.cuda.memory_allocated()

@@ -57,7 +57,7 @@ def test_a_complete_machine_prefers_its_gpu(machine):
 
 
 @pytest.mark.parametrize("value", [0, -0.5, 1.1, 90, "0.9", float("nan")])
-def test_a_bad_share_of_memory_is_refused_first(value):
+def test_a_bad_memory_utilization_is_refused_first(value):
     with pytest.raises(ValueError, match="gpu_memory_utilization must be"):
         LLM("/no/such/model", device="cuda", gpu_memory_utilization=value)
 
@@ -69,6 +69,7 @@ def test_the_interpreter_serves_only_when_named_and_not_in_bfloat16(make_llm):
         make_llm(device="cuda", dtype="bfloat16")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["lora_dtype", "kv_cache_dtype"])
 def test_a_type_that_loses_the_tensor_cores_is_pointed_out(h100, tmp_path, caplog, name):
     large_llm(tmp_path, max_num_seqs=1, **{name: "bfloat16"})
@@ -83,6 +84,7 @@ def test_an_old_gpu_gets_the_reference_kernels(cuda_llm, oracle, adapters, monke
     assert caplog.text.count("older than compute capability 8.0") == 1
 
 
+@pytest.mark.slow
 def test_the_reference_kernels_need_no_triton(model, adapters):
     program = (
         "import sys; sys.modules['triton'] = None\n"
@@ -94,6 +96,7 @@ def test_the_reference_kernels_need_no_triton(model, adapters):
     assert run_python("-c", program).strip() == "length"
 
 
+@pytest.mark.slow
 def test_a_program_for_neuron_runs_on_one_gpu(
     cuda_llm, adapters, oracle, real_graphs, monkeypatch, caplog
 ):

@@ -10,6 +10,7 @@ from vllm_lora import LLM
 
 pytestmark = [
     *CUDA,
+    pytest.mark.slow,
     pytest.mark.filterwarnings("ignore::UserWarning"),
     pytest.mark.skipif(HAS_GPU and torch.cuda.device_count() < 2, reason="needs two GPUs"),
 ]

@@ -77,6 +77,7 @@ def test_a_search_that_is_decided_stops(ending_llm, oracle, chosen, steps, lengt
     assert len(steps) < 40
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(60))
 def test_stopping_early_changes_no_beam(llm, monkeypatch, seed):
     """On made-up logits, some so sure that a beam goes on at almost no cost."""

@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 from tests.support import run_python
 
 PROGRAM = """
@@ -48,6 +50,7 @@ print(json.dumps(found))
 """
 
 
+@pytest.mark.slow
 def test_after_a_fork(model, adapters):
     paths = [adapter.path for adapter in adapters]
     found = json.loads(run_python("-c", PROGRAM, model, *paths, OMP_NUM_THREADS="2"))

@@ -25,7 +25,7 @@ FP32, BF16, FP16 = DTYPES = [torch.float32, torch.bfloat16, torch.float16]
         "cpu-1-thread",
         "cpu-3-threads",
         pytest.param("cuda-float32", marks=CUDA),
-        pytest.param("cuda-float16", marks=CUDA),
+        pytest.param("cuda-float16", marks=[*CUDA, pytest.mark.slow]),
         pytest.param("cuda-bfloat16", marks=[*CUDA, needs_gpu]),
         pytest.param("reference-cuda", marks=[*CUDA, needs_gpu]),
     ]

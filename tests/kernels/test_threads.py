@@ -28,3 +28,18 @@ def test_all_work_is_done_once_and_a_failure_is_raised(monkeypatch, has_openmp):
         assert (visits == 1).all()
         with pytest.raises(MemoryError):
             launch(num_threads, visits[0], visits[1], 2**59)
+
+
+def wait_for_another_part(part, has_met):
+    """A gap in the shared counter is another part's doing."""
+    for expected in range(2**32 if part[0] == 0 else 1):
+        if take_next(part) != expected and part[0] == 0:
+            has_met[0] = 1
+            return
+
+
+@pytest.mark.skipif(not threads.find_openmp(), reason="torch has no GNU OpenMP here")
+def test_parts_run_at_the_same_time_whatever_the_default_number_of_threads():
+    has_met = np.zeros(1, np.int64)
+    jit.kernel(wait_for_another_part)(2, has_met)
+    assert has_met[0]

@@ -8,7 +8,7 @@ import torch
 from tests.cuda.interpreter import CUDA
 from tests.support import run_python
 
-pytestmark = [*CUDA, pytest.mark.xdist_group("triton_cache")]
+pytestmark = [*CUDA, pytest.mark.slow, pytest.mark.xdist_group("triton_cache")]
 
 
 @pytest.fixture(scope="module")

@@ -161,6 +161,7 @@ def check_random_combination(seed, folder):
     return True
 
 
+@pytest.mark.slow
 def test_random_combinations(tmp_path):
     assert sum(check_random_combination(seed, tmp_path / str(seed)) for seed in range(20)) >= 10
 

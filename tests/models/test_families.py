@@ -63,6 +63,7 @@ def test_a_mixed_batch_in_chunks_and_over_cached_prefixes(case_of, name, kernels
     case.oracle.check(outputs, case.mixed)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 @pytest.mark.parametrize("name", FAMILIES)
 def test_a_16_bit_checkpoint(tmp_path, name, dtype):
@@ -211,6 +212,7 @@ def test_a_checkpoint_from_phis_older_release_is_refused(case_of, tmp_path, evid
         LLM(model)
 
 
+@pytest.mark.slow
 @pytest.mark.network
 def test_distilgpt2(tmp_path):
     model = "distilbert/distilgpt2"

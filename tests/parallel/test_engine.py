@@ -7,7 +7,7 @@ import threading
 
 import pytest
 
-from tests.support import copy_adapter, drain, greedy, random_prompts, tokens_of
+from tests.support import check_idle, copy_adapter, drain, greedy, random_prompts, tokens_of
 from tests.support.beams import check_beams
 from tests.support.internals import worker_of
 from vllm_lora import SamplingParams
@@ -47,7 +47,9 @@ def test_random_traffic_in_little_room(two, threads, adapters, oracle, seed):
             ended += [output for output in engine.step() if output.finished]
         if rng.random() < 0.2:
             engine.abort_request(rng.choice(list(chosen)))
+        engine.audit()
     ended += [output for output in drain(engine) if output.finished]
+    check_idle(engine)
     assert len(ended) >= 16 and engine.stats().num_preemptions
     oracle.check(ended, [chosen[output.request_id] for output in ended])
     assert all(count <= 2 for count, _ in held(threads))
@@ -91,7 +93,7 @@ def test_parameters_of_the_programs_own_types(two, llm):
     assert [beam.tokens for beam in one] == [beam.tokens for beam in other]
 
 
-def test_guesses(two, threads, llm):
+def test_drafts(two, threads, llm):
     lookup = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_max": 2}
     split = two(enable_lora=False, speculative_config=lookup | {"prompt_lookup_min": 1})
     params = greedy(40, allowed_token_ids=[5, 6, 7], presence_penalty=0.1)

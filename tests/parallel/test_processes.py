@@ -14,7 +14,7 @@ import pytest
 
 from tests.support import ROOT, Oracle, greedy, tokens_of
 from tests.support.features import save_group, whole_batch
-from tests.support.internals import step_loop_of, worker_of
+from tests.support.internals import step_loop_of
 from vllm_lora import LLM, AsyncEngineArgs, AsyncLLMEngine
 from vllm_lora.exceptions import EngineDeadError
 from vllm_lora.parallel.channel import Channel
@@ -28,6 +28,11 @@ def ranks_of(pid=None):
     children = psutil.Process(pid).children()
     alive = (child for child in children if child.status() != psutil.STATUS_ZOMBIE)
     return [child for child in alive if "vllm_lora.parallel" in child.cmdline()]
+
+
+def folder_of(rank):
+    """Where the ranks meet."""
+    return rank.cmdline()[-3]
 
 
 def have_ended(ranks):
@@ -44,7 +49,8 @@ def test_two_ranks_match_peft_in_a_mixed_batch_and_end_with_the_llm(tmp_path):
     prompts, chosen = whole_batch("tied", plain, features, 6)
     llm = LLM(model, enable_lora=True, device="cpu", tensor_parallel_size=2)
     Oracle(model).check(llm.generate(prompts, greedy(4), lora_request=chosen), chosen)
-    ranks, folder = ranks_of(), worker_of(llm)._ranks._folder
+    ranks = ranks_of()
+    folder = folder_of(ranks[0])
     addresses = {link.laddr.ip for rank in ranks for link in rank.net_connections("inet")}
     assert addresses  # Or the next line would show nothing.
     assert len(ranks) == 2 and addresses <= {"127.0.0.1", "::1"} and os.path.isdir(folder)
@@ -52,6 +58,7 @@ def test_two_ranks_match_peft_in_a_mixed_batch_and_end_with_the_llm(tmp_path):
     assert not any(rank.is_running() for rank in ranks) and not os.path.exists(folder)
 
 
+@pytest.mark.slow
 def test_a_rank_that_dies_in_a_step_is_an_error(make_llm, adapters):
     llm = make_llm(tensor_parallel_size=2)
     llm.generate("a", greedy(1), lora_request=adapters[0])
@@ -77,6 +84,7 @@ def test_writing_to_a_dead_rank_raises_no_signal():
     assert not signals
 
 
+@pytest.mark.slow
 def test_an_idle_async_engine_notices_a_dead_rank(model):
     engine = AsyncLLMEngine.from_engine_args(
         AsyncEngineArgs(model, device="cpu", tensor_parallel_size=2)
@@ -89,6 +97,7 @@ def test_an_idle_async_engine_notices_a_dead_rank(model):
     assert "Rank 0 has died" in str(caught.value.__cause__) and not second.is_running()
 
 
+@pytest.mark.slow
 def test_a_notebook_with_its_own_model_class_whose_kernel_is_killed(model, llm):
     """As in a notebook, `__main__` has no file and no guard. Ctrl-C reaches the whole group."""
     cell = f"""
@@ -119,7 +128,7 @@ def test_a_notebook_with_its_own_model_class_whose_kernel_is_killed(model, llm):
     ) as kernel:
         try:
             printed, ranks = kernel.stdout.readline(), ranks_of(kernel.pid)
-            folder = ranks[0].cmdline()[-3]
+            folder = folder_of(ranks[0])
         finally:
             kernel.send_signal(signal.SIGKILL)
     assert printed.strip() == str(tokens_of(llm.generate("a", greedy(4)))[0])

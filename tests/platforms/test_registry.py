@@ -65,7 +65,7 @@ def test_a_worker_that_does_not_claim_beams_refuses_them(make_llm, monkeypatch):
         make_llm().beam_search("a", BeamSearchParams(2, 2))
 
 
-def test_a_worker_that_cannot_mix_steps_refuses_guesses(plugins, make_llm, monkeypatch):
+def test_a_worker_that_cannot_mix_steps_refuses_drafts(plugins, make_llm, monkeypatch):
     settings = {"device": "slotted", "enable_lora": False, "spec_method": "ngram", "spec_tokens": 2}
     with pytest.raises(ValueError, match="spec_method is not supported"):
         make_llm(**settings)

@@ -14,6 +14,8 @@ from tests.ray_data.expected import GREEDY, check_against_peft
 from tests.support.object_store import ObjectStore
 from vllm_lora.ray_data import build_llm_processor, build_processor, vLLMEngineProcessorConfig
 
+pytestmark = pytest.mark.slow
+
 ERROR = "__inference_error__"
 
 

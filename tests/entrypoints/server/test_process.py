@@ -82,6 +82,7 @@ def test_sigterm_drains_and_no_key_is_logged(model, peft, adapters, tmp_path):
     assert not any(word in log for word in ("sk-", "the fox", "/metrics", "WARNING", "Traceback"))
 
 
+@pytest.mark.slow
 def test_when_the_engine_dies(model, adapters, tmp_path):
     (order := tmp_path / "order").write_text("go")
     command = "-c", STEERED, order, "vllm_lora.entrypoints.api_server", "--model", model
@@ -100,6 +101,7 @@ def test_when_the_engine_dies(model, adapters, tmp_path):
     assert "AssertionError: private" in (tmp_path / "log").read_text()
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="It is about glibc's heaps.")
 def test_unloaded_adapters_memory_goes_back_to_the_system(model, tmp_path):
     large = save_adapter(model, tmp_path / "large", r=256)
@@ -132,6 +134,7 @@ def test_health_fails_once_the_engine_has_died(model, monkeypatch):
         check_error(server.call("/health"), 503)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("seconds", "signals"), [(0, [signal.SIGTERM]), (999, [signal.SIGINT] * 2)]
 )

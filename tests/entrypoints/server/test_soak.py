@@ -1,10 +1,13 @@
 """A short run of `make soak`."""
 
+import pytest
+
 from tests.soak import rounds
 
 JOBS_IN_A_ROUND, MAX_ROUNDS = 100, 10
 
 
+@pytest.mark.slow
 def test_mixed_traffic_gets_pefts_answers_and_leaves_nothing_behind(model, tmp_path):
     with rounds.start(model, tmp_path, seed=0) as soak:
         soak.run_round(JOBS_IN_A_ROUND)

@@ -101,17 +101,6 @@ class NeuronBaseForCausalLM:
             self._start(self._read_weights())
         self.loaded_from = compiled_model_path
 
-    def to_cpu(self):
-        nc = self._nc
-        if nc.torch_dtype == torch.float16 or nc.speculation_length:
-            raise NotImplementedError("neither float16 nor speculation runs on the CPU")
-        if nc.tp_degree > 1:
-            require(nc.torch_dtype != torch.bfloat16, "gloo lacks bfloat16", NotImplementedError)
-            raise RuntimeError("tp_degree above 1 needs torchrun")
-        require(nc.on_cpu, "to_cpu needs on_cpu=True")
-        self._trace()
-        self._start(self._read_weights())
-
     def _architectures(self):
         if not (spec := self._spec):
             return {"target": self._model_cls.architecture(self._config)}
@@ -315,10 +304,10 @@ class NeuronBaseForCausalLM:
             return self._target.decode(slot, token, position, adapter)
         accepted = []
         for offset in range(self._nc.speculation_length):
-            guess = self._draft.decode(slot, token, position + offset).argmax().item()
+            drafted = self._draft.decode(slot, token, position + offset).argmax().item()
             token = self._target.decode(slot, token, position + offset).argmax().item()
             accepted.append(token)
-            if guess != token:  # What the graph caches past a miss is overwritten before use.
+            if drafted != token:  # What the graph caches past a miss is overwritten before use.
                 break
         return accepted
 

@@ -67,13 +67,6 @@ class LoraModelManager:
     def convert_adapter_id_to_index(self, adapter_ids):
         return self.lora_adapter_id_mapping[adapter_ids]
 
-    def convert_adapter_ids_to_indices(self, adapter_ids, batch_size):
-        if adapter_ids is None:
-            return torch.zeros(batch_size, dtype=torch.int32)
-        require(len(adapter_ids) <= self.lora_config.max_loras, "more rows than max_loras")
-        require(len(adapter_ids) == batch_size, "each row needs an adapter's name")
-        return torch.tensor([self.convert_adapter_id_to_index(n) for n in adapter_ids]).int()
-
 
 def _read_settings(path):
     if path.is_dir():

@@ -40,6 +40,7 @@ print(torch.get_num_threads(), ThreadPoolExecutor(1).submit(torch.get_num_thread
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="torch uses GNU OpenMP on Linux only")
 def test_threads_that_are_done_keep_no_team(model):
     settings = {"OMP_NUM_THREADS": "2", "MKL_NUM_THREADS": "2", "MKL_DYNAMIC": "false"}

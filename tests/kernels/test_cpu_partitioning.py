@@ -1,4 +1,4 @@
-"""However the CPU kernels share out and order their work, a row gets the same bits."""
+"""However the CPU kernels partition and order their work, a row gets the same bits."""
 
 import random
 

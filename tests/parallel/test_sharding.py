@@ -1,4 +1,4 @@
-"""A model divided between ranks gives PEFT's results, with every family and adapter feature."""
+"""A model sharded over ranks gives PEFT's results, with every family and adapter feature."""
 
 import math
 import re
@@ -38,6 +38,7 @@ def test_each_family(threads, family, tmp_path):
     assert threads.sums["all"] == (1 + 2 * 2) * threads.sums["first"] > 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("group", GROUPS)
 def test_every_feature_in_one_batch_takes_the_sums_of_the_base_model(threads, group, tmp_path):
     model, plain, features = save_group(group, tmp_path, **EVEN_HEADS.get(group, {}))
@@ -74,7 +75,7 @@ def test_features_where_a_rank_repeats_a_kv_head(threads, tmp_path):
     Oracle(model).check(outputs, chosen)
 
 
-def test_a_rank_loads_only_its_share(threads, model, monkeypatch):
+def test_a_rank_loads_only_its_shard(threads, model, monkeypatch):
     sizes, matrix = Counter(), StoredWeights.matrix
 
     def counted(source, name, *arguments):
@@ -101,7 +102,7 @@ def test_half_precision_and_random_weights_match_one_rank(threads, model, adapte
             assert math.isclose(*totals, abs_tol=1e-3)
 
 
-def test_heads_that_cannot_be_divided_are_refused_before_weights_or_processes(
+def test_heads_that_cannot_be_sharded_are_refused_before_weights_or_processes(
     model, tmp_path, monkeypatch
 ):
     monkeypatch.setattr(processes, "launch", None)
