@@ -5,8 +5,10 @@ TORCH := $(shell grep '^torch==' constraints.txt)
 # Not a constraint, because a CUDA build of torch brings the Triton that it was made for.
 TRITON := triton==3.9.0; sys_platform == "linux"
 DEMO_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
+# A process for each core. Threads that spin while they wait would take the other's.
+PYTEST_ON_TWO_CORES := OMP_NUM_THREADS=1 OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -q -n 2 --dist loadfile
 
-.PHONY: demo serve test test-others test-cuda test-neuron lint bench soak
+.PHONY: demo serve test test-all test-cuda test-neuron lint bench soak
 
 demo: .venv/.runtime
 	$(BIN)/vllm-lora generate $(DEMO_MODEL) --chat --max-tokens 48 \
@@ -20,17 +22,16 @@ serve: .venv/.runtime
 	$(BIN)/vllm-lora serve $(DEMO_MODEL) --enable-lora --lora-modules \
 	  sql=examples/adapters/sql json=examples/adapters/json route=examples/adapters/route $(ARGS)
 
-# The CUDA suite takes half the time on one core, so it runs beside the rest. Threads that spin
-# while they wait would take that core.
+# The quick tests, or whatever ARGS names.
 test: .venv/.dev
 ifdef ARGS
 	$(BIN)/pytest -q $(ARGS)
 else
-	OMP_WAIT_POLICY=PASSIVE $(MAKE) --jobs=2 --keep-going test-cuda test-others
+	$(PYTEST_ON_TWO_CORES) -m 'not slow'
 endif
 
-test-others: .venv/.dev
-	$(BIN)/pytest -q -m 'not cuda' $(ARGS)
+test-all: .venv/.dev
+	$(PYTEST_ON_TWO_CORES) $(ARGS)
 
 test-cuda: .venv/.dev
 	$(BIN)/pytest -q -m cuda $(ARGS)
