@@ -93,7 +93,7 @@ class GraphRunner(ModelRunner):
         layout: PagedLayout,
         segments: list[Segment],
     ) -> Batch:
-        """Fill the buffers. The batch is the same for every step of a graph, but for contents."""
+        """Copy a step's inputs into the graph's fixed buffers, and return their `Batch`."""
         positions, tokens = send_tables(
             self._gpu,
             [layout.positions, token_ids + [0] * (rows - len(token_ids))],

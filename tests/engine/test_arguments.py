@@ -49,7 +49,7 @@ def test_an_unknown_argument_is_a_type_error():
 
 
 def test_harmless_vllm_arguments_change_nothing():
-    harmless = {"cuda_graph_sizes": [8], "swap_space": 0, "task": "auto"}
+    harmless = {"cudagraph_capture_sizes": [8], "swap_space": 0, "task": "auto"}
     assert (
         EngineArgs("m", **harmless).create_engine_config() == EngineArgs("m").create_engine_config()
     )

@@ -41,5 +41,6 @@ class Sequence:
 
     @property
     def is_computed(self) -> bool:
-        """Whether all tokens are in the KV cache: between steps, only a waiting or unused beam."""
+        """Whether every token is in the KV cache. Between steps, only for a waiting or idle
+        beam."""
         return self.num_computed == len(self.token_ids)

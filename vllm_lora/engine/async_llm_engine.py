@@ -16,6 +16,7 @@ from collections.abc import (
 )
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from functools import partial
+from types import MappingProxyType
 from typing import Any, TypeVar
 
 from vllm_lora import checks
@@ -227,7 +228,7 @@ class AsyncLLMEngine:
 
     @property
     def adapter_names(self) -> Mapping[str, NamedAdapter]:
-        return self._loras.names
+        return MappingProxyType(self._loras.names)
 
     async def load_preregistered_names(self) -> None:
         await self._between_steps(self._loras.load_preregistered_names)

@@ -50,7 +50,7 @@ class Lease(NamedTuple):
 
 @dataclass
 class NamedAdapter:
-    """What a name of the server or of a Ray job stands for."""
+    """The adapter registered under a served model's name, or a Ray row's `model`."""
 
     lora_request: LoRARequest
     # A loaded name keeps this version, whatever becomes of the files. With None it follows them.
@@ -101,7 +101,7 @@ class LoRAManager:
     # From a `LoRARequest` to content.
 
     def look_up(self, given: LoRARequest) -> LoRARequest:
-        """The request with the id and path in force, which a preregistered name overrules."""
+        """Validate a `LoRARequest`, and substitute a preregistered name's id and path."""
         if not isinstance(given, LoRARequest):
             checks.invalid("lora_request", given, "a vllm_lora LoRARequest")
         if not self.is_enabled:
@@ -163,7 +163,7 @@ class LoRAManager:
         return self.lease(lora_request, self.resolve(lora_request))
 
     def acquire(self, request: Request) -> None:
-        """Give a request that is being queued a lease of its own, and its adapter its id."""
+        """Take a lease for a request that is being queued, and register its adapter's id."""
         if request.adapter and request.lora_request:
             if request.lora_id is None:
                 self._require_room(request.lora_request.name, request.adapter)
@@ -190,14 +190,14 @@ class LoRAManager:
         self.preregistered = {}
 
     def name_for(self, name: str, path: str) -> NamedAdapter:
-        """The name's entry. A new one gets an id, and follows the files at `path`."""
+        """A name's entry. If it has none, one is made with a new id, for the files at `path`."""
         with self._lock:
             if name not in self.names:
                 self.names[name] = NamedAdapter(LoRARequest(name, next(self._new_ids), path))
             return self.names[name]
 
     def begin_load(self, name: str, path: str, replaces: bool) -> LoRARequest:
-        """The request to resolve for a load under this name, and to pass to `finish_load`."""
+        """Start loading an adapter under a name. Resolve the result, then call `finish_load`."""
         self.refuse_if_fixed("Loading an adapter")
         with self._lock:
             old = self._replaceable(name, replaces)
@@ -341,7 +341,7 @@ class LoRAManager:
         self.load_pins()
 
     def _let_go(self, digest: str) -> None:
-        """Free what an adapter takes, as far as no lease, pin or alias wants it kept."""
+        """Evict an adapter with no lease or pin, if it was removed or no idle ones are kept."""
         with self._lock:
             if digest in self._leases or digest in self._residency.pinned:
                 return

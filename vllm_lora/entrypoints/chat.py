@@ -97,7 +97,7 @@ def _without_developer(messages: list[Message], content_format: str) -> list[Mes
 
 
 def _probe_key(tokenizer: Any, options: dict[str, Any]) -> Hashable:
-    """The key under which a probe's result is kept, or None if an option is more than a switch."""
+    """The cache key for a template's content-format check, or None if it cannot be cached."""
     switches = {name: value for name, value in options.items() if name != "chat_template"}
     if not all(isinstance(value, bool | None) for value in switches.values()):
         return None

@@ -244,7 +244,7 @@ class LLM:
 
     @contextmanager
     def _aborting_on_failure(self) -> Iterator[list[str]]:
-        """A list for a call's request ids. If the call is cut short, they leave nothing behind."""
+        """Abort the requests whose ids are added to the yielded list, if the block raises."""
         request_ids: list[str] = []
         try:
             yield request_ids

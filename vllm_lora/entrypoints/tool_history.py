@@ -19,7 +19,7 @@ def checked_call(call: Any) -> Mapping[str, Any]:
 
 
 def with_content_as_given(message: Message, given: Mapping[str, Any]) -> Message:
-    """A message of tool calls, with null or no content where the caller gave it so."""
+    """Restore the null or absent `content` of a message with tool calls."""
     if "tool_calls" not in message or given.get("content") is not None:
         return message
     rest = {key: value for key, value in message.items() if key != "content"}
@@ -53,8 +53,8 @@ def render_history(render: Render, as_given: list[Message], with_text: list[Mess
 def _unless_garbled(
     render: Render, best: list[Message], other: list[Message], mark: str | None
 ) -> str:
-    """The text of `best`, unless that fails or shows `mark`, Python's spelling of one of its
-    values, more often than the other's does."""
+    """Render `best`, or `other` if the template fails on it or prints `mark`, a value's Python
+    repr, more often."""
     if best == other:
         return render(other)
     try:

@@ -51,7 +51,7 @@ class LayerOverride(NamedTuple):
 
     @property
     def needs_bare_product(self) -> bool:
-        """Whether it must be applied before the base model's bias. If not, it only adds."""
+        """Whether the override needs the layer's product before the base bias is added."""
         return bool(self.rows or self.gain or self.bias)
 
 

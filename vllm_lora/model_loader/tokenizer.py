@@ -110,7 +110,7 @@ def _locate(
 
 
 def _rewritten(folder: Path) -> dict[str, bytes]:
-    """The text files that transformers would read, if any of them is not plain UTF-8."""
+    """The tokenizer's text files converted to plain UTF-8, or none if all already are."""
     names = *LocalTree().tokenizer_files(str(folder)), MODEL_CONFIG_FILE
     saved = {name: (folder / name).read_bytes() for name in names if (folder / name).is_file()}
     plain = {name: as_plain_utf8(name, content) for name, content in saved.items()}

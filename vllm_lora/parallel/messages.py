@@ -104,7 +104,8 @@ class StepDecoder:
                 before = self._known[sequence_id]
                 before.token_ids[kept:] = token_ids
                 token_ids, rules = before.token_ids, before.rules
-            sequences.append(SequenceStep(sequence_id, token_ids, *(*fields, rules, *rest)))
+            arguments = sequence_id, token_ids, *fields, rules, *rest  # By position, for speed.
+            sequences.append(SequenceStep(*arguments))
         self._known = {sequence.sequence_id: sequence for sequence in sequences}
         return Step(sequences, copies)
 

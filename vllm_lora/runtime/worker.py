@@ -7,7 +7,7 @@ from vllm_lora.step import Step, StepResult
 
 
 class TorchWorker:
-    """The `Worker` protocol, less `load`, in which a subclass sets these two attributes."""
+    """The base of the CPU and CUDA workers. A subclass's `load` sets the two fields below."""
 
     _runner: ModelRunner
     _adapters: ResidentAdapters | None = None  # None without enable_lora.

@@ -30,9 +30,10 @@ Kernel = Callable[..., int]
 
 
 def kernel(function: Callable[..., None]) -> Kernel:
-    """Turn `function(part, *arguments)` into `launch(num_threads, *arguments)`, which runs a
-    partition for each thread and returns the kernel's entry; with no threads it only does the
-    latter. Arguments are contiguous arrays, integers and floats."""
+    """Compile `function(partition, *arguments)` as a kernel, and return its launcher.
+
+    `launch(num_threads, *arguments)` runs a partition on each thread, if any, and returns the
+    kernel's entry. Arguments are contiguous arrays, integers and floats."""
     # The routine goes in as a global, because Numba cannot cache a closure over one.
     launch = FunctionType(_launch.__code__, globals() | {"_entry": entry_of(routine(function))})
     launch.__qualname__ = function.__name__

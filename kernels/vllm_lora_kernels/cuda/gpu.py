@@ -46,7 +46,7 @@ class Gpu(Transfers):
 
     @contextmanager
     def beside(self, queue_work: Callable[[], None]) -> Iterator[None]:
-        """Run the work on a second stream, alongside the block and no longer."""
+        """Run `queue_work` on a second CUDA stream during the block, and join it at the end."""
         main = torch.cuda.current_stream(self.device)
         self._side_stream.wait_stream(main)
         with torch.cuda.stream(self._side_stream):

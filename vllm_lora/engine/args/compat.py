@@ -89,34 +89,23 @@ class InertArgs:
     async_scheduling: bool | None = None
     attention_backend: str | None = None
     compilation_config: Mapping[str, Any] | int | None = None
-    cuda_graph_sizes: list[int] | None = None
     cudagraph_capture_sizes: list[int] | None = None
-    disable_async_output_proc: bool = False
     disable_custom_all_reduce: bool = False
     disable_log_stats: bool = False
     distributed_executor_backend: str | None = None
     enable_chunked_prefill: bool | None = None
     fully_sharded_loras: bool = False
     max_parallel_loading_workers: int | None = None
-    max_seq_len_to_capture: int | None = None
-    num_lookahead_slots: int = 0
-    num_scheduler_steps: int = 1
     optimization_level: int | None = None
-    preemption_mode: str | None = None
-    scheduler_delay_factor: float = 0.0
     served_model_name: list[str] | str | None = None
     specialize_active_lora: bool = False
     stream_interval: int = 1
     swap_space: float = 4
-    tokenizer_pool_size: int = 0
     use_tqdm_on_load: bool = True
     use_v2_block_manager: bool = True
-    # Adapters get what these would allow them, with or without.
-    enable_lora_bias: bool = False
+    # Adapters get what this would allow them, with or without.
     enable_lora_embedding_modules: bool = False
-    lora_extra_vocab_size: int = 256
-    # These only prepare for requests that are refused by name when they come.
-    guided_decoding_backend: str | None = None
+    # This only prepares for requests that are refused by name when they come.
     structured_outputs_config: Mapping[str, Any] | None = None
 
 
@@ -171,8 +160,6 @@ class RefusedArgs:
     pipeline_parallel_size: int = 1
     data_parallel_size: int = 1
     cpu_offload_gb: float = 0
-    enable_prompt_adapter: bool = False
-    long_lora_scaling_factors: list[float] | None = None
     lora_target_modules: list[str] | None = None
 
     def _refuse_unsupported(self) -> None:

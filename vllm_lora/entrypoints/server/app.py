@@ -90,7 +90,7 @@ def build_app(generation: Generation, keys: Keys, allows_updating: bool) -> Fast
         exception_handlers={HTTPException: _no_such_route},
     )
     app.add_middleware(RequestMiddleware, keys=keys, settings=settings)
-    if settings.allowed_origins:  # Outside the gate: a browser's preflight has no key.
+    if settings.allowed_origins:  # Outermost: a browser's preflight has no key.
         app.add_middleware(
             CORSMiddleware,
             allow_origins=settings.allowed_origins,

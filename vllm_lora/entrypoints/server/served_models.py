@@ -45,7 +45,7 @@ class ServedModels:
         parents: Mapping[str, Any],
         lora_dir: str | None,
     ) -> None:
-        """`parents` has the `base_model_name` of preregistered adapters."""
+        """Set up the names. `parents` has the `base_model_name` of preregistered adapters."""
         if lora_dir:
             engine.refuse_if_fixed("--lora-dir")
         self._engine, self._base, self._started = engine, base, int(time.time())

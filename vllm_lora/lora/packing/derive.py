@@ -15,7 +15,7 @@ _BLOCK_VALUES = 2**24  # Of W, widened at a time.
 
 
 class Derived(NamedTuple):
-    """An update at the module's final size, less whatever merely repeats the base model."""
+    """One module's update, ready to pack, without what merely equals the base model's."""
 
     update: Update
     a: Tensor | None

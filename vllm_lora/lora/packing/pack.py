@@ -118,7 +118,8 @@ class Packer:
         return LayerOverride(tables.add(ids, values, self._type_for(matrices)), **vectors)  # type: ignore[arg-type]
 
     def _across(self, path: str, members: list[Derived], field: str) -> Tensor:
-        """One vector for all of a layer's modules, neutral where a module has none of its own."""
+        """Join a vector over a fused layer's modules, with neutral values for those that lack
+        it."""
         own = {m.update.pieces: getattr(m, field) for m in members if getattr(m, field) is not None}
         starting = {pieces[0]: vector for pieces, vector in own.items()}
         covered = {piece for pieces in own for piece in pieces}

@@ -56,7 +56,7 @@ class AdapterFiles(NamedTuple):
 
 
 def is_settled(files: Fingerprint) -> bool:
-    """Whether the file clock has ticked since the last write, so that another would show."""
+    """Whether the files' timestamps are old enough that another write would change them."""
     changed_ns = max(entry[-1] for entry in files)
     counts_whole_seconds = changed_ns % 10**9 == 0
     return abs(time.time_ns() - changed_ns) > (2e9 if counts_whole_seconds else 2e7)

@@ -47,7 +47,7 @@ class Matcher:
         self.absent_targets: list[str] = []  # Those with no tensors, which stay as they are.
 
     def update(self, module: str, is_targeted: bool, is_copied: bool) -> Update:
-        """Take the module's LoRA, if it is a target, and its saved copy, if it has one."""
+        """Build a module's `Update` from its LoRA tensors and any saved copy."""
         update = Update(*self.naming.modules[module])
         if is_targeted and self._is_left_alone(module):
             self.absent_targets.append(module)

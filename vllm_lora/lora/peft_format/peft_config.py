@@ -91,7 +91,7 @@ class PeftConfig:
         return any(f".{name}." in f".{module}." for name in self.copied)
 
     def once_saved(self, module: str) -> bool:
-        """Whether older PEFT saved a module: there `norm` also named `input_layernorm`."""
+        """Whether older PEFT saved a module, by a suffix: `norm` also named `input_layernorm`."""
         return any(f"{name}." in f"{module}." for name in self.copied)
 
     def rank(self, module: str) -> int:

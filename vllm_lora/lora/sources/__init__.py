@@ -32,7 +32,7 @@ _MAX_SEARCHED = 128  # Subfolders in a store. Each costs a request.
 
 
 def is_downloaded(path: str) -> bool:
-    """Whether a path is read by way of `download`. A local path that exists wins over a Hub id."""
+    """Whether a path is a remote address or a Hub id. A local path that exists wins over an id."""
     return is_remote(path) or (bool(_HUB_ID.fullmatch(path)) and not os.path.lexists(path))
 
 

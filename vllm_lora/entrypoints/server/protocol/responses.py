@@ -29,7 +29,7 @@ class Answer:
         self._begun: set[int] = set()  # The choices that a chunk has had.
 
     def begin(self, answer_id: str, model: str, requests: Sequence[Request]) -> None:
-        """Take note of the checked requests. Call it off the event loop, as it may tokenise."""
+        """Set the response's id, model and requests. It may tokenise, so not on the event loop."""
         self._head = {
             "id": answer_id,
             "object": self.kinds[self.body.stream],
