@@ -3,6 +3,7 @@
 import os
 import random
 import shutil
+import signal
 import threading
 
 import pytest
@@ -11,6 +12,7 @@ from tests.support import check_idle, copy_adapter, drain, greedy, random_prompt
 from vllm_lora.core.block_pool import BlockPool
 from vllm_lora.core.residency import Residency
 from vllm_lora.core.scheduler import Scheduler
+from vllm_lora.engine.lora_manager import LoRAManager
 from vllm_lora.lora.loader import AdapterLoader
 from vllm_lora.lora.request import LoRARequest
 from vllm_lora.runtime.adapters import HostAdapters
@@ -248,3 +250,29 @@ def test_the_audit_finds_a_leak(llm, adapters, monkeypatch, owner, method):
     llm.generate(PROMPT, greedy(1), lora_request=adapters[0])
     with pytest.raises(AssertionError):
         llm.llm_engine.audit()
+
+
+def test_two_pins_move_to_new_content_in_one_call(make_llm, oracle, adapters, model, tmp_path):
+    llm = make_llm(max_loras=2)
+    for lora_id in 1, 2:
+        llm.add_lora(adapters[lora_id - 1])
+        llm.pin_lora(lora_id)
+    new = [under(1, adapters[2]), under(2, save_adapter(model, tmp_path, 7))]
+    oracle.check(llm.generate([PROMPT] * 2, greedy(), lora_request=new), new)
+    check_idle(llm.llm_engine)
+
+
+@pytest.mark.parametrize("method", ["_hold", "_unhold"])
+def test_ctrl_c_as_a_lease_begins_or_ends_leaks_none(llm, adapters, monkeypatch, method):
+    original = getattr(LoRAManager, method)
+
+    def interrupted(*given):
+        signal.raise_signal(signal.SIGINT) if method == "_unhold" else None
+        result = original(*given)
+        signal.raise_signal(signal.SIGINT) if method == "_hold" else None
+        return result
+
+    monkeypatch.setattr(LoRAManager, method, interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        llm.generate([PROMPT] * 3, greedy(), lora_request=adapters)
+    check_idle(llm.llm_engine)

@@ -122,3 +122,10 @@ def test_an_adapter_trained_on_the_bare_backbone(llm, model, tmp_path):
     outputs = [answer(llm, path)[0] for path in (tmp_path / "bare", full)]
     assert outputs[0].outputs[0].logprobs == outputs[1].outputs[0].logprobs
     assert tokens_of(outputs[:1]) != tokens_of(llm.generate("hello", greedy(4)))
+
+
+def test_new_embeddings_that_are_a_broken_link_are_named(llm, adapters, tmp_path):
+    own = copy_adapter(adapters[0], tmp_path)
+    (tmp_path / "new_embeddings.safetensors").symlink_to("gone")
+    with pytest.raises(ValueError, match=r"new_embeddings\.safetensors is a link"):
+        llm.add_lora(own)

@@ -112,7 +112,7 @@ def test_what_the_hub_lacks_is_named(llm, hub, model, adapters):
     for path, cause in (
         ("org/typo", "Repository Not Found"),
         ("org/sql@typo", "Revision Not Found"),
-        ("org/sql/typo", "in the Hub adapter_config.json was not found; the folder holds nothing"),
+        ("org/sql/typo", "In the Hub, adapter_config.json was not found; the folder lists nothing"),
         ("org/model", "adapter_config.json was not found.*full or merged model"),
     ):
         with pytest.raises(LoRAAdapterNotFoundError, match=cause):
@@ -290,3 +290,9 @@ def test_a_mirror_with_no_listing_is_asked_for_sizes_first(hub, adapters, tmp_pa
     with pytest.raises(ValueError, match=f"{WEIGHTS} holds .* Raise the limit"):
         sources.download("org/sql", config.model, SizeLimit(3000, "the limit"))
     assert hub.downloads() == {CONFIG}
+
+
+def test_a_download_prints_no_count_of_files(download, hub, run, capfd):
+    hub.publish("org/sql", run)
+    download("org/sql")
+    assert "Fetching" not in capfd.readouterr().err

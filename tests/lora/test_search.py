@@ -46,9 +46,7 @@ def outcome(path, config):
             path = sources.download(path, config, SizeLimit(10**6, "the limit"))
         files = locate(path)
     except ValueError as error:
-        return type(error).__name__, str(error).removeprefix(
-            "it is no folder here, and in the Hub "
-        )
+        return type(error).__name__, str(error).removeprefix("it is no folder here. In the Hub, ")
     paths = [files.config, files.weights, files.new_embeddings(), files.folder / "config.json"]
     paths += files.tokenizer_files().values()
     return "found", {

@@ -147,6 +147,7 @@ class AsyncLLMEngine:
             request = None if own.checking.cancelled() else own.checking.result()
             if request is None or own.is_aborted:
                 del self._unqueued[request_id]
+                await leases.aclose()
                 yield _never_begun(request_id, sampling_params, lora_request, arrival_time)
                 return
             async with self.running([request]) as outputs:

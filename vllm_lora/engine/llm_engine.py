@@ -17,7 +17,7 @@ from vllm_lora.engine.arg_utils import EngineArgs
 from vllm_lora.engine.inputs.defaults import default_sampling
 from vllm_lora.engine.inputs.processor import InputProcessor
 from vllm_lora.engine.interrupts import Deferral, deferred_interrupt
-from vllm_lora.engine.lora_manager import LoRAManager
+from vllm_lora.engine.lora_manager import Lease, LoRAManager
 from vllm_lora.engine.observer import EngineStats, Observer, State
 from vllm_lora.engine.outputs.beam_state import BeamState
 from vllm_lora.engine.outputs.request_state import RequestState
@@ -96,17 +96,20 @@ class LLMEngine:
         """Check a request and its adapter, and queue it. Bad input raises `ValueError`."""
         if not isinstance(request_id, str):
             raise TypeError(f"request_id must be a string, got {type(request_id).__name__}.")
-        with self.lora_manager.resolve_and_lease(lora_request) as lease:
-            request = self.input_processor.process(
-                request_id,
-                prompt,
-                params,
-                lease,
-                arrival_time=arrival_time,
-                tokenization_kwargs=tokenization_kwargs,
-                priority=priority,
-            )
-            self.submit(request)
+        manager, lease = self.lora_manager, Lease()
+        if lora_request is not None:  # It is held from `submit` on: nothing evicts it before.
+            lora_id = manager.look_up(lora_request).lora_int_id
+            lease = Lease(lora_request, manager.resolve(lora_request), lora_id)
+        request = self.input_processor.process(
+            request_id,
+            prompt,
+            params,
+            lease,
+            arrival_time=arrival_time,
+            tokenization_kwargs=tokenization_kwargs,
+            priority=priority,
+        )
+        self.submit(request)
         return request_id
 
     def submit(self, request: Request) -> None:

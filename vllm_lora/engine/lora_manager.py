@@ -12,7 +12,7 @@ import threading
 import time
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -21,7 +21,6 @@ from typing import NamedTuple
 from vllm_lora import checks
 from vllm_lora.config import LoraConfig
 from vllm_lora.core.residency import Residency
-from vllm_lora.engine.interrupts import deferred_interrupt
 from vllm_lora.exceptions import LoRAAdapterNotFoundError, VLLMValidationError
 from vllm_lora.lora.request import LoRARequest
 from vllm_lora.platforms.interface import AdapterCache, AdapterMemory, AdapterResolver, LeaseWatcher
@@ -78,7 +77,7 @@ class LoRAManager:
         self._residency, self._keeps_idle = residency, capacity.keeps_idle_adapters
         self._is_fixed = not capacity.loads_adapters
         # Runs a function on the thread of the steps. An `AsyncLLMEngine` replaces it.
-        self.between_steps: Callable[[Callable[[], object]], object] = _run_now
+        self.between_steps: Callable[[Callable[[], object]], object] = lambda call: call()
 
         self.preregistered = {
             name: LoRARequest(name, lora_id, _anchored(path))
@@ -89,12 +88,14 @@ class LoRAManager:
         self._ids: OrderedDict[int, Adapter] = OrderedDict()  # Least recently used first.
         self._max_ids = (config and not self._is_fixed and config.max_cpu_loras) or _MAX_IDS
         self._pinned_ids: set[int] = set()
+        # Queued requests need room on the device as well as a lease. By digest.
+        self._queued: Counter[str] = Counter()
+        self._queued_sizes: dict[str, int] = {}
 
         self._lock = threading.RLock()  # The garbage collector may end a lease on any thread.
-        self.names: dict[str, NamedAdapter] = {}
-        self._leases: Counter[str] = Counter()  # By digest, as are the next two.
-        self._leased_sizes: dict[str, int] = {}
+        self._leases: Counter[str] = Counter()
         self._removed: set[str] = set()  # Lost an alias. Freed once they have no alias or lease.
+        self.names: dict[str, NamedAdapter] = {}
         if isinstance(resolver, LeaseWatcher):
             resolver.watch_leases(self._leases)
 
@@ -148,19 +149,17 @@ class LoRAManager:
         was_read: bool = False,
         has_id: bool = True,
     ) -> Iterator[Lease]:
-        """Hold a resolved adapter: no removal frees it, and the cache evicts it last."""
+        """Hold a resolved adapter: no removal frees it, and the cache evicts it last.
+
+        On the main thread, enter and leave it under `deferred_interrupt`.
+        """
         lora_id = self.look_up(lora_request).lora_int_id if has_id else None
         self._hold(adapter)
         try:
             yield Lease(lora_request, adapter, lora_id, not was_read and self._holds(adapter))
         finally:
-            if self._unhold(adapter):
+            if self._unhold(adapter) and adapter.digest in self._removed:
                 self.between_steps(partial(self._let_go, adapter.digest))
-
-    def resolve_and_lease(self, lora_request: LoRARequest | None) -> AbstractContextManager[Lease]:
-        if lora_request is None:
-            return nullcontext(Lease())
-        return self.lease(lora_request, self.resolve(lora_request))
 
     def acquire(self, request: Request) -> None:
         """Take a lease for a request that is being queued, and register its adapter's id."""
@@ -170,10 +169,16 @@ class LoRAManager:
             else:
                 self.add(request.lora_id, request.adapter)
             self._hold(request.adapter)
+            self._queued[request.adapter.digest] += 1
+            self._queued_sizes[request.adapter.digest] = request.adapter.num_bytes
 
     def release(self, request: Request) -> None:
-        if request.adapter and self._unhold(request.adapter):
-            self._let_go(request.adapter.digest)
+        if adapter := request.adapter:
+            self._unhold(adapter)
+            self._queued[adapter.digest] -= 1
+            if not self._queued[adapter.digest]:
+                del self._queued[adapter.digest], self._queued_sizes[adapter.digest]
+                self._let_go(adapter.digest)
 
     @property
     def num_leases(self) -> int:
@@ -187,7 +192,7 @@ class LoRAManager:
         for name, lora_request in self.preregistered.items():
             self.names[name] = NamedAdapter(lora_request, self.resolve(lora_request))
             self._ids.pop(lora_request.lora_int_id, None)
-        self.preregistered = {}
+        self.preregistered, self._max_ids = {}, _MAX_IDS  # An id now goes with its name.
 
     def name_for(self, name: str, path: str) -> NamedAdapter:
         """A name's entry. If it has none, one is made with a new id, for the files at `path`."""
@@ -268,10 +273,10 @@ class LoRAManager:
         return adapter is not None and (lora_id in self._pinned_ids or self._holds(adapter))
 
     def load_pins(self) -> None:
-        """Bring pinned adapters to the device. One that finds no room waits for leases to end."""
+        """Bring pinned adapters to the device. One that finds no room waits for requests."""
         for digest, adapter in self._residency.pinned.items():
             if not self._residency.holds(digest):
-                self._residency.request(adapter, self._leases)
+                self._residency.request(adapter, self._queued)
 
     def fail(self, adapter: Adapter, cause: str) -> None:
         """Drop an adapter that the worker could not bring in, and its pins."""
@@ -283,10 +288,11 @@ class LoRAManager:
 
     def audit(self, queued: Iterable[Request]) -> None:
         """Raise `AssertionError` if a request lacks its lease, or an adapter outlived its use."""
+        assert self._queued == Counter(one.adapter.digest for one in queued if one.adapter)
+        pinned = self._residency.pinned.keys()
+        assert self._keeps_idle or self._residency.digests() <= self._queued.keys() | pinned
         with self._lock:
-            assert Counter(one.adapter.digest for one in queued if one.adapter) <= self._leases
-            held = {*self._leases, *self._residency.pinned}
-            assert self._removed <= held and (self._keeps_idle or self._residency.digests() <= held)
+            assert self._queued <= self._leases and self._removed <= self._leases.keys() | pinned
 
     def _holds(self, adapter: Adapter) -> bool:
         digest = adapter.digest
@@ -295,14 +301,13 @@ class LoRAManager:
     def _hold(self, adapter: Adapter) -> None:
         with self._lock:
             self._leases[adapter.digest] += 1
-            self._leased_sizes[adapter.digest] = adapter.num_bytes
 
     def _unhold(self, adapter: Adapter) -> bool:
         """End a lease, and return whether it was the adapter's last."""
         with self._lock:
             self._leases[adapter.digest] -= 1
             if is_last := not self._leases[adapter.digest]:
-                del self._leases[adapter.digest], self._leased_sizes[adapter.digest]
+                del self._leases[adapter.digest]
             return is_last
 
     def _replaceable(self, name: str, replaces: bool) -> NamedAdapter | None:
@@ -329,7 +334,7 @@ class LoRAManager:
         pins = _sizes(*(self._ids[known] for known in self._pinned_ids - {lora_id}), adapter)
         if not self._residency.fits(pins):
             raise self._no_room(f"Adapter {lora_id} does not fit beside the pinned ones")
-        for digest, num_bytes in self._leased_sizes.copy().items():
+        for digest, num_bytes in self._queued_sizes.items():
             if not self._residency.fits(pins | {digest: num_bytes}):
                 raise self._no_room(f"Pinning adapter {lora_id} leaves unfinished requests no room")
 
@@ -341,12 +346,14 @@ class LoRAManager:
         self.load_pins()
 
     def _let_go(self, digest: str) -> None:
-        """Evict an adapter with no lease or pin, if it was removed or no idle ones are kept."""
+        """Evict an unused adapter if no idle ones are kept, and free it if it was removed."""
+        if digest in self._queued or digest in self._residency.pinned:
+            return
         with self._lock:
-            if digest in self._leases or digest in self._residency.pinned:
-                return
-            is_unwanted = digest in self._removed and not self._has_alias(digest)
-            self._removed.discard(digest)
+            is_unwanted = False
+            if digest in self._removed and digest not in self._leases:
+                self._removed.remove(digest)
+                is_unwanted = not self._has_alias(digest)
         if (is_unwanted or not self._keeps_idle) and self._residency.holds(digest):
             self._residency.evict(digest)
         if is_unwanted and self.cache is not None:
@@ -372,11 +379,6 @@ class LoRAManager:
             "max_gpu_lora_bytes).",
             parameter="lora_request",
         )
-
-
-def _run_now(call: Callable[[], object]) -> None:
-    with deferred_interrupt():
-        call()
 
 
 def _sizes(*adapters: Adapter) -> dict[str, int]:

@@ -24,7 +24,7 @@ from vllm_lora.host.openmp import release_team
 from vllm_lora.inputs import PromptType
 from vllm_lora.lora.request import LoRARequest
 from vllm_lora.outputs import RequestOutput
-from vllm_lora.request import Adapter, Request
+from vllm_lora.request import Request
 from vllm_lora.sampling_params import BeamSearchParams, RequestOutputKind, SamplingParams
 
 Prompts = PromptType | Sequence[PromptType]
@@ -216,13 +216,16 @@ class LLM:
             strict=True,
         )
         processor, manager = self.llm_engine.input_processor, self.llm_engine.lora_manager
-        resolved: dict[tuple[str, bool], Adapter] = {}  # One look at the files serves the call.
+        held: dict[tuple[str, bool], Lease] = {}  # One look at the files serves the whole call.
+        leases = ExitStack()
 
         def lease(named: LoRARequest) -> Lease:
             found = manager.look_up(named)
-            if (key := (found.path, found.load_inplace)) not in resolved:
-                resolved[key] = manager.resolve(named)
-            return leases.enter_context(manager.lease(named, resolved[key]))
+            if (key := (found.path, found.load_inplace)) not in held:
+                adapter = manager.resolve(named)
+                with deferred_interrupt():
+                    held[key] = leases.enter_context(manager.lease(named, adapter))
+            return Lease(named, held[key].adapter, found.lora_int_id)
 
         def check(prompt: Any, params: Any, named: LoRARequest | None, priority: Any) -> Request:
             if isinstance(params, BeamSearchParams) and not is_search:
@@ -239,8 +242,11 @@ class LLM:
             request.rules.params.output_kind = RequestOutputKind.FINAL_ONLY
             return request
 
-        with ExitStack() as leases:
+        try:
             yield check_each(lambda row: check(*row), list(rows))
+        finally:
+            with deferred_interrupt():
+                leases.close()
 
     @contextmanager
     def _aborting_on_failure(self) -> Iterator[list[str]]:

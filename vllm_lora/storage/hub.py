@@ -7,10 +7,12 @@ import posixpath
 from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
+from typing import Any
 
 import huggingface_hub
 from huggingface_hub import constants
 from huggingface_hub.errors import EntryNotFoundError, HFValidationError, LocalEntryNotFoundError
+from huggingface_hub.utils.tqdm import tqdm
 
 from vllm_lora.config import ModelConfig
 from vllm_lora.exceptions import SourceUnavailableError
@@ -22,6 +24,13 @@ from vllm_lora_kernels.cache_files import write_atomically
 _LISTINGS = "vllm-lora-listings"  # In the repository's folder in the Hub's cache.
 _LISTING_SECONDS = 10
 _REFUSALS = 400, 401, 403, 404  # Asking again would not help.
+
+
+class _NoProgressBar(tqdm):
+    """Keeps "Fetching N files" out of a server's log."""
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options | {"disable": True})
 
 
 class HubRepository(FileTree):
@@ -74,18 +83,22 @@ class HubRepository(FileTree):
 
     def fetch(self, names: Collection[str]) -> None:
         """Download those of the files that exist and are not cached, several at a time."""
-        wanted = [n for n in names if n in (self.listing() or ()) and not self._is_cached(n)]
+        wanted = {n for n in names if n in (self.listing() or ()) and not self._is_cached(n)}
         if len(wanted) > 1 and self.snapshot and not constants.HF_HUB_OFFLINE:
-            # In an outage it may return with files missing, so `find` judges each of them.
-            with suppress(Exception):
+            try:
                 huggingface_hub.snapshot_download(
                     self.name,
                     revision=self.revision,
                     allow_patterns=list(map(glob.escape, wanted)),
                     cache_dir=self._cache_dir,
                     token=self._token,
+                    tqdm_class=_NoProgressBar,
                 )
-        for name in names:
+            except Exception as error:
+                if not _is_refusal(cause := error.__cause__ or error):
+                    missing = sorted(name for name in wanted if not self._is_cached(name))
+                    raise _no_answer(", ".join(missing), _in_one_line(cause)) from error
+        for name in names:  # In an outage, `snapshot_download` may return with files missing.
             self.find(name)
 
     def ls(self, folder: str) -> Listing:

@@ -325,3 +325,13 @@ def test_random_loads_leave_in_memory_just_what_a_name_or_a_request_holds(
             assert receive(connection).json["choices"][0]["text"] == peft(begun)
         assert num_in_memory(empty) == len(set(meaning.values()))
         assert empty.engine.stats().num_leases == 0 and set(empty.names()) == {"base", *meaning}
+
+
+def test_unloading_a_folders_name_frees_it_however_many_names_followed(model, adapters, tmp_path):
+    for name, adapter in zip("abc", (adapters[0], adapters[1], adapters[1]), strict=True):
+        copy_adapter(adapter, tmp_path / name)
+    with on_a_thread(model, "--enable-lora", "--max-cpu-loras=2", "--lora-dir", tmp_path) as server:
+        for name in "abc":
+            server.text(name)
+        assert num_in_memory(server) == 2
+        assert server.unload("a").status == 200 and num_in_memory(server) == 1

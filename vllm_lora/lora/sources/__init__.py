@@ -60,7 +60,7 @@ def _from_hub(repository: HubRepository, top: str, limit: SizeLimit) -> Path:
         paths = find_adapter(repository, top).paths(repository)
     except LoRAAdapterNotFoundError as error:
         where = "the Hub's cache (HF_HUB_OFFLINE is set)" if constants.HF_HUB_OFFLINE else "the Hub"
-        raise LoRAAdapterNotFoundError(f"it is no folder here, and in {where} {error}") from error
+        raise LoRAAdapterNotFoundError(f"it is no folder here. In {where}, {error}") from error
     if not (repository.find(paths[CONFIG_FILE]) and repository.snapshot):
         raise LoRAAdapterNotFoundError(f"the Hub lists its {CONFIG_FILE}, but did not supply it")
     read_settings(repository.snapshot / paths[CONFIG_FILE])

@@ -7,7 +7,12 @@ from pathlib import Path
 from vllm_lora.exceptions import LoRAAdapterNotFoundError
 from vllm_lora.lora.peft_format.files import AdapterFiles
 from vllm_lora.lora.sources.search import find_adapter, only_one
-from vllm_lora.storage.file_names import CONFIG_FILE, WEIGHTS_FILES, WEIGHTS_SUFFIXES
+from vllm_lora.storage.file_names import (
+    CONFIG_FILE,
+    NEW_EMBEDDINGS_FILES,
+    WEIGHTS_FILES,
+    WEIGHTS_SUFFIXES,
+)
 from vllm_lora.storage.text import read_text
 from vllm_lora.storage.tree import LocalTree
 
@@ -33,7 +38,8 @@ def locate(path: str | Path) -> AdapterFiles:
     else:
         raise ValueError("that file is neither its config nor its weights. Give its folder")
     found = find_adapter(tree, str(top), file_name)
-    for name in found.weights, CONFIG_FILE:
+    added = tree.first_of(found.folder, NEW_EMBEDDINGS_FILES)
+    for name in filter(None, (found.weights, CONFIG_FILE, added)):
         if not os.path.exists(f"{found.folder}/{name}"):
             raise LoRAAdapterNotFoundError(
                 f"{name} is a link whose target was not found. Copy or mount that too; in the "

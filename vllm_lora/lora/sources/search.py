@@ -90,5 +90,5 @@ def _missing(tree: FileTree, folder: str, name: str) -> LoRAAdapterNotFoundError
     advice = "Give the folder that PEFT's save_pretrained wrote"
     if MODEL_CONFIG_FILE in held and any(n.startswith(("model", "pytorch_model")) for n in held):
         advice = "That is a full or merged model: pass it as the model, with no adapter"
-    contents = listed(held, _MAX_LISTED) or "nothing"
-    return LoRAAdapterNotFoundError(f"{name} was not found; the folder holds {contents}. {advice}")
+    contents = f"holds {listed(held, _MAX_LISTED)}" if held else "lists nothing"
+    return LoRAAdapterNotFoundError(f"{name} was not found; the folder {contents}. {advice}")
