@@ -32,24 +32,24 @@ _CUDA_KERNELS = "kernels/vllm_lora_kernels/cuda"
 _CUDA = f"platforms/vllm_lora_cuda {_CUDA_KERNELS}"
 GROUPS = {
     "server": Group(
-        40, "tests/entrypoints tests/engine", "vllm_lora/entrypoints vllm_lora/engine tests/soak"
+        60, "tests/entrypoints tests/engine", "vllm_lora/entrypoints vllm_lora/engine tests/soak"
     ),
-    "ranks": Group(30, "tests/parallel", f"vllm_lora/parallel vllm_lora/runtime {_MODELS}"),
+    "ranks": Group(25, "tests/parallel", f"vllm_lora/parallel vllm_lora/runtime {_MODELS}"),
     "models": Group(
-        50,
+        45,
         "tests/cpu tests/lora tests/models tests/model_loader",
         f"{_MODELS} vllm_lora/model_loader platforms/vllm_lora_cpu kernels/vllm_lora_kernels/cpu "
         "examples",
     ),
-    "cuda": Group(70, "tests/cuda", f"{_CUDA} vllm_lora/runtime benchmarks/gpu"),
+    "cuda": Group(55, "tests/cuda", f"{_CUDA} vllm_lora/runtime benchmarks/gpu"),
     "cuda-models": Group(
-        50, "tests/cuda/test_families.py tests/cuda/test_features.py", f"{_CUDA} {_MODELS}"
+        70, "tests/cuda/test_families.py tests/cuda/test_features.py", f"{_CUDA} {_MODELS}"
     ),
-    "kernels": Group(60, "tests/kernels tests/cpu/test_platform.py", "kernels"),
+    "kernels": Group(40, "tests/kernels tests/cpu/test_platform.py", "kernels"),
     "cuda-compile": Group(
-        120, "tests/cuda/test_compilation.py", f"{_CUDA_KERNELS} tests/cuda/compile_all.py"
+        80, "tests/cuda/test_compilation.py", f"{_CUDA_KERNELS} tests/cuda/compile_all.py"
     ),
-    "ray": Group(50, "tests/ray_data", "vllm_lora/ray_data vllm_lora/storage"),
+    "ray": Group(60, "tests/ray_data", "vllm_lora/ray_data vllm_lora/storage"),
     # Its paths are pytest's `testpaths`, so every slow test has a group.
     "rest": Group(50, "tests tests_neuron", "vllm_lora platforms benchmarks"),
 }
