@@ -15,6 +15,18 @@ def run(*words, **options):
     return subprocess.check_output([sys.executable, *map(str, words)], **options).decode()
 
 
+def repository_of_head(tmp_path):
+    """A new one, since pip's partial clone of a shallow checkout starts git without end."""
+    folder = tmp_path / "repository"
+    subprocess.check_call(["git", "archive", "-o", tmp_path / "head.tar", "HEAD"], cwd=ROOT)
+    folder.mkdir()
+    subprocess.check_call(["tar", "-xf", tmp_path / "head.tar", "-C", folder])
+    author = "-c", "user.name=a", "-c", "user.email=a@example.com", "-c", "commit.gpgsign=no"
+    for words in ["init"], ["add", "--force", "."], ["commit", "-m", "HEAD"]:
+        subprocess.check_output(["git", *author, *words], cwd=folder)
+    return folder
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_an_installed_copy_runs_the_command(llm, model, adapters, tmp_path, source):
@@ -22,7 +34,7 @@ def test_an_installed_copy_runs_the_command(llm, model, adapters, tmp_path, sour
         run("-m", "build", "--wheel", "--no-isolation", "--outdir", tmp_path, ROOT)
         [requirement] = tmp_path.glob("vllm_lora-*.whl")
     elif (ROOT / ".git").exists():
-        requirement = f"git+{ROOT.as_uri()}"
+        requirement = f"git+{repository_of_head(tmp_path).as_uri()}"
     else:
         pytest.skip("not a git checkout")
     site = tmp_path / "site"
