@@ -41,11 +41,15 @@ class Key(NamedTuple):
     is_copy: bool | None = None
 
 
-def parse_keys(spellings: Iterable[str], modules: Container[str]) -> list[Key]:
+def parse_keys(
+    spellings: Iterable[str], modules: Container[str], known: Mapping[str, Key] = {}
+) -> list[Key]:
     """Parse the keys of the tensors that inference uses. `modules` settles ambiguous ones."""
     keys, names = [], set()
     for spelling in spellings:
-        if not (spelling.endswith(DERIVED_TENSORS) or _TRAINING_ONLY.search(spelling)):
+        if spelling in known:
+            keys.append(known[spelling])
+        elif not (spelling.endswith(DERIVED_TENSORS) or _TRAINING_ONLY.search(spelling)):
             key, name = _parse(spelling, modules)
             keys.append(key)
             names.add(name)
@@ -105,8 +109,10 @@ class Naming:
 
     def find(self, name: str) -> str | None:
         """The module's full name. A wrapper can add `model.`, and a bare backbone lacks its own."""
-        spellings = name, self.backbone + name, name.removeprefix("model.")
-        return next((spelling for spelling in spellings if spelling in self.modules), None)
+        for spelling in name, self.backbone + name, name.removeprefix("model."):
+            if spelling in self.modules:
+                return spelling
+        return None
 
 
 class Namings:
@@ -125,6 +131,9 @@ class Namings:
                 width = sum(specs[piece].out_features for piece in pieces)
                 older[name] = Module(specs[pieces[0]]._replace(out_features=width), pieces)
             self._all.append(Naming(older, ""))
+        # Nearly every file has only these, and parsing them is a tenth of a small adapter's load.
+        usual = parse_keys((canonical(name, role) for name in specs for role in "ab"), self)
+        self.usual_keys = {key.spelling: key for key in usual}
 
     def __contains__(self, name: object) -> bool:
         return any(name in naming for naming in self._all)

@@ -36,7 +36,7 @@ class Matcher:
         namings: Namings,
         default_targets: tuple[str, ...],
     ) -> None:
-        keys = parse_keys(paced(tensors), namings)
+        keys = parse_keys(paced(tensors), namings, namings.usual_keys)
         self.naming: Naming = namings.best_for(key.module for key in keys)
         is_bare = any(self.naming.find(k.module) == self.naming.backbone + k.module for k in keys)
         self.config = PeftConfig(settings, default_targets, self.naming.backbone * is_bare)
@@ -45,6 +45,9 @@ class Matcher:
             self._file(key, tensors[key.spelling])
         self.vocab_sizes: dict[str, int] = {}  # By the key of the tensor that implies it.
         self.absent_targets: list[str] = []  # Those with no tensors, which stay as they are.
+
+    def has_tensors(self, module: str) -> bool:
+        return module in self._saved
 
     def update(self, module: str, is_targeted: bool, is_copied: bool) -> Update:
         """Build a module's `Update` from its LoRA tensors and any saved copy."""

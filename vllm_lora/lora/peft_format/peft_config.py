@@ -75,7 +75,7 @@ class PeftConfig:
 
     def targets(self, module: str, is_inner_linear: bool = True) -> bool:
         names = self._spellings(module)
-        if _is_named(self._excluded, names) or self.saves(module):
+        if (self._excluded and _is_named(self._excluded, names)) or self.saves(module):
             return False
         if isinstance(self._targets, str):
             is_shorthand = self._targets.lower() == "all-linear"
@@ -88,7 +88,7 @@ class PeftConfig:
 
     def saves(self, module: str) -> bool:
         """Whether modules_to_save names a module, or a container that it is in."""
-        return any(f".{name}." in f".{module}." for name in self.copied)
+        return bool(self.copied) and any(f".{name}." in f".{module}." for name in self.copied)
 
     def once_saved(self, module: str) -> bool:
         """Whether older PEFT saved a module, by a suffix: `norm` also named `input_layernorm`."""

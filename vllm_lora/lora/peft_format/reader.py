@@ -59,14 +59,13 @@ class AdapterReader:
         ties_lora = config.ties_lora and self._base.is_tied
         updates, base_weights = {}, {}
         for module, (spec, _) in paced(naming.modules.items()):
-            is_tied = module in sides
+            is_side = module in sides
             is_targeted = spec.kind != "norm" and config.targets(module, spec.kind == "linear")
-            updates[module] = matcher.update(
-                module,
-                is_targeted=is_targeted or (is_tied and ties_lora),
-                is_copied=config.saves(module) or (is_tied and ties_copies),
-            )
-            base_weights[module] = matcher.base_weight(module)
+            is_targeted = is_targeted or (is_side and ties_lora)
+            is_copied = config.saves(module) or (is_side and ties_copies)
+            if is_side or is_targeted or is_copied or matcher.has_tensors(module):
+                updates[module] = matcher.update(module, is_targeted, is_copied)
+                base_weights[module] = matcher.base_weight(module)
         embedding, head = (updates[side] for side in sides)
         if ties_copies:
             embedding.weight = head.weight = vocabulary.shared_weight(embedding.weight, head.weight)
@@ -92,7 +91,7 @@ class AdapterReader:
 
     def _add_trainable_tokens(self, matcher: Matcher, updates: Mapping[str, Update]) -> None:
         embedding, head = matcher.naming.embedding, matcher.naming.head
-        wanted = matcher.config.trainable_tokens(list(updates), embedding)
+        wanted = matcher.config.trainable_tokens(list(matcher.naming.modules), embedding)
         ids = wanted.get(embedding)
         follows = ids is not None and wanted.get(head, ids) == ids and self._base.is_tied
         for module, own_ids in wanted.items():
