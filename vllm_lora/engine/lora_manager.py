@@ -151,7 +151,7 @@ class LoRAManager:
     ) -> Iterator[Lease]:
         """Hold a resolved adapter: no removal frees it, and the cache evicts it last.
 
-        On the main thread, enter and leave it under `deferred_interrupt`.
+        Where Ctrl-C can raise, enter and leave it under `deferred_interrupt`.
         """
         lora_id = self.look_up(lora_request).lora_int_id if has_id else None
         self._hold(adapter)
