@@ -181,8 +181,8 @@ Body = TypeVar("Body", bound=JsonBody)
 def read_body(kind: type[Body], content: bytes) -> Body:
     """Parse and check a body. Null stands for a field's default. As in vLLM, an unknown field is
     ignored, unless it reads as choosing an adapter."""
-    try:
-        fields = pydantic_core.from_json(decode(content).encode())
+    try:  # The parser's cache would keep thousands of clients' short strings for good.
+        fields = pydantic_core.from_json(decode(content).encode(), cache_strings=False)
     except ValueError as error:
         raise VLLMValidationError(f"The body is not valid JSON: {error}.") from None
     if not isinstance(fields, dict):
