@@ -3,22 +3,19 @@
 import dataclasses
 import re
 import time
-from collections.abc import AsyncIterator, Iterable
 from typing import Any
 
-from starlette.responses import Response, StreamingResponse
+from starlette.responses import Response
 
 from vllm_lora import checks
 from vllm_lora.engine.async_llm_engine import AsyncLLMEngine
 from vllm_lora.engine.inputs.prompts import check_each
 from vllm_lora.engine.lora_manager import Lease
-from vllm_lora.engine.outputs.output_stream import OutputStream
 from vllm_lora.entrypoints.server import limits
 from vllm_lora.entrypoints.server.chat import Templates
 from vllm_lora.entrypoints.server.limits import RequestQueue
 from vllm_lora.entrypoints.server.metrics import Metrics
 from vllm_lora.entrypoints.server.middleware import Call
-from vllm_lora.entrypoints.server.protocol.errors import HttpError, JsonResponse, to_json
 from vllm_lora.entrypoints.server.protocol.requests import (
     ChatBody,
     CompletionBody,
@@ -26,14 +23,13 @@ from vllm_lora.entrypoints.server.protocol.requests import (
     Sampling,
 )
 from vllm_lora.entrypoints.server.protocol.responses import Answer, ChatAnswer, CompletionAnswer
+from vllm_lora.entrypoints.server.replies import reply
 from vllm_lora.entrypoints.server.served_models import ServedModel, ServedModels
 from vllm_lora.entrypoints.server.settings import ServerArgs
 from vllm_lora.exceptions import VLLMValidationError
 from vllm_lora.request import Request
 from vllm_lora.sampling_params import BeamSearchParams, SamplingParams
 from vllm_lora.utils import random_uuid
-
-_STREAM_HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 
 
 @dataclasses.dataclass
@@ -107,11 +103,7 @@ class Generation:
                 self.metrics.adapter_wanted(model.lease.was_in_memory)
             requests = await self.engine.run_in_thread(check, model)
             outputs = await call.held.enter_async_context(self.engine.running(requests))
-        if body.stream:
-            events = _events(answer, outputs)
-            return StreamingResponse(events, 200, _STREAM_HEADERS, "text/event-stream")
-        finished = [output async for output in outputs]
-        return await self.engine.run_in_thread(lambda: JsonResponse(answer.whole(finished)))
+        return await reply(answer, outputs, self.engine.run_in_thread)
 
     def _check(
         self,
@@ -148,21 +140,6 @@ class Generation:
         requests = check_each(check, prompts)
         limits.check_prompts(requests, body.n, encoder.vocab_size)
         return requests
-
-
-async def _events(answer: Answer, outputs: OutputStream) -> AsyncIterator[str]:
-    def lines(chunks: Iterable[dict[str, Any]]) -> str:
-        return "".join(f"data: {to_json(chunk)}\n\n" for chunk in chunks)
-
-    try:
-        if opening := lines(answer.first_chunks()):
-            yield opening
-        async for output in outputs:
-            yield lines(answer.chunks(output))
-        ending = lines(answer.last_chunks())
-    except Exception as error:  # The status has been sent.
-        ending = lines([HttpError.of(error).body()])
-    yield f"{ending}data: [DONE]\n\n"
 
 
 def _prompts(given: Any) -> list[Any]:
