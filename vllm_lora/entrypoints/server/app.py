@@ -144,7 +144,8 @@ def build_app(generation: Generation, keys: Keys, allows_updating: bool) -> Fast
     async def tokenize_route(request: Request) -> Response:
         body = _body(request, TokenizeBody)
         encoder, templates = await encoder_for(request, body.model), generation.templates
-        return JsonResponse(await engine.run_in_thread(tokenize, body, encoder, templates))
+        tenant = _call(request).caller.number
+        return JsonResponse(await tokenize(body, encoder, templates, tenant, engine.run_in_thread))
 
     @app.post("/detokenize")
     async def detokenize_route(request: Request) -> Response:

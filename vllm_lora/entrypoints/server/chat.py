@@ -1,6 +1,7 @@
 """Chat templates for the server, and the routes `/tokenize` and `/detokenize`."""
 
 import inspect
+from collections.abc import Awaitable, Callable, Hashable
 from typing import Any
 
 from vllm_lora import checks
@@ -14,6 +15,8 @@ from vllm_lora.entrypoints.server.protocol.requests import (
 from vllm_lora.entrypoints.server.settings import ServerArgs
 from vllm_lora.exceptions import VLLMValidationError
 
+Run = Callable[..., Awaitable[Any]]  # Runs quick work on the shared text threads.
+
 # The other arguments of `apply_chat_template` are not for a client to set.
 _OPEN_ARGUMENTS = {"add_generation_prompt", "continue_final_message", "documents"}
 _NO_REASONING = {"enable_thinking": False, "reasoning_effort": "none"}  # As templates spell it.
@@ -26,7 +29,12 @@ class Templates:
         self._settings = settings
         self._probes: chat.Probes = {}
 
-    def render(self, body: Conversation, prompts: PromptEncoder) -> str:
+    async def render(
+        self, body: Conversation, prompts: PromptEncoder, tenant: Hashable, run: Run
+    ) -> str:
+        return await run(self._render, body, prompts)
+
+    def _render(self, body: Conversation, prompts: PromptEncoder) -> str:
         tokenizer, settings = prompts.require_tokenizer("chat"), self._settings
         if body.chat_template and not settings.trust_request_chat_template:
             advice = (
@@ -73,11 +81,19 @@ def _check_size(messages: Any, max_model_len: int) -> None:
             )
 
 
-def tokenize(body: TokenizeBody, prompts: PromptEncoder, templates: Templates) -> dict[str, Any]:
+async def tokenize(
+    body: TokenizeBody, prompts: PromptEncoder, templates: Templates, tenant: Hashable, run: Run
+) -> dict[str, Any]:
     if (body.prompt is None) == (body.messages is None):
         checks.invalid("prompt", body.prompt, "given, or else messages, but not both")
-    tokenizer, is_chat = prompts.require_tokenizer("/tokenize"), body.prompt is None
-    text = templates.render(body, prompts) if is_chat else body.prompt
+    prompts.require_tokenizer("/tokenize")
+    is_chat = body.prompt is None
+    text = await templates.render(body, prompts, tenant, run) if is_chat else body.prompt
+    return await run(_tokenize, body, text, prompts)
+
+
+def _tokenize(body: TokenizeBody, text: Any, prompts: PromptEncoder) -> dict[str, Any]:
+    tokenizer, is_chat = prompts.tokenizer, body.prompt is None
     text = text and checks.text("messages" if is_chat else "prompt", text)
     adds_special = not is_chat if body.add_special_tokens is None else body.add_special_tokens
     tokens = tokenizer.encode(text, add_special_tokens=adds_special, verbose=False)

@@ -101,6 +101,12 @@ class Generation:
         async with self.models.use(body.model, call.caller) as model:
             if model.lease.adapter:
                 self.metrics.adapter_wanted(model.lease.was_in_memory)
+            if isinstance(body, ChatBody):
+                encoder, run = (
+                    self.engine.encoder_for(model.lease.adapter),
+                    self.engine.run_in_thread,
+                )
+                prompts = [await self.templates.render(body, encoder, call.caller.number, run)]
             requests = await self.engine.run_in_thread(check, model)
             outputs = await call.held.enter_async_context(self.engine.running(requests))
         return await reply(answer, outputs, self.engine.run_in_thread)
@@ -114,7 +120,7 @@ class Generation:
         lease: Lease,
         arrival_time: float,
     ) -> list[Request]:
-        """A checked request for each prompt. It renders and tokenises, so off the event loop."""
+        """A checked request for each prompt. It tokenises, so off the event loop."""
         if lease.lora_request:
             scaled = dataclasses.replace(lease.lora_request, lora_scale=body.lora_scale)
             lease = lease._replace(lora_request=scaled)
@@ -124,8 +130,6 @@ class Generation:
         encoder = self.engine.encoder_for(lease.adapter)
 
         def check(prompt: Any) -> Request:
-            if isinstance(prompt, ChatBody):
-                prompt = self.templates.render(prompt, encoder)
             key = "prompt" if isinstance(prompt, str) else "prompt_token_ids"
             return self.engine.process_input(
                 random_uuid(),
