@@ -1,6 +1,6 @@
 """A request after validation: what the front doors hand to the engine."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -56,3 +56,5 @@ class Request:
     priority: int
     arrival_time: float
     lora_id: int | None = None  # What `list_loras` shows the adapter as, if anything.
+    tenant: Hashable = None  # Steps are shared fairly between these.
+    global_priority: bool = False  # If not, `priority` orders only its own tenant's requests.

@@ -15,6 +15,11 @@ class Capacity:
     num_blocks: int
     max_num_seqs: int
     max_num_batched_tokens: int
+    # This many tokens make the smallest step less than twice as long. A heavy tenant keeps at least
+    # these beside a light one. The default suits a GPU, whose arithmetic far outruns its memory.
+    cheap_tokens: int = 512
+    # A longer sequence could not be computed again, so it is never preempted for another tenant.
+    max_prefill_tokens: int | None = None
     max_adapters: int | None = None
     adapter_bytes: int | None = None
     adapter_page_bytes: int = 1  # Each adapter counts as a whole number of these.

@@ -27,6 +27,8 @@ logger = logging.getLogger(__name__)
 _MAX_NUM_SEQS = 256
 # Larger steps are no faster here: they only take more memory and delay running requests.
 _MAX_NUM_BATCHED_TOKENS = 512
+# On two Zen 5 cores, 8 rows take 1.4 times as long as one, and give 57% of a full batch's rate.
+_CHEAP_TOKENS = 6
 # By default the KV cache takes this part of the memory left after the weights, up to a cap.
 _KV_FRACTION, _KV_CAP_BYTES = 0.25, 4 * 2**30
 
@@ -64,6 +66,7 @@ class CpuWorker(TorchWorker):
             max_num_seqs=max_num_seqs,
             max_num_batched_tokens=config.scheduler.max_num_batched_tokens
             or _MAX_NUM_BATCHED_TOKENS,
+            cheap_tokens=_CHEAP_TOKENS,
             searches_beams=True,
             prompt_lookup=read_prompt_lookup(config.speculative),
             **self._adapters.limits if self._adapters else {},

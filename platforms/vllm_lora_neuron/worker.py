@@ -32,6 +32,7 @@ class NeuronWorker:
             max_num_seqs=slots,
             # Never binding: the SDK writes into the slot of a sequence that a decode leaves out.
             max_num_batched_tokens=slots * context,
+            max_prefill_tokens=self._model.longest_prompt,
             loads_adapters=False,
             chunks_prefill=False,
             mixes_prefill_and_decode=False,

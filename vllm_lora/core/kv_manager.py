@@ -16,18 +16,24 @@ class KVManager:
         self._block_size, self._forks_beams = capacity.block_size, capacity.forks_beams
         self._prefix_caching = prefix_caching and capacity.shares_blocks
 
+    def num_blocks_to_start(self, sequence: Sequence) -> int:
+        """The blocks that a waiting sequence and its fellow beams need, cached ones included."""
+        return self._num_blocks(len(sequence.token_ids)) + sum(
+            self._num_blocks(len(beam.token_ids) - self._num_shared(sequence, beam))
+            for beam in sequence.beams[1:]
+        )
+
+    def has_room(self, sequence: Sequence) -> bool:
+        """Whether `place` would succeed."""
+        return self._fits(sequence, self._cached_prefix(sequence))
+
     def place(self, sequence: Sequence) -> bool:
         """Give a sequence blocks for all its tokens, starting from its longest cached prefix.
         Beams start only if there is room for all of them."""
         cached = self._cached_prefix(sequence)
-        num_new = self._num_blocks(len(sequence.token_ids)) - len(cached)
-        num_revived = sum(self.pool.num_holders(block) == 0 for block in cached)
-        num_for_beams = sum(
-            self._num_blocks(len(beam.token_ids) - self._num_shared(sequence, beam))
-            for beam in sequence.beams[1:]
-        )
-        if num_new + num_revived + num_for_beams > self.pool.num_free:
+        if not self._fits(sequence, cached):
             return False
+        num_new = self._num_blocks(len(sequence.token_ids)) - len(cached)
         for block in cached:
             self.pool.hold(block)
         sequence.block_table = cached + [self.pool.allocate() for _ in range(num_new)]
@@ -105,6 +111,10 @@ class KVManager:
         for block in reversed(sequence.block_table):
             self.pool.release(block)
         sequence.block_table, sequence.num_computed = [], 0
+
+    def _fits(self, sequence: Sequence, cached: list[int]) -> bool:
+        num_held = sum(self.pool.num_holders(block) > 0 for block in cached)
+        return self.num_blocks_to_start(sequence) - num_held <= self.pool.num_free
 
     def _share(self, parent: Sequence, num_tokens: int) -> list[int]:
         table = parent.block_table[: self._num_blocks(num_tokens)]

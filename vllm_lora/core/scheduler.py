@@ -1,36 +1,51 @@
 """Continuous batching: which tokens of which sequences run in the next step."""
 
+import time
 from bisect import bisect_left, insort
 from collections import Counter
-from operator import attrgetter
+from collections.abc import Callable
+from itertools import islice
 
+from vllm_lora.core import preemption
+from vllm_lora.core.admission import Admission
 from vllm_lora.core.drafts import DraftProposer
 from vllm_lora.core.kv_manager import KVManager
-from vllm_lora.core.residency import AdapterState, Residency
-from vllm_lora.core.sequence import Sequence
+from vllm_lora.core.residency import Residency
+from vllm_lora.core.sequence import ORDER, Sequence
+from vllm_lora.core.tenants import TenantQueue, Tenants, Wait
 from vllm_lora.step import Capacity, SequenceStep, Step
-
-# How many requests that wait for an adapter one step will look past.
-_LOOKAHEAD = 256
-_ORDER = attrgetter("order")
 
 
 class Scheduler:
-    """A first-come, first-served scheduler. Both queues are kept sorted by `Sequence.order`.
+    """Shares steps between tenants, and serves each one's requests first come, first served.
 
     A request's beams start together, are preempted together, and each hold a sequence slot
     throughout. `schedule` counts its step as done. If the step fails, build a new scheduler and add
     the live sequences again.
     """
 
-    def __init__(self, capacity: Capacity, adapters: Residency, prefix_caching: bool) -> None:
-        self._capacity = capacity
+    def __init__(
+        self,
+        capacity: Capacity,
+        adapters: Residency,
+        prefix_caching: bool,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self._capacity, self._tenants = capacity, Tenants(capacity, clock)
         self.kv = KVManager(capacity, prefix_caching)
         self._drafts = DraftProposer(capacity.prompt_lookup, self.kv)
         self.adapters = adapters
-        self.waiting: list[Sequence] = []
-        self.running: list[Sequence] = []
         self.num_preemptions = 0
+        self._preempted: set[TenantQueue] = set()  # In this step, so they start nothing in it.
+
+    @property
+    def running(self) -> list[Sequence]:
+        """Every tenant's sequences that hold blocks. Any thread may read it."""
+        return [one for queue in self._tenants.queues.copy().values() for one in queue.running[:]]
+
+    @property
+    def waiting(self) -> list[Sequence]:
+        return [one for queue in self._tenants.queues.values() for one in queue.waiting]
 
     def add(self, sequences: list[Sequence]) -> None:
         """Queue one request. Each sample, or all the beams together, must fit an empty pool."""
@@ -39,34 +54,42 @@ class Scheduler:
         is_new = not any(sequence.num_generated for sequence in sequences)
         if sequences[0].beams or (is_new and self._capacity.shares_blocks):
             sequences[0].pending_forks, sequences = sequences[1:], sequences[:1]
+        queue = self._tenants.queue_for(sequences[0].request)
         for sequence in sequences:
-            insort(self.waiting, sequence, key=_ORDER)
+            insort(queue.waiting, sequence, key=ORDER)
 
     def remove(self, sequence: Sequence) -> None:
         """Free a sequence that has ended, wherever it is. Its pending forks go with it."""
-        if _discard(self.running, sequence):
+        if (queue := self._tenants.find(sequence.request)) is None:
+            return
+        if _discard(queue.running, sequence):
             self.kv.release(sequence)
             if sequence.digest:
                 self.adapters.touch(sequence.digest)
         else:
-            _discard(self.waiting, sequence)
+            _discard(queue.waiting, sequence)
+        if not (queue.running or queue.waiting):
+            queue.is_behind, queue.waits_for = False, None
 
     def schedule(self) -> Step:
         self._drafts.settle()
-        step, mixes = Step(), self._capacity.mixes_prefill_and_decode
-        num_preemptions = self.num_preemptions
-        budget = self._continue_running(step, only_prefill=not mixes)
-        if self.num_preemptions == num_preemptions:
-            budget = self._admit(step, budget)
-        if mixes:
-            self._drafts.propose(step, self.running, budget)
+        step, capacity, queues = Step(), self._capacity, self._tenants.plan()
+        # All preemption comes first: a sequence that is in the step cannot be taken out again.
+        self._preempted.clear()
+        self._make_writable(queues, step.copies)
+        if len(queues) > 1:
+            self._make_way(queues, step.copies)
+        admission = Admission(capacity, self.kv, self.adapters, queues)
+        budget = capacity.max_num_batched_tokens
+        for queue in queues:
+            budget -= self._serve(queue, step, budget, admission, is_alone=len(queues) == 1)
+        if capacity.mixes_prefill_and_decode:
+            if capacity.prompt_lookup:
+                self._drafts.propose(step, self.running, budget)
         elif not step.sequences:
-            # Such a decode leaves no one out, so a beam that is ahead repeats its last token.
-            for sequence in self.running:
-                if sequence.token_ids and sequence.is_computed:
-                    sequence.num_computed -= 1
-            self._continue_running(step, only_prefill=False)
-        self._fork_pending()
+            self._decode_all(queues, step)
+        for queue in queues:
+            self._fork_pending(queue.running)
         return step
 
     def audit(self, live: set[Sequence]) -> None:
@@ -75,91 +98,116 @@ class Scheduler:
         assert live == {one for first in queued for one in (first, *first.pending_forks)}
         self.kv.pool.audit(Counter(block for one in self.running for block in one.block_table))
 
-    def _continue_running(self, step: Step, only_prefill: bool) -> int:
-        """Schedule the running sequences, preempting for blocks. Returns the token budget left."""
-        budget, max_num_seqs = self._capacity.max_num_batched_tokens, self._capacity.max_num_seqs
-        running, scheduled, copies = self.running, step.sequences, step.copies
-        # Preemption shortens `running` from its end, which this loop allows.
-        for sequence in running:
+    def _make_writable(self, queues: list[TenantQueue], copies: list[tuple[int, int]]) -> None:
+        """Give the running sequences the blocks for their next tokens, preempting for them."""
+        for queue in queues:
             # Forks can take `running` past max_num_seqs; the newest then wait their turn.
-            if not budget or len(scheduled) >= max_num_seqs:
-                break
-            make_writable = self._make_beams_writable if sequence.beams else self.kv.make_writable
-            while not make_writable(sequence, copies):
-                if sequence in self._preempt_newest(copies):
-                    return budget
-            if sequence.num_computed:
-                is_due = not only_prefill and sequence.num_computed < len(sequence.token_ids)
-            else:  # A beam that has no part of its parent's cache.
-                is_due = bool(sequence.token_ids) and self._can_start(sequence, budget)
-            if is_due:
-                budget -= self._run(sequence, step, budget)
-        return budget
+            # Preemption shortens it from its end, which this loop allows.
+            for sequence in islice(queue.running, self._capacity.max_num_seqs):
+                write = self._make_beams_writable if sequence.beams else self.kv.make_writable
+                while not write(sequence, copies):
+                    if sequence in self._preempt(preemption.for_growth(queues), copies):
+                        break
 
     def _make_beams_writable(self, sequence: Sequence, copies: list[tuple[int, int]]) -> bool:
-        """Make all beams writable at the first, so that none is in the step if preempted."""
         if sequence.pending_forks:
             return self.kv.make_writable(sequence, copies)
         return sequence.index > 0 or all(
             self.kv.make_writable(beam, copies) for beam in sequence.beams
         )
 
-    def _can_start(self, sequence: Sequence, budget: int) -> bool:
-        return self._capacity.chunks_prefill or len(sequence.token_ids) <= budget
+    def _make_way(self, queues: list[TenantQueue], copies: list[tuple[int, int]]) -> None:
+        """Preempt for the first tenant that lacked room in the last step and has a right to it."""
+        num_before, longest = self.num_preemptions, self._capacity.max_prefill_tokens
+        for queue in [queue for queue in queues if queue.waits_for and queue.waiting]:
+            if queue.waits_for is Wait.ADAPTER_ROOM:
+                for victim in preemption.for_adapter(queue, queues):
+                    self._preempt(victim, copies)
+            elif queue.waits_for is Wait.BLOCKS:
+                first = queue.waiting[0]
+                num_needed = self.kv.num_blocks_to_start(first)
+                while found := preemption.for_start(queue, num_needed, queues, longest):
+                    if self.kv.has_room(first):
+                        break
+                    self._preempt(found, copies)
+            if self.num_preemptions > num_before:
+                return
 
-    def _preempt_newest(self, copies: list[tuple[int, int]]) -> tuple[Sequence, ...]:
-        first, *others = preempted = self.running[-1].beams or (self.running[-1],)
+    def _preempt(self, victim: Sequence, copies: list[tuple[int, int]]) -> tuple[Sequence, ...]:
+        first, *others = preempted = victim.beams or (victim,)
+        queue = self._tenants.queue_for(victim.request)
         for sequence in preempted:
             self.remove(sequence)
         first.pending_forks = first.pending_forks or others
-        insort(self.waiting, first, key=_ORDER)
+        insort(queue.waiting, first, key=ORDER)
         copies[:] = [copy for copy in copies if self.kv.pool.num_holders(copy[1])]
+        self._preempted.add(queue)
         self.num_preemptions += 1
         return preempted
 
-    def _admit(self, step: Step, budget: int) -> int:
-        """Start waiting sequences, in order, while free sequence slots, tokens and blocks last.
-        Returns the token budget that is left.
+    def _serve(
+        self, queue: TenantQueue, step: Step, budget: int, admission: Admission, is_alone: bool
+    ) -> int:
+        """Put a tenant's running sequences in the step, then start its waiting ones. Returns how
+        many tokens they take."""
+        capacity, only_prefill = self._capacity, not self._capacity.mixes_prefill_and_decode
+        window, turn = queue.running[: capacity.max_num_seqs], queue.turn
+        left = limit = min(budget, queue.allowance)
+        left = self._continue(window[turn:], step, left, only_prefill)
+        queue.waits_for = None
+        if queue.waiting and queue not in self._preempted:
+            left = admission.start(queue, step, left, self._run)
+        if turn:
+            left = self._continue(window[:turn], step, left, only_prefill)
+        is_cut = not left or len(step.sequences) >= capacity.max_num_seqs
+        queue.is_behind = not (queue.running or queue.waits_for is Wait.LOAD) or (
+            is_cut and bool(queue.waiting or not all(one.is_computed for one in queue.running))
+        )
+        if not (is_cut and queue.is_behind) or (is_alone and limit == budget):
+            queue.turn = queue.num_round_tokens = 0
+        elif left < limit:
+            self._go_on_later(queue, step.sequences[-1], limit - left)
+        self._tenants.charge(queue, limit - left)
+        return limit - left
 
-        Once one finds no room for its adapter, later ones may pass it only without an adapter, or
-        beside an earlier one that starts in this step with the same adapter. The earlier ones run
-        out, so the adapters in use drain and its wait ends.
-        """
-        free_seqs = self._capacity.max_num_seqs - len(self.running)
-        if not self.waiting or free_seqs <= 0:
-            return budget
-        free_seqs -= sum(len(s.pending_forks) for s in self.running if s.pending_forks)
-        in_use = {sequence.digest for sequence in self.running}
-        started: set[str | None] = {None}
-        passed: list[Sequence] = []
-        num_started, out_of_room = 0, False
-        for sequence in self.waiting:
-            if not budget or free_seqs <= 0 or len(passed) == _LOOKAHEAD:
+    def _go_on_later(self, queue: TenantQueue, last: SequenceStep, num_tokens: int) -> None:
+        """Have a tenant's round go on where this step stops, so that none of its streams freeze."""
+        index = next(i for i, s in enumerate(queue.running) if s.sequence_id == last.sequence_id)
+        has_wrapped = index < queue.turn
+        queue.num_round_tokens = 0 if has_wrapped else queue.num_round_tokens + num_tokens
+        queue.turn = index + last.samples
+        if queue.num_round_tokens >= self._capacity.max_num_batched_tokens:
+            queue.turn = queue.num_round_tokens = 0
+
+    def _continue(
+        self, running: list[Sequence], step: Step, budget: int, only_prefill: bool
+    ) -> int:
+        """Schedule running sequences while rows and tokens last. Returns the tokens left."""
+        capacity, scheduled = self._capacity, step.sequences
+        for sequence in running:
+            if not budget or len(scheduled) >= capacity.max_num_seqs:
                 break
-            if sequence.request.adapter and sequence.digest not in started:
-                if out_of_room:
-                    passed.append(sequence)
-                    continue
-                state = self.adapters.request(sequence.request.adapter, in_use)
-                out_of_room = state is AdapterState.NO_ROOM
-                if not out_of_room:
-                    in_use.add(sequence.digest)
-                if state is not AdapterState.READY:
-                    free_seqs -= state is AdapterState.LOADING
-                    passed.append(sequence)
-                    continue
-            fits = len(sequence.beams) <= free_seqs and self._can_start(sequence, budget)
-            if not fits or not self.kv.place(sequence):
-                break
-            if sequence.num_cached_tokens is None:
-                sequence.num_cached_tokens = sequence.num_computed
-            insort(self.running, sequence, key=_ORDER)
-            num_started += 1
-            started.add(sequence.digest)
-            free_seqs -= 1 + len(sequence.pending_forks)
-            budget -= self._run(sequence, step, budget)
-        self.waiting[: len(passed) + num_started] = passed  # A long queue moves only once.
+            length = len(sequence.token_ids)
+            if sequence.num_computed:
+                is_due = not only_prefill and sequence.num_computed < length
+            else:  # A beam that has no part of its parent's cache.
+                is_due = length > 0 and (capacity.chunks_prefill or length <= budget)
+            if is_due:
+                budget -= self._run(sequence, step, budget)
         return budget
+
+    def _decode_all(self, queues: list[TenantQueue], step: Step) -> None:
+        """Schedule a decode that leaves no one out, so a beam that is ahead repeats a token."""
+        for sequence in self.running:
+            if sequence.token_ids and sequence.is_computed:
+                sequence.num_computed -= 1
+        self._make_writable(queues, step.copies)
+        budget = self._capacity.max_num_batched_tokens
+        for queue in queues:
+            window = queue.running[: self._capacity.max_num_seqs]
+            left = self._continue(window, step, budget, only_prefill=False)
+            self._tenants.charge(queue, budget - left)
+            budget = left
 
     def _run(self, sequence: Sequence, step: Step, budget: int) -> int:
         """Put as many of the sequence's tokens in the step as fit; returns how many."""
@@ -186,17 +234,17 @@ class Scheduler:
         )
         return stop - start
 
-    def _fork_pending(self) -> None:
-        for parent in [sequence for sequence in self.running if sequence.pending_forks]:
+    def _fork_pending(self, running: list[Sequence]) -> None:
+        for parent in [sequence for sequence in running if sequence.pending_forks]:
             if parent.is_computed:
                 for child in parent.pending_forks:
                     self.kv.fork(parent, child)
-                    insort(self.running, child, key=_ORDER)
+                    insort(running, child, key=ORDER)
                 parent.pending_forks = []
 
 
 def _discard(queue: list[Sequence], sequence: Sequence) -> bool:
-    index = bisect_left(queue, sequence.order, key=_ORDER)
+    index = bisect_left(queue, sequence.order, key=ORDER)
     found = index < len(queue) and queue[index] is sequence
     if found:
         del queue[index]

@@ -1,8 +1,11 @@
 """The scheduler's state for one stream of tokens."""
 
 from dataclasses import dataclass, field
+from operator import attrgetter
 
 from vllm_lora.request import Request
+
+ORDER = attrgetter("order")
 
 
 @dataclass(eq=False, slots=True)
@@ -29,7 +32,7 @@ class Sequence:
 
     # These two never change, and every step reads them.
     digest: str | None = field(init=False)
-    order: tuple[int, int] = field(init=False)  # Lower is served sooner and preempted later.
+    order: tuple[int, int] = field(init=False)  # Within its tenant, lower is served sooner.
 
     def __post_init__(self) -> None:
         self.digest = self.request.adapter.digest if self.request.adapter else None
