@@ -18,6 +18,14 @@ from vllm_lora_cuda.platform import CudaPlatform
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
+@pytest.fixture(scope="session", autouse=True)
+def state_home(tmp_path_factory):
+    """No server that a test starts keeps its state in the real home."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state-home")))
+        yield
+
+
 @pytest.fixture(autouse=True)
 def hide_the_accelerators(request, monkeypatch):
     """Outside the CUDA suite, device="auto" means the same on every machine."""

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.conftest import adapters, model, oracle  # noqa: F401 (fixtures)
+from tests.conftest import adapters, model, oracle, state_home  # noqa: F401 (fixtures)
 
 PACKAGES = {
     "nxdi": ("neuronx_distributed_inference", "torch_neuronx"),

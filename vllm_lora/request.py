@@ -21,6 +21,8 @@ class Adapter:
     # None for either of these is the base model's.
     vocab_size: int | None = None
     tokenizer: Any = field(default=None, compare=False, repr=False)
+    tokenizer_key: str | None = field(default=None, compare=False)  # A hash of its files.
+    source: Any = field(default=None, compare=False, repr=False)  # A `Source`, for a store's.
 
 
 @dataclass(frozen=True)

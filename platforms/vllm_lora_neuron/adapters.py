@@ -41,7 +41,7 @@ class RegisteredAdapters:
             with naming_the_adapter(name, path), torch.autocast("cpu", enabled=False):
                 files = loader.locate(path)
                 fingerprint, checked = files.fingerprint(), loader.read(files)
-                _, tokenizer = tokenizers.load(files, checked.vocab_size) or (None, None)
+                key, tokenizer = tokenizers.load(files, checked.vocab_size) or (None, None)
                 files.require_unchanged(fingerprint)
                 if checked.digest not in self._converted:
                     self._converted[checked.digest] = converter.convert(checked)
@@ -52,6 +52,7 @@ class RegisteredAdapters:
                 weights_file=files.weights.name,
                 vocab_size=checked.vocab_size,
                 tokenizer=tokenizer,
+                tokenizer_key=key,
             )
         if not self.by_name:
             logger.warning("lora_modules is empty, so on Neuron only the base model is served.")

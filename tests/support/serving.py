@@ -141,6 +141,7 @@ def on_a_thread(model, *flags, key=None, updating=True, device="cpu"):
             server.should_exit = True
             service.engine.shutdown()
             thread.join(SECONDS)
+            service.models.close()
 
 
 @contextmanager

@@ -14,9 +14,15 @@ from collections.abc import (
     Mapping,
     Sequence,
 )
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from contextlib import (
+    AbstractAsyncContextManager,
+    AbstractContextManager,
+    AsyncExitStack,
+    asynccontextmanager,
+    nullcontext,
+    suppress,
+)
 from functools import partial
-from types import MappingProxyType
 from typing import Any, TypeVar
 
 from vllm_lora import checks
@@ -24,7 +30,7 @@ from vllm_lora.config import EngineConfig
 from vllm_lora.engine.arg_utils import EngineArgs
 from vllm_lora.engine.inputs.snapshots import snapshot
 from vllm_lora.engine.llm_engine import LLMEngine, id_in_use
-from vllm_lora.engine.lora_manager import Lease, NamedAdapter
+from vllm_lora.engine.lora_manager import Lease
 from vllm_lora.engine.observer import EngineStats, Observer
 from vllm_lora.engine.outputs.output_stream import OutputStream
 from vllm_lora.engine.step_loop import StepLoop
@@ -33,7 +39,8 @@ from vllm_lora.exceptions import EngineDeadError
 from vllm_lora.inputs import PromptType
 from vllm_lora.lora.request import LoRARequest
 from vllm_lora.outputs import CompletionOutput, RequestMetrics, RequestOutput
-from vllm_lora.request import Request
+from vllm_lora.platforms.interface import LoadPacer
+from vllm_lora.request import Adapter, Request
 from vllm_lora.sampling_params import BeamSearchParams, SamplingParams
 
 logger = logging.getLogger(__name__)
@@ -71,6 +78,10 @@ class AsyncLLMEngine:
         # The parts of `generate`, for front doors that render prompts or queue several at once.
         self.run_in_thread, self.encoder_for = self._pools.run, self._inputs.encoder_for
         self.process_input, self.refuse_if_fixed = self._inputs.process, self._loras.refuse_if_fixed
+        # For a server, which keeps its own names for adapters.
+        self.model_info, self.is_fixed = engine.model_info, self._loras.is_fixed
+        self.add_alias, self.remove_alias = self._loras.add_alias, self._loras.remove_alias
+        self.lease_adapter = partial(self._loras.lease, has_id=False)
         self._log_requests = log_requests
         self._unqueued: dict[str, _Unqueued] = {}
         weakref.finalize(self, _stop, self._steps, _STOP_SECONDS)
@@ -175,16 +186,19 @@ class AsyncLLMEngine:
         with self._loras.lease(lora_request, adapter, was_read=seconds is not None) as lease:
             yield lease
 
+    def lease_name(self, name: str, path: str) -> AbstractAsyncContextManager[Lease]:
+        """Lease the adapter at `path`, under an id that goes with the name."""
+        return self.lease(self._loras.name_for(name, path))
+
     @asynccontextmanager
-    async def lease_name(self, name: str, path: str) -> AsyncIterator[Lease]:
-        """Lease the version that was loaded under a name or, if none was, the one at `path`."""
-        named = self._loras.name_for(name, path)
-        if named.adapter:
-            with self._loras.lease(named.lora_request, named.adapter, has_id=False) as lease:
-                yield lease
-        else:
-            async with self.lease(named.lora_request) as lease:
-                yield lease
+    async def try_out(self, lora_request: LoRARequest) -> AsyncIterator[Adapter]:
+        """Read and check an adapter. After the block it is freed, unless it has an alias."""
+        async with self.lease(lora_request) as lease:
+            assert lease.adapter is not None
+            try:
+                yield lease.adapter
+            finally:
+                self._loras.discard(lease.adapter)
 
     @asynccontextmanager
     async def running(self, requests: Sequence[Request]) -> AsyncIterator[OutputStream]:
@@ -227,24 +241,13 @@ class AsyncLLMEngine:
     async def list_loras(self) -> set[int]:
         return await self._between_steps(self._engine.list_loras)
 
-    @property
-    def adapter_names(self) -> Mapping[str, NamedAdapter]:
-        return MappingProxyType(self._loras.names)
+    async def hand_over_preregistered(self) -> dict[str, Adapter]:
+        return await self._between_steps(self._loras.hand_over_preregistered)
 
-    async def load_preregistered_names(self) -> None:
-        await self._between_steps(self._loras.load_preregistered_names)
-
-    async def load_name(self, name: str, path: str, replaces: bool) -> None:
-        """Give a name the version now at `path`. If that fails, the name keeps its meaning."""
-        await self.check_health()
-        lora_request = self._loras.begin_load(name, path, replaces)
-        async with self.lease(lora_request) as lease:
-            assert lease.adapter is not None
-            await self._pools.fetch(lease.adapter)
-            self._loras.finish_load(lora_request, lease.adapter, replaces)
-
-    def unload_name(self, name: str) -> bool:
-        return self._loras.unload(name)
+    def pacing(self) -> AbstractContextManager[None]:
+        """Have the `paced` loops in this block make way for steps, as a load's do."""
+        cache = self._loras.cache
+        return cache.pacing() if isinstance(cache, LoadPacer) else nullcontext()
 
     async def reset_prefix_cache(self) -> bool:
         return await self._between_steps(self._engine.reset_prefix_cache)

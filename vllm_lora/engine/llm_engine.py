@@ -47,6 +47,7 @@ class LLMEngine:
         with quick_imports():
             platform, config = select_platform(config)
             model = describe_model(config.model)
+        self.model_info = model
         self.default_sampling = default_sampling(config.sampling, model.generation_config)
         resolver = platform.build_resolver(config, model) if config.lora else None
         self._worker = platform.build_worker(config, model, resolver)

@@ -1,4 +1,4 @@
-"""The one owner of adapters' names, ids, pins and leases.
+"""The one owner of adapters' aliases, ids, pins and leases.
 
 An adapter is its content, known by a digest. Names and ids are aliases of content, pins belong to
 ids, and a request holds a lease on content. So no change of an alias disturbs a request in flight.
@@ -9,11 +9,9 @@ import itertools
 import logging
 import os
 import threading
-import time
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -47,17 +45,6 @@ class Lease(NamedTuple):
     was_in_memory: bool = True
 
 
-@dataclass
-class NamedAdapter:
-    """The adapter registered under a served model's name, or a Ray row's `model`."""
-
-    lora_request: LoRARequest
-    # A loaded name keeps this version, whatever becomes of the files. With None it follows them.
-    adapter: Adapter | None = None
-    created: int = field(default_factory=lambda: int(time.time()))
-    has_lease: bool = False
-
-
 class LoRAManager:
     """Resolves `LoRARequest`s, and decides when an adapter may leave the device and host memory.
 
@@ -75,7 +62,7 @@ class LoRAManager:
         self.cache = resolver if isinstance(resolver, AdapterCache) else None
         self._memory = resolver if isinstance(resolver, AdapterMemory) else None
         self._residency, self._keeps_idle = residency, capacity.keeps_idle_adapters
-        self._is_fixed = not capacity.loads_adapters
+        self.is_fixed = not capacity.loads_adapters
         # Runs a function on the thread of the steps. An `AsyncLLMEngine` replaces it.
         self.between_steps: Callable[[Callable[[], object]], object] = lambda call: call()
 
@@ -86,7 +73,7 @@ class LoRAManager:
         self._warned: set[str] = set()
         self._new_ids = itertools.count(len(self.preregistered) + 1)
         self._ids: OrderedDict[int, Adapter] = OrderedDict()  # Least recently used first.
-        self._max_ids = (config and not self._is_fixed and config.max_cpu_loras) or _MAX_IDS
+        self._max_ids = (config and not self.is_fixed and config.max_cpu_loras) or _MAX_IDS
         self._pinned_ids: set[int] = set()
         # Queued requests need room on the device as well as a lease. By digest.
         self._queued: Counter[str] = Counter()
@@ -95,7 +82,8 @@ class LoRAManager:
         self._lock = threading.RLock()  # The garbage collector may end a lease on any thread.
         self._leases: Counter[str] = Counter()
         self._removed: set[str] = set()  # Lost an alias. Freed once they have no alias or lease.
-        self.names: dict[str, NamedAdapter] = {}
+        self._aliases: Counter[str] = Counter()  # How many of a server's names mean each digest.
+        self._names: dict[str, LoRARequest] = {}
         if isinstance(resolver, LeaseWatcher):
             resolver.watch_leases(self._leases)
 
@@ -113,7 +101,7 @@ class LoRAManager:
             )
         known = self.preregistered.get(str(given.name))
         if known is None:
-            if self._is_fixed or not given.path.strip():
+            if self.is_fixed or not given.path.strip():
                 raise self._unknown(given.name)
             return given
         if given.load_inplace:
@@ -136,7 +124,7 @@ class LoRAManager:
         return self._memory.recall(self.look_up(lora_request)) if self._memory else None
 
     def refuse_if_fixed(self, action: str) -> None:
-        if self._is_fixed:
+        if self.is_fixed:
             checks.unsupported(action, f"{_FIXED}. To change them, start a new engine.")
 
     # Leases.
@@ -187,48 +175,39 @@ class LoRAManager:
 
     # Names.
 
-    def load_preregistered_names(self) -> None:
-        """Turn the preregistered adapters into loaded names, which a server can then change."""
-        for name, lora_request in self.preregistered.items():
-            self.names[name] = NamedAdapter(lora_request, self.resolve(lora_request))
-            self._ids.pop(lora_request.lora_int_id, None)
-        self.preregistered, self._max_ids = {}, _MAX_IDS  # An id now goes with its name.
-
-    def name_for(self, name: str, path: str) -> NamedAdapter:
-        """A name's entry. If it has none, one is made with a new id, for the files at `path`."""
+    def name_for(self, name: str, path: str) -> LoRARequest:
+        """The request for a name that follows its files. Its first use fixes its id and path."""
         with self._lock:
-            if name not in self.names:
-                self.names[name] = NamedAdapter(LoRARequest(name, next(self._new_ids), path))
-            return self.names[name]
+            if name not in self._names:
+                self._names[name] = LoRARequest(name, next(self._new_ids), path)
+            return self._names[name]
 
-    def begin_load(self, name: str, path: str, replaces: bool) -> LoRARequest:
-        """Start loading an adapter under a name. Resolve the result, then call `finish_load`."""
-        self.refuse_if_fixed("Loading an adapter")
-        with self._lock:
-            old = self._replaceable(name, replaces)
-            if old and old.adapter and old.lora_request.path == path and not old.has_lease:
-                # Its files may be gone. Should this load fail, memory has the name's only copy.
-                self._hold(old.adapter)
-                old.has_lease = True
-        return LoRARequest(name, next(self._new_ids), path, load_inplace=True)
+    def hand_over_preregistered(self) -> dict[str, Adapter]:
+        """Give up the preregistered names to a server, which can then change their meanings."""
+        adapters = {name: self.resolve(known) for name, known in self.preregistered.items()}
+        for known in self.preregistered.values():
+            self._ids.pop(known.lora_int_id, None)
+        self.preregistered, self._max_ids = {}, _MAX_IDS
+        return adapters
 
-    def finish_load(self, lora_request: LoRARequest, adapter: Adapter, replaces: bool) -> None:
+    def add_alias(self, adapter: Adapter) -> None:
+        """Count a server's name for this content, which is then evicted only for room."""
         with self._lock:
-            try:
-                self._require_room(lora_request.name, adapter)
-                old = self._replaceable(lora_request.name, replaces)  # Another load may have won.
-            except VLLMValidationError:
-                self._retire(NamedAdapter(lora_request, adapter))
-                raise
-            self.names[lora_request.name] = NamedAdapter(lora_request, adapter)
-            self._retire(old)
+            self._aliases[adapter.digest] += 1
 
-    def unload(self, name: str) -> bool:
-        """Forget a name, and return whether it was known. Its requests still finish."""
-        self.refuse_if_fixed("Unloading an adapter")
+    def remove_alias(self, adapter: Adapter) -> None:
         with self._lock:
-            self._retire(old := self.names.pop(name, None))
-        return old is not None
+            self._aliases[adapter.digest] -= 1
+            if not self._aliases[adapter.digest]:
+                del self._aliases[adapter.digest]
+            self.discard(adapter)
+
+    def discard(self, adapter: Adapter) -> None:
+        """Free an adapter once its leases have ended, unless it has an alias by then."""
+        with self._lock:
+            if adapter.digest not in self._aliases:
+                self._removed.add(adapter.digest)
+                self.between_steps(partial(self._let_go, adapter.digest))
 
     # Ids and pins.
 
@@ -310,21 +289,6 @@ class LoRAManager:
                 del self._leases[adapter.digest]
             return is_last
 
-    def _replaceable(self, name: str, replaces: bool) -> NamedAdapter | None:
-        if (old := self.names.get(name)) and old.adapter and not replaces:
-            message = f"The adapter {name!r} is already loaded. Set load_inplace to replace it."
-            raise VLLMValidationError(message, parameter="lora_name")
-        return old
-
-    def _retire(self, named: NamedAdapter | None) -> None:
-        if named and named.adapter:
-            if named.has_lease:
-                self._unhold(named.adapter)
-            self._removed.add(named.adapter.digest)
-            self.between_steps(partial(self._let_go, named.adapter.digest))
-        elif named:
-            self.between_steps(partial(self.remove, named.lora_request.lora_int_id))
-
     def _require_room(self, alias: int | str, adapter: Adapter) -> None:
         if not self._residency.fits(_sizes(*self._residency.pinned.values(), adapter)):
             raise self._no_room(f"Adapter {alias!r} does not fit beside the pinned ones")
@@ -361,12 +325,11 @@ class LoRAManager:
         self.load_pins()
 
     def _has_alias(self, digest: str) -> bool:
-        adapters = *self._ids.values(), *(named.adapter for named in self.names.values())
-        return any(adapter and adapter.digest == digest for adapter in adapters)
+        return digest in self._aliases or any(one.digest == digest for one in self._ids.values())
 
     def _unknown(self, name: str) -> LoRAAdapterNotFoundError:
         listed = checks.listed(list(self.preregistered), _MAX_LISTED)
-        advice = _FIXED if self._is_fixed else f"Give its path, or preregister it with {_HOW}"
+        advice = _FIXED if self.is_fixed else f"Give its path, or preregister it with {_HOW}"
         return LoRAAdapterNotFoundError(
             f"Adapter {name!r} is not preregistered. {advice}. Registered: {listed or 'none'}.",
             parameter="lora_request",

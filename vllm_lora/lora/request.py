@@ -50,3 +50,10 @@ class LoRARequest:
 
     def __hash__(self) -> int:
         return hash((self.lora_name, self.lora_int_id))
+
+
+@dataclass(eq=False, kw_only=True)
+class LocatedRequest(LoRARequest):
+    """A request whose `AdapterFiles` have been found already. Its path only serves errors."""
+
+    files: Any

@@ -5,6 +5,7 @@ import os
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Container
+from contextlib import AbstractContextManager
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,9 +13,15 @@ from typing import Any, NamedTuple
 from vllm_lora.config import EngineConfig
 from vllm_lora.lora.loader import FAULTS, AdapterLoader, as_sentence, naming_the_adapter
 from vllm_lora.lora.pacing import Pacer
-from vllm_lora.lora.peft_format.files import AdapterFiles, Fingerprint, SizeLimit, is_settled
+from vllm_lora.lora.peft_format.files import (
+    AdapterFiles,
+    Fingerprint,
+    SizeLimit,
+    Source,
+    is_settled,
+)
 from vllm_lora.lora.peft_format.tokenizers import AdapterTokenizers
-from vllm_lora.lora.request import LoRARequest
+from vllm_lora.lora.request import LocatedRequest, LoRARequest
 from vllm_lora.model_loader.info import ModelInfo
 from vllm_lora.request import Adapter
 from vllm_lora_kernels.ops import LoraWeights
@@ -30,6 +37,7 @@ class _LastRead(NamedTuple):
     num_bytes: int
     vocab_size: int
     tokenizer_key: str | None
+    was_settled: bool
 
 
 class AdapterStore:
@@ -58,7 +66,7 @@ class AdapterStore:
     def resolve(self, lora_request: LoRARequest) -> Adapter:
         """Check an adapter's files as they are now. Unchanged ones are not read again."""
         with naming_the_adapter(lora_request.name, lora_request.path):
-            files = self._loader.locate(lora_request.path, lora_request.load_inplace)
+            files = self._locate(lora_request)
             if not lora_request.load_inplace and (known := self._recall(files)):
                 return known
             with self._pacer.pacing():
@@ -68,7 +76,7 @@ class AdapterStore:
         if lora_request.load_inplace or self._loader.needs_download(lora_request.path):
             return None
         with naming_the_adapter(lora_request.name, lora_request.path):
-            return self._recall(self._loader.locate(lora_request.path))
+            return self._recall(self._locate(lora_request))
 
     def watch_leases(self, leased: Container[str]) -> None:
         self._leased = leased
@@ -80,6 +88,9 @@ class AdapterStore:
     def set_streaming(self, is_streaming: bool) -> None:
         """Have loads make way for steps on the same cores while somebody streams tokens."""
         self._pacer.set_streaming(is_streaming and self._shares_cores)
+
+    def pacing(self) -> AbstractContextManager[None]:
+        return self._pacer.pacing()
 
     @property
     def num_adapters(self) -> int:
@@ -134,6 +145,11 @@ class AdapterStore:
             "Send the request again; if a server loaded it under a name, load that again first."
         )
 
+    def _locate(self, lora_request: LoRARequest) -> AdapterFiles:
+        if isinstance(lora_request, LocatedRequest):
+            return lora_request.files
+        return self._loader.locate(lora_request.path, lora_request.load_inplace)
+
     def _recall(self, files: AdapterFiles) -> Adapter | None:
         known = self._last_reads.get(files)
         if known is None or known.fingerprint != files.fingerprint():
@@ -155,7 +171,9 @@ class AdapterStore:
             with self._lock:
                 self._last_reads.pop(files, None)
         num_bytes = self.measure(weights)
-        known = _LastRead(fingerprint, checked.digest, num_bytes, checked.vocab_size, key)
+        known = _LastRead(
+            fingerprint, checked.digest, num_bytes, checked.vocab_size, key, can_be_recalled
+        )
         if can_be_recalled:
             self._remember(files, known)
         self._keep(known.digest, weights)
@@ -209,4 +227,6 @@ def _as_adapter(known: _LastRead, files: AdapterFiles, tokenizer: Any) -> Adapte
         weights_file=files.weights.name,
         vocab_size=known.vocab_size,
         tokenizer=tokenizer,
+        tokenizer_key=known.tokenizer_key,
+        source=Source(files, known.fingerprint, known.was_settled),
     )

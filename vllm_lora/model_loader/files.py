@@ -1,5 +1,6 @@
 """A model's files, in a folder or on the Hugging Face Hub."""
 
+import json
 import os
 from collections.abc import Callable
 from functools import cached_property
@@ -31,6 +32,15 @@ class StoredTensor(NamedTuple):
     dtype: str  # As safetensors spells it.
     shape: tuple[int, ...]
     version: tuple[int, int]  # Of the file.
+
+
+class Span(NamedTuple):
+    """Where a tensor's bytes are in its file."""
+
+    name: str
+    shape: list[int]
+    start: int
+    stop: int
 
 
 class ModelFiles:
@@ -132,6 +142,19 @@ class ModelFiles:
         if not isinstance(shards, dict):
             raise self.error(f"{index.name} has no weight_map")
         return [self.require(name) for name in sorted(set(map(str, shards.values())))]
+
+
+def tensor_spans(path: Path) -> list[Span]:
+    """The tensors of a safetensors file that has been checked, in the order of their bytes."""
+    with path.open("rb") as file:
+        length = int.from_bytes(file.read(8), "little")
+        header = json.loads(file.read(min(length, path.stat().st_size)))
+    spans = (
+        Span(name, entry["shape"], *(8 + length + offset for offset in entry["data_offsets"]))
+        for name, entry in header.items()
+        if name != "__metadata__"
+    )
+    return sorted(spans, key=lambda span: (span.start, span.stop))
 
 
 def version_of(path: Path) -> tuple[int, int]:

@@ -54,7 +54,7 @@ class ShardSender(ResidentAdapters):
         for digest in sent.ready_adapters:
             ticket, adapter = self._unannounced.pop(digest)
             self._awaited[digest] = adapter, set(range(len(self._channels)))
-            arrivals.append(Arrival(ticket, replace(adapter, tokenizer=None)))
+            arrivals.append(Arrival(ticket, replace(adapter, tokenizer=None, source=None)))
         evictions, self._evictions = self._evictions, []
         return evictions, arrivals
 

@@ -20,3 +20,9 @@ def server(model, adapters):
 
     with on_a_thread(model, *lora_flags(adapters)) as endpoint:
         yield endpoint
+
+
+@pytest.fixture(autouse=True)
+def no_wait_for_stillness(monkeypatch):
+    """`--lora-dir` takes a folder at once. The tests of that wait set their own."""
+    monkeypatch.setattr("vllm_lora.entrypoints.server.names.folders.STILL_SECONDS", 0)

@@ -13,8 +13,8 @@ import pytest
 from tests.support import copy_adapter, edit_json
 from tests.support.brakes import Brake, held_steps, wait_until
 from tests.support.serving import check_error, lora_flags, on_a_thread, receive
-from vllm_lora.entrypoints.server import served_models
-from vllm_lora.entrypoints.server.lora_dir import LoraDir
+from vllm_lora.entrypoints.server.names import folders
+from vllm_lora.entrypoints.server.names.lora_dir import LoraDir
 from vllm_lora.lora.loader import AdapterLoader
 
 REQUEST = {"prompt": "the fox", "temperature": 0, "max_tokens": 8}
@@ -167,7 +167,7 @@ def test_slow_listings_and_downloads_hold_up_no_folder(model, peft, adapters, tm
     flags = "--enable-lora", "--lora-dir", tmp_path / "root", "--download-dir", tmp_path
     with on_a_thread(model, *flags) as server, ThreadPoolExecutor(20) as pool:
         with (
-            Brake(os, "listdir", lambda path: path == tmp_path / "root") as scans,
+            Brake(os, "scandir", lambda path: path == tmp_path / "root") as scans,
             Brake(huggingface_hub, "hf_hub_download") as files,
         ):
             listings = [pool.submit(server.names) for _ in range(12)]
@@ -199,8 +199,7 @@ def test_more_names_than_memory(model, peft, adapters, tmp_path):
         assert server.metric("lora_load_time_seconds_count", stage="activate") >= 2
         server.text("rank40")
         copy_adapter(adapters[1], tmp_path / "rank3")
-        with pytest.raises(openai.BadRequestError, match=r"files have changed.*load that again"):
-            server.text("rank3")
+        assert server.text("rank3") == peft(adapters[0])
         assert server.load("rank3", copies[0].path, load_inplace=True).status == 200
         assert server.text("rank3") == peft(adapters[1])
 
@@ -238,31 +237,34 @@ def test_lora_dir_follows_its_folders(model, peft, adapters, tmp_path, monkeypat
         assert server.text("new") == peft(adapters[0])
         server.unload("new")
         edit_json(tmp_path / "new" / "adapter_config.json", peft_type="IA3")
-        check_error(server.call("/v1/completions", REQUEST | {"model": "new"}), 400, "IA3")
+        assert server.text("new") == peft(adapters[2])
+        shutil.copytree(tmp_path / "new", tmp_path / "bad")
+        check_error(server.call("/v1/completions", REQUEST | {"model": "bad"}), 400, "IA3")
         shutil.rmtree(tmp_path / "new")
         check_error(server.call("/v1/completions", REQUEST | {"model": "new"}), 404, "not exist")
 
 
 def test_the_names_of_deleted_folders_are_forgotten(model, peft, adapters, tmp_path, monkeypatch):
-    monkeypatch.setattr(served_models, "_FIRST_SWEEP", 4)
+    monkeypatch.setattr(folders, "_FIRST_SWEEP", 4)
     copy_adapter(adapters[0], tmp_path / "stays")
-    with on_a_thread(model, "--enable-lora", f"--lora-dir={tmp_path}") as server:
+    flags = f"--lora-dir={tmp_path}", "--state-dir", tmp_path / ".state"
+    with on_a_thread(model, "--enable-lora", *flags) as server:
         assert server.text("stays") == peft(adapters[0])
         for number in range(12):
             passing = copy_adapter(adapters[1], tmp_path / str(number)).path
             assert server.text(str(number)) == peft(adapters[1])
             shutil.rmtree(passing)
-        assert "stays" in server.engine.adapter_names and len(server.engine.adapter_names) <= 4
-        assert 1 <= len(asyncio.run(server.engine.list_loras())) <= 4
+        records = [json.loads(path.read_text()) for path in tmp_path.glob(".state/folders/*")]
+        assert "stays" in [record["name"] for record in records] and len(records) <= 4
 
 
 def test_a_link_that_goes_while_it_is_followed_names_no_model(adapters, tmp_path, monkeypatch):
     copy_adapter(adapters[0], tmp_path / ".version")
     (tmp_path / "link").symlink_to(".version")
     folder, readlink = LoraDir(tmp_path), os.readlink
-    assert folder.find("link")
+    assert folder.look("link")
     monkeypatch.setattr(os, "readlink", lambda _: readlink(tmp_path / "gone"))
-    assert folder.find("link") is None and folder.list() == {}
+    assert folder.look("link") is None and folder.list() == {}
 
 
 def test_no_name_reaches_outside_lora_dir(model, adapters, tmp_path):
@@ -323,8 +325,9 @@ def test_random_loads_leave_in_memory_just_what_a_name_or_a_request_holds(
             assert num_in_memory(empty) == len({*meaning.values(), begun} - {None})
         if begun:
             assert receive(connection).json["choices"][0]["text"] == peft(begun)
-        assert num_in_memory(empty) == len(set(meaning.values()))
-        assert empty.engine.stats().num_leases == 0 and set(empty.names()) == {"base", *meaning}
+        wait_until(lambda: empty.engine.stats().num_leases == 0)  # A lease outlives its reply.
+        wait_until(lambda: num_in_memory(empty) == len(set(meaning.values())))
+        assert set(empty.names()) == {"base", *meaning}
 
 
 def test_unloading_a_folders_name_frees_it_however_many_names_followed(model, adapters, tmp_path):

@@ -1,7 +1,7 @@
 """Outputs on their way to a coroutine. Whatever it has not yet read is merged into one."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from vllm_lora.exceptions import GenerationError
 from vllm_lora.outputs import RequestOutput
@@ -15,6 +15,7 @@ class OutputStream:
     def __init__(self, requests: Sequence[Request]) -> None:
         self.requests, self.loop = requests, asyncio.get_running_loop()
         self.unfinished = {request.request_id: request for request in requests}
+        self.reword: Callable[[str], str] = str  # Applied to the cause of a `GenerationError`.
         self._unread: dict[str, RequestOutput] = {}
         self._error: Exception | None = None
         self._has_news = asyncio.Event()
@@ -47,7 +48,7 @@ class OutputStream:
             del self.unfinished[output.request_id]
         for sample in output.outputs:
             if sample.finish_reason == "error":
-                raise GenerationError(str(sample.stop_reason), [output])
+                raise GenerationError(self.reword(str(sample.stop_reason)), [output])
         return output
 
 

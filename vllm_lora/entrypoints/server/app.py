@@ -2,6 +2,8 @@
 
 import asyncio
 from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from fastapi import FastAPI, Request, Response
@@ -18,10 +20,12 @@ from vllm_lora.engine.async_llm_engine import AsyncLLMEngine
 from vllm_lora.engine.inputs.prompts import PromptEncoder
 from vllm_lora.entrypoints.server.auth import Keys
 from vllm_lora.entrypoints.server.chat import Templates, detokenize, tokenize
+from vllm_lora.entrypoints.server.fingerprint import base_fingerprint
 from vllm_lora.entrypoints.server.generation import Generation
 from vllm_lora.entrypoints.server.limits import RequestQueue
 from vllm_lora.entrypoints.server.metrics import Metrics
 from vllm_lora.entrypoints.server.middleware import Call, RequestMiddleware
+from vllm_lora.entrypoints.server.names.loaded import Stored
 from vllm_lora.entrypoints.server.protocol.errors import HttpError, JsonResponse
 from vllm_lora.entrypoints.server.protocol.requests import (
     Body,
@@ -36,6 +40,7 @@ from vllm_lora.entrypoints.server.protocol.requests import (
 )
 from vllm_lora.entrypoints.server.served_models import ServedBase, ServedModels, unknown_model
 from vllm_lora.entrypoints.server.settings import UPDATING_VARIABLE, ServerArgs, allows_updating
+from vllm_lora.entrypoints.server.state.folder import StateFolder, open_state
 from vllm_lora.lora.request import LoRARequest
 from vllm_lora.sampling_params import SamplingParams
 from vllm_lora.version import __version__
@@ -46,6 +51,7 @@ _NO_TELEMETRY: Any = dict.fromkeys(("tracing", "metrics", "logs", "auto_configur
 class Service(NamedTuple):
     engine: AsyncLLMEngine
     app: FastAPI
+    models: ServedModels  # Close it last, to unlock the state folder.
 
 
 def assemble(engine_args: AsyncEngineArgs, settings: ServerArgs, keys: Keys) -> Service:
@@ -57,29 +63,37 @@ def assemble(engine_args: AsyncEngineArgs, settings: ServerArgs, keys: Keys) -> 
     modules = map(parse_lora_module, engine_args.lora_modules or ())
     parents = {name: parent for name, _, parent in modules}
 
-    engine = AsyncLLMEngine(config, engine_args.logs_requests)
-    try:
-        base = ServedBase(names, config.model.model)
-        models = ServedModels(engine, base, parents, settings.lora_dir)
-        asyncio.run(_start(engine, config.lora.modules if config.lora else ()))
-    except BaseException:
-        engine.shutdown()
-        raise
+    with ExitStack() as undo:
+        state = StateFolder(None, config.model.model, 0)
+        if config.lora:
+            state = open_state(settings, config.model.model, is_updating)
+        undo.callback(state.close)
+        stored = Stored(state.names, config.lora.modules if config.lora else ())
+        if config.lora:
+            config = replace(config, lora=replace(config.lora, modules=stored.preregistered))
+        engine = AsyncLLMEngine(config, engine_args.logs_requests)
+        undo.callback(engine.shutdown)
+        fingerprint = base_fingerprint(engine.model_info, config.model)
+        base = ServedBase(names, config.model.model, fingerprint)
+        models = ServedModels(engine, base, parents, settings.lora_dir, state, stored)
+        undo.callback(models.close)
+        asyncio.run(_warm_up(engine, stored.preregistered))
+        asyncio.run(models.start(stored))
+        undo.pop_all()
     metrics = Metrics(engine, names[0], config.cache.prefix_caching)
     engine.observe(metrics)
     sampling = Sampling(config.sampling, engine.default_sampling, engine.max_model_len)
     queue, templates = RequestQueue(settings.max_num_queued_reqs), Templates(settings)
     generation = Generation(engine, models, queue, metrics, sampling, templates, settings)
-    return Service(engine, build_app(generation, keys, is_updating))
+    return Service(engine, build_app(generation, keys, is_updating), models)
 
 
-async def _start(engine: AsyncLLMEngine, modules: Sequence[LoraModule]) -> None:
-    """Warm up, since kernels compile at their first use, and take over the preregistered names."""
+async def _warm_up(engine: AsyncLLMEngine, modules: Sequence[LoraModule]) -> None:
+    """Warm up, since kernels compile at their first use."""
     params = SamplingParams(temperature=0, max_tokens=2, ignore_eos=True)
     for lora_request in None, *(LoRARequest(name, 1, " ") for name, _ in modules[:1]):
         async for _ in engine.generate([0], params, "warm-up", lora_request):
             pass
-    await engine.load_preregistered_names()
 
 
 def build_app(generation: Generation, keys: Keys, allows_updating: bool) -> FastAPI:

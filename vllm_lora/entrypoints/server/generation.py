@@ -98,17 +98,20 @@ class Generation:
             answer.begin(answer_id, model.name, requests)
             return requests
 
-        async with self.models.use(body.model, call.caller) as model:
-            if model.lease.adapter:
-                self.metrics.adapter_wanted(model.lease.was_in_memory)
-            if isinstance(body, ChatBody):
-                encoder, run = (
-                    self.engine.encoder_for(model.lease.adapter),
-                    self.engine.run_in_thread,
-                )
-                prompts = [await self.templates.render(body, encoder, call.caller.number, run)]
-            requests = await self.engine.run_in_thread(check, model)
-            outputs = await call.held.enter_async_context(self.engine.running(requests))
+        # For the whole call, since the adapter may have to be read back from its copy.
+        model = await call.held.enter_async_context(self.models.use(body.model, call.caller))
+        answer.fingerprint = model.fingerprint
+        if model.lease.adapter:
+            self.metrics.adapter_wanted(model.lease.was_in_memory)
+        if isinstance(body, ChatBody):
+            encoder, run = (
+                self.engine.encoder_for(model.lease.adapter),
+                self.engine.run_in_thread,
+            )
+            prompts = [await self.templates.render(body, encoder, call.caller.number, run)]
+        requests = await self.engine.run_in_thread(check, model)
+        outputs = await call.held.enter_async_context(self.engine.running(requests))
+        outputs.reword = model.reword
         return await reply(answer, outputs, self.engine.run_in_thread)
 
     def _check(

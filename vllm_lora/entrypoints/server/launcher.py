@@ -55,6 +55,7 @@ def serve(engine_args: AsyncEngineArgs, settings: ServerArgs) -> int:
             service.engine.shutdown(timeout=0)
     status = int(service.engine.dead_error.__cause__ is not None)
     _leave_stuck_threads(status)
+    service.models.close()
     return status
 
 

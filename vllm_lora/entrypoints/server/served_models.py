@@ -1,39 +1,48 @@
 """The names that requests choose between: the base model's, loaded adapters and `--lora-dir`."""
 
 import logging
+import re
 import time
-from collections.abc import AsyncIterator, Mapping
-from contextlib import asynccontextmanager
-from pathlib import Path
+from collections.abc import AsyncIterator, Callable, Mapping
+from contextlib import AsyncExitStack, asynccontextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
 from vllm_lora import checks
 from vllm_lora.engine.async_llm_engine import AsyncLLMEngine
-from vllm_lora.engine.lora_manager import Lease, NamedAdapter
-from vllm_lora.engine.thread_pools import SharedWork
+from vllm_lora.engine.lora_manager import Lease
 from vllm_lora.entrypoints.server.auth import Caller
-from vllm_lora.entrypoints.server.lora_dir import LoraDir
+from vllm_lora.entrypoints.server.fingerprint import fingerprint_of
+from vllm_lora.entrypoints.server.names.folders import FolderNames, keep_records
+from vllm_lora.entrypoints.server.names.loaded import LoadedNames, Stored
+from vllm_lora.entrypoints.server.names.versions import Versions
 from vllm_lora.entrypoints.server.protocol.errors import HttpError
 from vllm_lora.entrypoints.server.protocol.responses import card_of
+from vllm_lora.entrypoints.server.state.folder import StateFolder
 from vllm_lora.exceptions import VLLMValidationError
+from vllm_lora.storage.remote import redacted
 
 logger = logging.getLogger(__name__)
 
-_FIRST_SWEEP = 32  # Names.
+# How the loader and the store say where an adapter is.
+_PLACE = re.compile(r""" (from|in) ('[^']*/[^']*'|"[^"]*/[^"]*")(?=:| has left memory)""")
 
 
 class ServedModel(NamedTuple):
     name: str
     lease: Lease
+    fingerprint: str
+    reword: Callable[[str], str]  # Makes the error of a step fit for the caller to see.
 
 
 class ServedBase(NamedTuple):
     names: list[str]
     path: str
+    fingerprint: str
 
 
 class ServedModels:
-    """The server's view of the engine's names: who may use each, its card, and `--lora-dir`.
+    """The server's names: what each means, who may use it, and its card.
 
     Use it on the event loop only. A name then changes its meaning between two awaits, so at once.
     """
@@ -44,15 +53,34 @@ class ServedModels:
         base: ServedBase,
         parents: Mapping[str, Any],
         lora_dir: str | None,
+        state: StateFolder,
+        stored: Stored,
     ) -> None:
-        """Set up the names. `parents` has the `base_model_name` of preregistered adapters."""
+        """Set up the names. `parents` has the `base_model_name` of `--lora-modules` entries."""
+        self._engine, self._base, self._started = engine, base, int(time.time())
+        self._parents = {
+            name: parent
+            for name, parent in parents.items()
+            if parent in base.names and name not in stored.standing
+        }
+        self._state, self._versions = state, Versions(engine, state.copies)
+        self._loaded, self._folders = LoadedNames(self._versions, stored), None
         if lora_dir:
             engine.refuse_if_fixed("--lora-dir")
-        self._engine, self._base, self._started = engine, base, int(time.time())
-        self._parents = {name: parent for name, parent in parents.items() if parent in base.names}
-        self._folder = LoraDir(lora_dir) if lora_dir else None
-        self._scans = SharedWork(1, "lora-dir")  # One of thousands of folders takes seconds.
-        self._next_sweep = _FIRST_SWEEP
+            self._folders = FolderNames(lora_dir, self._versions, state.folders)
+        else:
+            keep_records(state.folders, None)
+
+    async def start(self, stored: Stored) -> None:
+        """Take over the preregistered names, restore the recorded ones, and delete spare copies."""
+        await self._loaded.start(stored, await self._engine.hand_over_preregistered())
+        for name in self._loaded.by_name.keys() & self._base.names:
+            logger.warning("The restored adapter %r is hidden by the base model's name.", name)
+        await self._versions.tidy()
+
+    def close(self) -> None:
+        self._versions.close()
+        self._state.close()
 
     @asynccontextmanager
     async def use(self, name: str, caller: Caller) -> AsyncIterator[ServedModel]:
@@ -60,17 +88,17 @@ class ServedModels:
         name = name or next(filter(caller.may_use, self._base.names), "")
         if not (name and caller.may_use(name)):
             raise unknown_model(name)
-        if name in self._base.names:
-            yield ServedModel(name, Lease())
-            return
-        if loaded := self._loaded(name):
-            path: str | Path | None = loaded.lora_request.path
-        elif path := await self._find(name):
-            await self._sweep()
-        else:
-            raise unknown_model(name)
-        async with self._engine.lease_name(name, str(path)) as lease:
-            yield ServedModel(name, lease)
+        reword = partial(self._reword, name, caller)
+        async with AsyncExitStack() as held:
+            try:
+                lease = await self._lease(name, held)
+            except (VLLMValidationError, HttpError) as error:
+                if (shown := reword(str(error))) != str(error):
+                    logger.warning("A request for %r is refused. %s", name, error)
+                    error.args = (shown,)
+                raise
+            fingerprint = fingerprint_of(self._base.fingerprint, lease.adapter)
+            yield ServedModel(name, lease, fingerprint, reword)
 
     async def load(self, name: str, path: str, replaces: bool) -> None:
         if name != name.strip() or not name.isprintable():
@@ -80,58 +108,59 @@ class ServedModels:
         if not path.strip():
             checks.invalid("lora_path", path, "the adapter's folder, Hub id or address")
         try:
-            await self._engine.load_name(name, path, replaces)
+            await self._loaded.load(name, path, replaces)
         except VLLMValidationError as error:
             error.parameter = "lora_path" if error.parameter == "lora_request" else error.parameter
             raise
         self._parents.pop(name, None)
-        logger.info("Adapter %r is loaded from %r.", name, path)
+        logger.info("Adapter %r is loaded from %r.", name, redacted(path))
 
     async def unload(self, name: str) -> None:
-        if name in self._base.names:
+        if name in self._base.names and name not in self._loaded.by_name:
             checks.invalid("lora_name", name, "an adapter's name, not the base model's")
-        if not (self._engine.unload_name(name) or await self._find(name)):
+        folders = self._folders
+        if not (await self._loaded.unload(name) or (folders and await folders.free(name))):
             raise HttpError(404, f"The adapter {name!r} is not loaded.", "lora_name")
         logger.info("Adapter %r is unloaded.", name)
 
     async def cards(self, caller: Caller, only: str | None = None) -> list[dict[str, Any]]:
-        def is_wanted(name: str) -> bool:
-            return only in (None, name) and caller.may_use(name)
+        def add(name: str, root: object, parent: str | None, *rest: Any) -> None:
+            if name not in cards and only in (None, name) and caller.may_use(name):
+                parent = parent if parent and caller.may_use(parent) else None
+                cards[name] = card_of(
+                    name, str(root) if caller.is_administrator else name, parent, *rest
+                )
 
-        in_folder = {}
-        if self._folder and only is None:
-            in_folder = await self._scans.run(None, self._folder.list)
-        elif only and is_wanted(only) and (found := await self._find(only)):
-            in_folder = {only: found}
-        base, length = self._base, self._engine.max_model_len
-        cards = {name: card_of(name, base.path, None, self._started, length) for name in base.names}
-        for name, named in self._engine.adapter_names.items():
-            if named.adapter:
-                parent = self._parents.get(name, base.names[0])
-                cards[name] = card_of(name, named.lora_request.path, parent, named.created)
-        for name in filter(is_wanted, in_folder):
-            cards.setdefault(
-                name, card_of(name, str(in_folder[name]), base.names[0], self._started)
-            )
-        return [card for name, card in cards.items() if is_wanted(name)]
+        base, in_folder = self._base, {}
+        cards: dict[str, dict[str, Any]] = {}
+        if self._folders and (only is None or caller.may_use(only)):
+            in_folder = await self._folders.paths(only)
+        for name in base.names:
+            add(name, base.path, None, self._started, self._engine.max_model_len)
+        for name, version in self._loaded.by_name.items():
+            add(name, version.path, self._parents.get(name, base.names[0]), version.created)
+        for name, folder in in_folder.items():
+            add(name, folder, base.names[0], self._started)
+        return list(cards.values())
 
-    def _loaded(self, name: str) -> NamedAdapter | None:
-        named = self._engine.adapter_names.get(name)
-        return named if named and named.adapter else None
+    async def _lease(self, name: str, held: AsyncExitStack) -> Lease:
+        if name in self._base.names:
+            return Lease()
+        if version := self._loaded.find(name):
+            return await held.enter_async_context(self._versions.lease(version))
+        if self._folders and (lease := await held.enter_async_context(self._folders.lease(name))):
+            return lease
+        raise unknown_model(name)
 
-    async def _find(self, name: str) -> Path | None:
-        return await self._engine.run_in_thread(self._folder.find, name) if self._folder else None
-
-    async def _sweep(self) -> None:
-        """Forget the names of deleted folders. Nothing announces those, so look whenever the number
-        of names has doubled."""
-        if self._folder and len(names := self._engine.adapter_names) >= self._next_sweep:
-            self._next_sweep = 2 * len(names)
-            in_folder = [name for name in names if not self._loaded(name)]
-            for name in await self._engine.run_in_thread(self._folder.missing, in_folder):
-                if not self._loaded(name):  # It may have been loaded meanwhile.
-                    self._engine.unload_name(name)
-            self._next_sweep = max(_FIRST_SWEEP, 2 * len(names))
+    def _reword(self, name: str, caller: Caller, message: str) -> str:
+        """An adapter's error with no path in it, unless the caller is an administrator."""
+        if caller.is_administrator:
+            return message
+        shown = _PLACE.sub("", message, count=1)
+        rest = shown.replace(repr(name), "").replace(f"`{name}`", "").replace("/v1/", "")
+        if "/" in rest or repr(self._base.path) in rest:
+            return f"The adapter {name!r} cannot be read from its files. The server's log says why."
+        return shown
 
 
 def unknown_model(name: str) -> HttpError:

@@ -30,6 +30,12 @@ class ServerArgs:
 
     served_model_name: list[str] | None = option(None, "The base model's names (default: MODEL).")
     lora_dir: str | None = option(None, "Serve each subfolder as an adapter of that name.")
+    state_dir: str | None = option(
+        None, "Where loaded adapters are kept for restarts, or none. Default: under XDG_STATE_HOME."
+    )
+    max_state_bytes: int | None = option(
+        None, "Disk for copies of adapters. Default: half of what is free at start."
+    )
     api_key: list[str] | None = option(None, "Administrators' keys.", repr=False)
     api_keys_file: str | None = option(None, "A TOML file of keys, each with its models.")
     allowed_origins: list[str] | None = option(None, "Web origins that may call (default: none).")
@@ -67,6 +73,9 @@ class ServerArgs:
         checks.integer("--ssl-cert-reqs", self.ssl_cert_reqs, 0, 2)
         checks.integer("--max-body-bytes", self.max_body_bytes, 1)
         checks.integer("--max-num-queued-reqs", self.max_num_queued_reqs, 1)
+        checks.optional_integer("--max-state-bytes", self.max_state_bytes, 0)
+        if self.state_dir is not None:
+            checks.text("--state-dir", self.state_dir)
         checks.number("--shutdown-timeout", self.shutdown_timeout, 0)
         checks.choice("--uvicorn-log-level", self.uvicorn_log_level, _LOG_LEVELS)
         content_format = self.chat_template_content_format

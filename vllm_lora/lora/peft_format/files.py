@@ -55,6 +55,14 @@ class AdapterFiles(NamedTuple):
             raise ValueError("its files changed while they were read. Try again once it is saved")
 
 
+class Source(NamedTuple):
+    """The files that an adapter was read from, and how they looked before that read."""
+
+    files: AdapterFiles
+    fingerprint: Fingerprint
+    was_settled: bool
+
+
 def is_settled(files: Fingerprint) -> bool:
     """Whether the files' timestamps are old enough that another write would change them."""
     changed_ns = max(entry[-1] for entry in files)

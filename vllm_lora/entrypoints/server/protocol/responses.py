@@ -26,6 +26,7 @@ class Answer:
     ) -> None:
         self.body, self.num_logprobs, self._settings = body, num_logprobs, settings
         self._num_generated, self._num_cached = 0, dict[str, int]()
+        self.fingerprint = ""  # Set before `begin`.
         self._begun: set[int] = set()  # The choices that a chunk has had.
 
     def begin(self, answer_id: str, model: str, requests: Sequence[Request]) -> None:
@@ -35,6 +36,7 @@ class Answer:
             "object": self.kinds[self.body.stream],
             "created": int(time.time()),
             "model": model,
+            "system_fingerprint": self.fingerprint,
         }
         self._numbers = {request.request_id: number for number, request in enumerate(requests)}
         self._num_prompt_tokens = sum(len(request.prompt_token_ids) for request in requests)

@@ -1,0 +1,1 @@
+"""What the server keeps on disk: its names, and copies of their adapters. See docs/state.md."""
