@@ -8,9 +8,9 @@ from transformers import PreTrainedTokenizerFast
 from tests.support import EOS, byte_level_tokenizer, copy_adapter, edit_json
 from tests.support.beams import plain_search
 from tests.support.serving import check_error, lora_flags, on_a_thread
+from vllm_lora.engine.outputs.places import pack
 from vllm_lora.entrypoints import chat as rendering
 from vllm_lora.entrypoints.server.protocol.logprobs import LogprobWriter
-from vllm_lora.logprobs import Logprob
 from vllm_lora.sampling_params import BeamSearchParams
 
 MESSAGES = [{"role": "system", "content": "the dog"}, {"role": "user", "content": "naïve café"}]
@@ -85,8 +85,8 @@ def sentencepiece_like():
 def test_a_tokens_bytes_keep_spaces_and_parts_of_characters(build, start):
     tokenizer, text = build(), "the fox  語é🎉\n the"
     tokens = tokenizer.encode(text, add_special_tokens=False)
-    places = [{token: Logprob(float("-inf"), 1, None)} for token in tokens]
-    entries = LogprobWriter(tokenizer, 0, False).for_chat(tokens, places)["content"]
+    places = [pack({token: (float("-inf"), 1, None)}) for token in tokens]
+    entries = list(LogprobWriter(tokenizer, 0, False).for_chat(tokens, places)["content"])
     assert bytes(byte for entry in entries for byte in entry["bytes"]).decode() == start + text
     assert {entry["logprob"] for entry in entries} == {-9999}
 

@@ -5,12 +5,19 @@ import heapq
 import math
 from collections.abc import Iterator
 from operator import itemgetter
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from vllm_lora.core.sequence import Sequence
-from vllm_lora.engine.outputs.detokenizer import Detokenizer, add_leftover, as_logprobs
+from vllm_lora.engine.outputs.detokenizer import Detokenizer
+from vllm_lora.engine.outputs.places import (
+    Place,
+    add_leftover,
+    as_reported,
+    is_packed,
+    pack,
+    unpack,
+)
 from vllm_lora.engine.outputs.request_state import count_token
-from vllm_lora.logprobs import Logprob
 from vllm_lora.outputs import CompletionOutput, RequestMetrics, RequestOutput
 from vllm_lora.request import Request
 from vllm_lora.step import SequenceResult, TokenScore
@@ -19,9 +26,9 @@ from vllm_lora.step import SequenceResult, TokenScore
 class _Beam(NamedTuple):
     logprob: float
     token_ids: tuple[int, ...]  # Without the prompt.
-    candidates: tuple[list[TokenScore], ...]  # For each of those tokens.
+    candidates: tuple[bytes, ...]  # For each of those tokens: packed, and with no text yet.
 
-    def extended(self, score: TokenScore, candidates: list[TokenScore]) -> "_Beam":
+    def extended(self, score: TokenScore, candidates: bytes) -> "_Beam":
         token_ids = *self.token_ids, score.token_id
         return _Beam(self.logprob + score.logprob, token_ids, (*self.candidates, candidates))
 
@@ -43,7 +50,8 @@ class BeamState:
         self.sequences[0].token_ids += request.prompt_token_ids
         self._end_tokens = request.stop_token_ids | {request.eos_token_id}
         self._live, self._ended = [_Beam(0.0, (), ())], list[_Beam]()
-        self._scores: dict[int, list[TokenScore]] = {}  # By the index of a live beam.
+        # By the index of a live beam: the candidates to choose from, and the same packed.
+        self._scores: dict[int, tuple[list[TokenScore], bytes]] = {}
         self._outputs: list[CompletionOutput] = []  # Empty until the search is over.
 
     @property
@@ -61,29 +69,42 @@ class BeamState:
         if result.token_ids:
             # The sampled token is listed twice if it is among the likeliest.
             distinct = {s.token_id: s for s in result.scores[0] if s.logprob > -math.inf}
-            self._scores[sequence.index] = list(distinct.values())
+            has_ranks = not self._search.allowed_token_ids
+            place: Place = {
+                token_id: (logprob, rank if has_ranks else None, None)
+                for token_id, logprob, rank in distinct.values()
+            }
+            self._scores[sequence.index] = list(distinct.values()), pack(place)
         return False
 
     def choose(self, now: float) -> list[tuple[int, int]]:
         """Choose the next beams: a parent's index and a token for each, or none if the search is
         over. Of equal candidates, the one met first wins."""
         scores, self._scores = self._scores, {}
-        width, going_on = self._search.beam_width, []
+        width, going_on = self._search.beam_width, list[tuple[float, int, TokenScore]]()
+        to_beat = -math.inf
         for index, beam in enumerate(self._live):
             count_token(self.metrics, now)
-            for score in scores[index]:
+            candidates, packed = scores[index]
+            for score in candidates:
                 if score.token_id in self._end_tokens:
-                    self._ended.append(beam.extended(score, scores[index]))
-                else:
-                    going_on.append((beam.logprob + score.logprob, index, score))
+                    self._ended.append(beam.extended(score, packed))
+                elif (logprob := beam.logprob + score.logprob) > to_beat:
+                    going_on.append((logprob, index, score))
+            if len(going_on) >= 2 * width:
+                going_on = heapq.nlargest(width, going_on, key=itemgetter(0))
+                to_beat = going_on[-1][0]
         best = heapq.nlargest(width, going_on, key=itemgetter(0))
-        self._live = [self._live[index].extended(score, scores[index]) for _, index, score in best]
+        self._live = [self._live[i].extended(score, scores[i][1]) for _, i, score in best]
         self._ended = heapq.nlargest(width, self._ended, key=self._score)
         if self._can_improve():
             return [(index, score.token_id) for _, index, score in best]
         is_whole = best and len(self._live[0].token_ids) == self.request.max_tokens
         pool = self._ended + self._live if is_whole else self._ended
         self._outputs = self._describe(heapq.nlargest(width, pool, key=self._score))
+        if not is_packed(self.request):
+            for _ in spell_out(self.request, self._outputs):
+                pass
         return []
 
     def break_off(self, finish_reason: str, cause: str | None = None) -> None:
@@ -128,19 +149,18 @@ class BeamState:
         return self._search.length_penalty * math.log(length) - math.log(-logprob)
 
     def _describe(self, beams: list[_Beam]) -> list[CompletionOutput]:
-        params, outputs = self.request.rules.params, []
-        places: dict[int, dict[int, Logprob]] = {}
+        """The beams as `spell_out` takes them: with no text, and with any end token."""
+        outputs = []
         for index, beam in enumerate(beams):
-            *body, last = token_ids = list(beam.token_ids)
+            last, places = beam.token_ids[-1], list[Any](beam.candidates)
             has_ended = last in self._end_tokens
-            shown = body if has_ended else token_ids
             outputs.append(
                 CompletionOutput(
                     index=index,
-                    text=self._spell_out(beam, len(shown), places),
-                    token_ids=token_ids if params.include_stop_str_in_output else shown,
+                    text="",
+                    token_ids=list(beam.token_ids),
                     cumulative_logprob=beam.logprob,
-                    logprobs=[places[id(at)] for at in beam.candidates],
+                    logprobs=places,
                     finish_reason="stop" if has_ended else "length",
                     stop_reason=last if has_ended else None,
                     lora_request=self.request.lora_request,
@@ -148,20 +168,36 @@ class BeamState:
             )
         return outputs
 
-    def _spell_out(self, beam: _Beam, num_shown: int, places: dict[int, dict[int, Logprob]]) -> str:
-        """The beam's text as it goes on from the prompt, with any leading space. Its candidates
-        join `places`, by their list's id: beams share most of them, as in vLLM."""
-        detokenizer, text = Detokenizer.of_output(self.request), ""
-        for position, (token_id, at) in enumerate(
-            zip(beam.token_ids, beam.candidates, strict=True)
-        ):
-            if id(at) not in places:
-                places[id(at)] = as_logprobs(at, detokenizer)
-                for entry in places[id(at)].values() if self._search.allowed_token_ids else ():
-                    entry.rank = None
-            if detokenizer and position < num_shown:
-                text += detokenizer.push(token_id)
-        if detokenizer and (leftover := detokenizer.flush()):
-            add_leftover(places[id(at)][token_id], leftover, position < num_shown)
-            text += leftover
-        return text
+
+def spell_out(
+    request: Request, beams: list[CompletionOutput], with_logprobs: bool = True
+) -> Iterator[None]:
+    """Finish a search's outputs: give each beam its text as it goes on from the prompt, with any
+    leading space, and each candidate its own. That is slow, so it yields after every token."""
+    reported: dict[int, tuple[bytes, Any]] = {}  # Beams share most places. Each keeps its id taken.
+    for beam in beams:
+        detokenizer, places = Detokenizer.of_output(request), list[Any](beam.logprobs or ())
+        has_ended = beam.finish_reason == "stop"
+        for position, (token_id, packed) in enumerate(zip(beam.token_ids, places, strict=True)):
+            is_last, place = position == len(places) - 1, None
+            if with_logprobs and (is_last or id(packed) not in reported):
+                place = {
+                    candidate: (logprob, rank, detokenizer.peek(candidate) if detokenizer else None)
+                    for candidate, (logprob, rank, _) in unpack(packed).items()
+                }
+            if detokenizer and not (is_last and has_ended):
+                beam.text += detokenizer.push(token_id)
+            if is_last and detokenizer and (leftover := detokenizer.flush()):
+                beam.text += leftover
+                if place:
+                    add_leftover(place, token_id, leftover, not has_ended)
+            if place:
+                places[position] = as_reported(place, request)
+                if not is_last:  # Another beam's leftover is not this one's.
+                    reported[id(packed)] = packed, places[position]
+            elif with_logprobs:
+                places[position] = reported[id(packed)][1]
+            yield
+        beam.logprobs = places if with_logprobs else None
+        if has_ended and not request.rules.params.include_stop_str_in_output:
+            beam.token_ids.pop()

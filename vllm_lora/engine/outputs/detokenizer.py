@@ -1,13 +1,13 @@
 """Turn tokens into text as they arrive, never splitting a character."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 from tokenizers.decoders import DecodeStream
 from transformers import PreTrainedTokenizerFast
 
-from vllm_lora.logprobs import Logprob
 from vllm_lora.request import Request
-from vllm_lora.step import TokenScore
 
 _INCOMPLETE = "\ufffd"
 # A character spans at most four tokens; twice that leaves room for tokens with no text.
@@ -25,12 +25,8 @@ class Detokenizer:
     def __init__(
         self, tokenizer: Any, prompt_token_ids: list[int], skip_special: bool, space_special: bool
     ) -> None:
-        self._tokenizer = tokenizer
-        self._options = {
-            "skip_special_tokens": skip_special,
-            "spaces_between_special_tokens": space_special,
-            "clean_up_tokenization_spaces": False,
-        }
+        self._tokenizer, self._skips_special = tokenizer, skip_special
+        self._decode = decoder_of(tokenizer, skip_special, space_special)
         self._context: list[int] = []
         self._context_text = ""
         self._pending: list[int] = []  # Tokens since the last character boundary.
@@ -88,8 +84,7 @@ class Detokenizer:
 
     def _step_stream(self, token_id: int) -> str | None:
         if self._stream is None:
-            skips = self._options["skip_special_tokens"]
-            self._stream = DecodeStream(ids=self._context, skip_special_tokens=skips)
+            self._stream = DecodeStream(ids=self._context, skip_special_tokens=self._skips_special)
         try:
             new = self._stream.step(self._backend, token_id)
         except Exception:  # Its only kind. This token changes text that was already given out.
@@ -116,25 +111,24 @@ class Detokenizer:
                 self._context, self._context_text = token_ids[-size:], text
                 return
 
-    def _decode(self, token_ids: list[int]) -> str:
-        return self._tokenizer.decode(token_ids, **self._options)
+
+def decoder_of(
+    tokenizer: Any, skip_special: bool = False, space_special: bool = True
+) -> Callable[[list[int]], str]:
+    """The tokenizer's `decode`, with no clean-up. Its Rust backend is several times faster."""
+    if _decodes_in_rust(tokenizer):
+        return functools.partial(
+            tokenizer.backend_tokenizer.decode, skip_special_tokens=skip_special
+        )
+    return functools.partial(
+        tokenizer.decode,
+        skip_special_tokens=skip_special,
+        spaces_between_special_tokens=space_special,
+        clean_up_tokenization_spaces=False,
+    )
 
 
 def _decodes_in_rust(tokenizer: Any) -> bool:
     """Whether the tokenizer is fast, and its class adds no decoding of its own."""
     kind, fast = type(tokenizer), PreTrainedTokenizerFast
     return issubclass(kind, fast) and (kind.decode, kind._decode) == (fast.decode, fast._decode)
-
-
-def as_logprobs(scores: list[TokenScore], detokenizer: Detokenizer | None) -> dict[int, Logprob]:
-    """The next position's candidates, each with the text that it would add there."""
-    return {
-        token_id: Logprob(logprob, rank, detokenizer.peek(token_id) if detokenizer else None)
-        for token_id, logprob, rank in scores
-    }
-
-
-def add_leftover(last: Logprob, leftover: str, is_in_text: bool = True) -> None:
-    """Give the last token what `flush` returned, so that the pieces join to the whole text."""
-    piece = last.decoded_token or ""
-    last.decoded_token = piece + leftover if is_in_text else leftover + piece

@@ -2,9 +2,10 @@
 
 import asyncio
 from collections.abc import Callable, Sequence
+from itertools import takewhile
 
 from vllm_lora.exceptions import GenerationError
-from vllm_lora.outputs import RequestOutput
+from vllm_lora.outputs import CompletionOutput, RequestOutput
 from vllm_lora.request import Request
 from vllm_lora.sampling_params import RequestOutputKind
 
@@ -43,13 +44,28 @@ class OutputStream:
                 raise self._error
             self._has_news.clear()
             await self._has_news.wait()
-        output = self._unread.pop(next(iter(self._unread)))
-        if output.finished:
-            del self.unfinished[output.request_id]
-        for sample in output.outputs:
-            if sample.finish_reason == "error":
-                raise GenerationError(self.reword(str(sample.stop_reason)), [output])
+        output = self._take(next(iter(self._unread)))
+        if failed := _failed_sample(output):
+            raise GenerationError(self.reword(str(failed.stop_reason)), [output])
         return output
+
+    def take_ready(self) -> list[RequestOutput]:
+        """The outputs that are there to be read now, up to that of a failed request."""
+        ready = list(takewhile(lambda output: not _failed_sample(output), self._unread.values()))
+        return [self._take(output.request_id) for output in ready]
+
+    def _take(self, request_id: str) -> RequestOutput:
+        output = self._unread.pop(request_id)
+        if output.finished:
+            del self.unfinished[request_id]
+        return output
+
+
+def _failed_sample(output: RequestOutput) -> CompletionOutput | None:
+    for sample in output.outputs:
+        if sample.finish_reason == "error":
+            return sample
+    return None
 
 
 def _prepend(older: RequestOutput, newer: RequestOutput) -> None:

@@ -5,7 +5,9 @@ from collections.abc import Iterator
 
 from vllm_lora.core.sequence import Sequence
 from vllm_lora.engine.outputs.completion import Completion
-from vllm_lora.engine.outputs.detokenizer import Detokenizer, add_leftover, as_logprobs
+from vllm_lora.engine.outputs.detokenizer import Detokenizer
+from vllm_lora.engine.outputs.places import add_leftover, as_reported, place_of
+from vllm_lora.engine.outputs.stop_strings import StopStrings
 from vllm_lora.logprobs import Logprob
 from vllm_lora.outputs import RequestMetrics, RequestOutput
 from vllm_lora.request import Request
@@ -19,9 +21,11 @@ class RequestState:
         self.metrics = RequestMetrics(request.arrival_time)
         params, prompt = request.rules.params, request.prompt_token_ids
         self.sequences = [
-            Sequence(next(sequence_ids), request, index, list(prompt)) for index in range(params.n)
+            Sequence(next(sequence_ids), request, index, prompt) for index in range(params.n)
         ]
-        self._completions, self._first = list(map(Completion, self.sequences)), self.sequences[0]
+        stop_strings = StopStrings(params.stop) if params.stop else None
+        self._completions = [Completion(sequence, stop_strings) for sequence in self.sequences]
+        self._first = self.sequences[0]
         self._prompt_logprobs: list[dict[int, Logprob] | None] | None = None
         if params.prompt_logprobs is not None:
             self._prompt_logprobs = [None]  # Nothing predicts the first token.
@@ -88,12 +92,12 @@ class RequestState:
 
     def _prompt_place(self, position: int, scores: list[TokenScore]) -> dict[int, Logprob]:
         prompt, detokenizer = self.request.prompt_token_ids, self._prompt_detokenizer
-        place = as_logprobs(scores, detokenizer)
+        place = place_of(scores, detokenizer)
         if detokenizer:
             detokenizer.push(prompt[position])
             if position == len(prompt) - 1:
-                add_leftover(place[prompt[position]], detokenizer.flush())
-        return place
+                add_leftover(place, prompt[position], detokenizer.flush())
+        return as_reported(place, self.request)
 
 
 def count_token(metrics: RequestMetrics, now: float) -> None:

@@ -112,7 +112,9 @@ class Generation:
         requests = await self.engine.run_in_thread(check, model)
         outputs = await call.held.enter_async_context(self.engine.running(requests))
         outputs.reword = model.reword
-        return await reply(answer, outputs, self.engine.run_in_thread)
+        return await reply(
+            answer, outputs, self.engine.run_in_thread, self.engine.get_num_unfinished_requests
+        )
 
     def _check(
         self,

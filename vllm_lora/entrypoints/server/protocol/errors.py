@@ -1,12 +1,12 @@
 """Every failure as an HTTP status and a body in OpenAI's shape."""
 
-import json
 import logging
 from http import HTTPStatus
 from typing import Any
 
 from starlette.responses import Response
 
+from vllm_lora.entrypoints.server.protocol.json_parts import to_json
 from vllm_lora.exceptions import (
     EngineDeadError,
     GenerationError,
@@ -34,9 +34,6 @@ _FIELDS: dict[str | None, str] = {
     "beam_width": "n",
 }
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
-
-# ASCII only, so that any string can be sent and no client sees a line break inside an event.
-to_json = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
 
 
 class JsonResponse(Response):

@@ -1,7 +1,7 @@
 """A completion's echoed prompt, and where in its text each token starts."""
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from vllm_lora.engine.outputs.detokenizer import Detokenizer
@@ -58,14 +58,12 @@ class TextOffsets:
         self._detokenizer = Detokenizer.of_output(request)
         self._next = self._last = self._text_length = len(echo)
 
-    def of(self, sample: CompletionOutput) -> list[int]:
+    def of(self, sample: CompletionOutput) -> Iterator[int]:
         """The offsets of a sample's new tokens. Those that share a character all start at it. Those
         cut off with a stop string start at the text's end, or no later than one already sent."""
         self._text_length += len(sample.text)
-        offsets = []
         for token_id in sample.token_ids:
             end = max(self._text_length, self._last) if sample.finish_reason else self._next
             self._last = min(self._next, end)
-            offsets.append(self._last)
+            yield self._last
             self._next += len(self._detokenizer.push(token_id)) if self._detokenizer else 0
-        return offsets

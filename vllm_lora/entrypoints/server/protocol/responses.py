@@ -1,11 +1,17 @@
 """Response bodies: completions and chats, whole or in chunks, and model cards."""
 
+import itertools
+import math
 import time
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from vllm_lora.engine.outputs.beam_state import spell_out
+from vllm_lora.engine.outputs.places import ask_for_packed
 from vllm_lora.entrypoints import chat
-from vllm_lora.entrypoints.server.protocol.logprobs import LogprobWriter, Place, prompt_logprobs
+from vllm_lora.entrypoints.server.protocol.json_parts import LargeItems
+from vllm_lora.entrypoints.server.protocol.logprobs import LogprobWriter, prompt_logprobs
 from vllm_lora.entrypoints.server.protocol.offsets import Echo, TextOffsets, echo_of
 from vllm_lora.entrypoints.server.protocol.requests import ChatBody, GenerationBody
 from vllm_lora.entrypoints.server.settings import ServerArgs
@@ -14,9 +20,15 @@ from vllm_lora.request import Request
 
 Json = dict[str, Any]
 
+# For `Answer.cost`, in logprobs.
+_CHOICE_COST, _POSITION_COST, _CHARACTERS_PER_COST = 8, 4, 256
+
 
 class Answer:
-    """Builds a response: the engine has a request for each prompt, with `n` choices each."""
+    """Builds a response: the engine has a request for each prompt, with `n` choices each.
+
+    What it returns is made as it is encoded (see `json_parts`), so encode it once and in order.
+    """
 
     id_prefix: str
     kinds: tuple[str, str]  # Of the whole answer, and of a chunk.
@@ -25,12 +37,17 @@ class Answer:
         self, body: GenerationBody, settings: ServerArgs, num_logprobs: int | None
     ) -> None:
         self.body, self.num_logprobs, self._settings = body, num_logprobs, settings
-        self._num_generated, self._num_cached = 0, dict[str, int]()
         self.fingerprint = ""  # Set before `begin`.
+        self._num_generated, self._num_cached = 0, 0
+        self._counted: set[str] = set()  # The requests whose cached tokens are in that sum.
         self._begun: set[int] = set()  # The choices that a chunk has had.
 
     def begin(self, answer_id: str, model: str, requests: Sequence[Request]) -> None:
-        """Set the response's id, model and requests. It may tokenise, so not on the event loop."""
+        """Set the response's id, model and requests, before they are queued. It may tokenise, so
+        not on the event loop."""
+        for request in requests:
+            ask_for_packed(request)
+        self._requests = {request.request_id: request for request in requests}
         self._head = {
             "id": answer_id,
             "object": self.kinds[self.body.stream],
@@ -45,16 +62,39 @@ class Answer:
         if self.num_logprobs is not None:
             self._writer = LogprobWriter(requests[0].tokenizer, self.num_logprobs, as_ids)
 
+    def cost(self, outputs: Sequence[RequestOutput]) -> float:
+        """Roughly how long these outputs take to encode, counted in logprobs. A search's cannot be
+        encoded before `spell_out_beams`, so they count as infinite."""
+        body, cost = self.body, 0.0
+        if body.use_beam_search:
+            return math.inf if outputs else 0
+        per_token, per_prompt_token = _token_cost(self.num_logprobs), 0.0
+        if body.echo or body.return_token_ids or body.prompt_logprobs is not None:
+            per_prompt_token = _token_cost(body.prompt_logprobs) + (per_token if body.echo else 0)
+        for output in outputs:
+            first_index = self._numbers[output.request_id] * body.n
+            for sample in output.outputs:
+                cost += _CHOICE_COST + len(sample.text) / _CHARACTERS_PER_COST
+                if sample.token_ids:
+                    cost += per_token * len(sample.token_ids)
+                if first_index + sample.index not in self._begun:
+                    cost += per_prompt_token * len(output.prompt_token_ids)
+        return cost
+
+    def spell_out_beams(self, outputs: Sequence[RequestOutput]) -> Iterator[str]:
+        """Finish the outputs of searches. It yields empty parts, at which its caller may pause."""
+        for output in outputs if self.body.use_beam_search else ():
+            request = self._requests[output.request_id]
+            yield from ("" for _ in spell_out(request, output.outputs, self._writer is not None))
+
     def whole(self, outputs: Sequence[RequestOutput]) -> Json:
-        choices = [choice for output in outputs for choice in self._choices(output)]
-        choices.sort(key=lambda choice: choice["index"])
-        return self._head | {"choices": choices, "usage": self._usage()}
+        ordered = sorted(outputs, key=lambda output: self._numbers[output.request_id])
+        choices = itertools.chain.from_iterable(map(self._choices, ordered))
+        return self._head | {"choices": LargeItems(choices), "usage": self._usage}
 
-    def first_chunks(self) -> Iterator[Json]:
-        return iter(())
-
-    def chunks(self, output: RequestOutput) -> Iterator[Json]:
-        return map(self._chunk, self._choices(output))
+    def chunks(self, outputs: Sequence[RequestOutput]) -> Iterator[Json]:
+        """A chunk for each sample of these outputs. With no outputs, those that open the stream."""
+        return (self._chunk(choice) for output in outputs for choice in self._choices(output))
 
     def last_chunks(self) -> Iterator[Json]:
         options = self.body.stream_options
@@ -62,7 +102,7 @@ class Answer:
             yield self._head | {"choices": [], "usage": self._usage()}
 
     def _chunk(self, choice: Json) -> Json:
-        options, chunk = self.body.stream_options, self._head | {"choices": [choice]}
+        options, chunk = self.body.stream_options, self._head | {"choices": LargeItems([choice])}
         if self._settings.enable_force_include_usage or (
             options and options.include_usage and options.continuous_usage_stats
         ):
@@ -70,7 +110,9 @@ class Answer:
         return chunk
 
     def _choices(self, output: RequestOutput) -> Iterator[Json]:
-        self._num_cached[output.request_id] = output.num_cached_tokens or 0
+        if output.request_id not in self._counted:
+            self._counted.add(output.request_id)
+            self._num_cached += output.num_cached_tokens or 0
         for sample in output.outputs:
             index = self._numbers[output.request_id] * self.body.n + sample.index
             content = self._content(output, sample, index)
@@ -95,8 +137,14 @@ class Answer:
             "total_tokens": self._num_prompt_tokens + self._num_generated,
         }
         if self._settings.enable_prompt_tokens_details:
-            usage["prompt_tokens_details"] = {"cached_tokens": sum(self._num_cached.values())}
+            usage["prompt_tokens_details"] = {"cached_tokens": self._num_cached}
         return usage
+
+
+def _token_cost(num_logprobs: int | None) -> float:
+    if num_logprobs is None:
+        return 1 / 16
+    return math.inf if num_logprobs < 0 else _POSITION_COST + num_logprobs
 
 
 class CompletionAnswer(Answer):
@@ -104,13 +152,13 @@ class CompletionAnswer(Answer):
 
     def begin(self, answer_id: str, model: str, requests: Sequence[Request]) -> None:
         super().begin(answer_id, model, requests)
-        self._requests = {request.request_id: request for request in requests}
         self._echoes = {
             request.request_id: echo_of(request, self.body, has_offsets=self._writer is not None)
             for request in requests
             if self.body.echo
         }
-        self._prompt_places: dict[str, Sequence[Place | None]] = {}
+        self._prompt_places: dict[str, Sequence[Any]] = {}
+        self._num_echoed = Counter[str]()  # Choices, by request.
         self._offsets: dict[int, TextOffsets] = {}  # By choice.
 
     def _content(self, output: RequestOutput, sample: CompletionOutput, index: int) -> Json:
@@ -120,7 +168,7 @@ class CompletionAnswer(Answer):
             sample.finish_reason, sample.stop_reason = "length", None
         if output.prompt_logprobs:  # A stream has them once, for all of a prompt's choices.
             self._prompt_places[output.request_id] = output.prompt_logprobs
-        token_ids, places = sample.token_ids, list[Place | None](sample.logprobs or ())
+        token_ids, places = sample.token_ids, list[Any](sample.logprobs or ())
         echo = self._echoes[output.request_id] if body.echo and is_first else Echo()
         content: Json = {"text": echo.text + sample.text, "logprobs": None}
         if self._writer:
@@ -129,8 +177,12 @@ class CompletionAnswer(Answer):
             if echo.offsets:
                 token_ids = output.prompt_token_ids + token_ids
                 places[:0] = self._prompt_places.get(output.request_id, ())
+                self._num_echoed[output.request_id] += 1
+                if self._num_echoed[output.request_id] == body.n:
+                    self._prompt_places.pop(output.request_id, None)
             content["logprobs"] = self._writer.for_completion(token_ids, places, echo.first_piece)
-            content["logprobs"]["text_offset"] = [*echo.offsets, *self._offsets[index].of(sample)]
+            offsets = self._offsets.pop(index) if sample.finish_reason else self._offsets[index]
+            content["logprobs"]["text_offset"] = itertools.chain(echo.offsets, offsets.of(sample))
         if not body.stream:
             asked_for = None if body.prompt_logprobs is None else output.prompt_logprobs
             content["prompt_logprobs"] = prompt_logprobs(asked_for)
@@ -156,15 +208,24 @@ class ChatAnswer(Answer):
         places = prompt_logprobs(outputs[0].prompt_logprobs)
         return super().whole(outputs) | self._prompt | {"prompt_logprobs": places}
 
-    def first_chunks(self) -> Iterator[Json]:
+    def cost(self, outputs: Sequence[RequestOutput]) -> float:
+        if outputs:
+            num_new = sum(sample.index not in self._begun for sample in outputs[0].outputs)
+            return super().cost(outputs) + num_new * len(self._echo) / _CHARACTERS_PER_COST
+        num_token_ids = len(self._prompt.get("prompt_token_ids", ()))
+        return _CHOICE_COST * self.body.n + _token_cost(None) * num_token_ids
+
+    def _first_chunks(self) -> Iterator[Json]:
         # A search may end with fewer than n beams, so each is opened when it comes.
         for index in range(0 if self.body.use_beam_search else self.body.n):
             delta = {"role": self._role, "content": ""}
             choice = {"index": index, "delta": delta, "logprobs": None, "finish_reason": None}
             yield self._chunk(choice) | ({} if index else self._prompt)
 
-    def chunks(self, output: RequestOutput) -> Iterator[Json]:
-        for number, chunk in enumerate(super().chunks(output)):
+    def chunks(self, outputs: Sequence[RequestOutput]) -> Iterator[Json]:
+        if not outputs:
+            yield from self._first_chunks()
+        for number, chunk in enumerate(super().chunks(outputs)):
             yield chunk | self._prompt if self.body.use_beam_search and not number else chunk
 
     def _content(self, output: RequestOutput, sample: CompletionOutput, index: int) -> Json:
