@@ -68,7 +68,7 @@ class _Load:
             max_adapters=_RUNNING,
         )
         self._traffic, self._ids, self._rng = traffic, itertools.count(), random.Random(0)
-        self._rules = SamplingRules(SamplingParams(), 0, (), ())
+        self._rules = SamplingRules(SamplingParams(), 0, (), None)
         self._scheduler = Scheduler(capacity, Residency(capacity, self), prefix_caching=True)
         gc.disable()  # Only to fill the queue sooner: steps are timed with the collector on.
         for _ in range(_RUNNING + queue_length):

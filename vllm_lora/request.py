@@ -1,6 +1,7 @@
 """A request after validation: what the front doors hand to the engine."""
 
-from collections.abc import Hashable, Sequence
+from array import array
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -25,19 +26,47 @@ class Adapter:
     source: Any = field(default=None, compare=False, repr=False)  # A `Source`, for a store's.
 
 
+class BadWords:
+    """The token ids of `bad_words`, indexed by each one's last token but one."""
+
+    def __init__(self, words: Iterable[Sequence[int]]) -> None:
+        self._single_tokens: list[int] = []
+        self._by_previous: dict[int, list[tuple[bytes, int]]] = {}  # Each prefix and last token.
+        self._max_prefix = 0
+        for *prefix, last in words:
+            if prefix:
+                self._by_previous.setdefault(prefix[-1], []).append((_as_bytes(prefix), last))
+                self._max_prefix = max(self._max_prefix, len(prefix))
+            else:
+                self._single_tokens.append(last)
+
+    def banned_after(self, generated: Sequence[int]) -> list[int]:
+        """The tokens that would complete a bad word."""
+        if not (generated and (words := self._by_previous.get(generated[-1]))):
+            return self._single_tokens
+        ending = _as_bytes(generated[-self._max_prefix :])
+        return self._single_tokens + [last for prefix, last in words if ending.endswith(prefix)]
+
+
+def _as_bytes(token_ids: Sequence[int]) -> bytes:
+    return array("i", token_ids).tobytes()
+
+
 @dataclass(frozen=True)
 class SamplingRules:
     """Everything a sampler needs to know of a request, with words turned into token ids."""
 
     params: SamplingParams
     num_prompt_tokens: int
-    ending_token_ids: tuple[int, ...]  # Masked until `min_tokens` is reached.
-    bad_words: tuple[tuple[int, ...], ...]
+    ending_token_ids: Sequence[int]  # Masked until `min_tokens` is reached.
+    bad_words: BadWords | None
     # With a repetition penalty, the prompt's distinct tokens: too slow to list at every step.
     penalised_token_ids: Sequence[int] = ()
     # If set, scores are raw log-probabilities whatever `logprobs_mode` says, and the likeliest are
     # taken from `allowed_token_ids` if there are any.
     beam_search: BeamSearchParams | None = None
+    # If `allowed_token_ids` and `logit_bias` are long, what they add to each token's logit.
+    dense_bias: Sequence[float] | None = None
 
 
 @dataclass(frozen=True, eq=False)

@@ -30,7 +30,7 @@ def largest_step(
                 block_table=[0] * kv.blocks_for(stop),
                 adapter=ADAPTER if has_adapter else None,
                 lora_scale=1.0,
-                rules=SamplingRules(params, stop, (), (), [0]),
+                rules=SamplingRules(params, stop, (), None, [0]),
                 seed=0,
                 scored_positions=range(stop - count, stop - 1) if index == 0 else range(0),
             )

@@ -9,11 +9,14 @@ import transformers
 
 from tests.support import EOS, VOCAB_SIZE, greedy, random_prompts, tokens_of
 from vllm_lora import SamplingParams
+from vllm_lora.engine.inputs import processor
 from vllm_lora.exceptions import GenerationError
+from vllm_lora.request import BadWords
 from vllm_lora.runtime.sampling.top_k_top_p import truncate
 from vllm_lora_kernels.transfers import Transfers
 
 [PROMPT] = random_prompts([12])
+MANY = list(range(5, VOCAB_SIZE, 3))
 
 
 def warped(logits, params):
@@ -122,8 +125,16 @@ def test_the_engine_seed_governs_unseeded_requests(make_llm):
             {"sequence_bias": [[[EOS], 50.0]], "min_new_tokens": 7},
         ),
         ({"allowed_token_ids": [7, 8, 200]}, {"prefix_allowed_tokens_fn": lambda *_: [7, 8, 200]}),
+        (
+            {"logit_bias": {t: t % 7 / 2 for t in MANY}},
+            {"sequence_bias": [[[t], t % 7 / 2] for t in MANY]},
+        ),
+        (
+            {"allowed_token_ids": MANY, "logit_bias": {4: 50, 5: 2.0}},
+            {"prefix_allowed_tokens_fn": lambda *_: MANY, "sequence_bias": [[[5], 2.0]]},
+        ),
     ],
-    ids=["repetition", "bias", "min_tokens", "allowed"],
+    ids=["repetition", "bias", "min_tokens", "allowed", "long bias", "long allowed"],
 )
 def test_logit_rules_match_transformers(llm, oracle, ours, theirs):
     params = [greedy(60, ignore_eos=False, logprobs=None, **fields) for fields in (ours, {})]
@@ -153,6 +164,27 @@ def test_bad_words_are_never_completed(llm):
     text = llm.generate(PROMPT, params)[0].outputs[0].text
     assert "xzx" not in text
     assert "xzz" in text
+
+
+def test_bad_words_ban_what_transformers_bans():
+    rng, tokens = random.Random(0), [2, 3, 256, 258]
+    for _ in range(300):
+        words = [rng.choices(tokens, k=rng.randint(1, 4)) for _ in range(6)]
+        generated = rng.choices(tokens, k=rng.randrange(6))
+        theirs = transformers.NoBadWordsLogitsProcessor(words)
+        scores = theirs(torch.tensor([[9, *generated]]), torch.zeros(1, VOCAB_SIZE))[0]
+        expected = set(scores.isneginf().nonzero()[:, 0].tolist())
+        assert set(BadWords(words).banned_after(generated)) == expected
+
+
+def test_a_calls_bad_words_are_tokenised_once_for_all_its_prompts(llm, monkeypatch):
+    calls, original = [], processor._bad_words
+    monkeypatch.setattr(processor, "_bad_words", lambda *a: calls.append(a[0]) or original(*a))
+    letters = llm.get_tokenizer().convert_tokens_to_ids(["x", "z"])
+    no_x, no_z = (greedy(2, allowed_token_ids=letters, bad_words=[word]) for word in "xz")
+    outputs = llm.generate([PROMPT] * 4, [no_x, no_z] * 2)
+    assert [output.outputs[0].text for output in outputs] == ["zz", "xx"] * 2
+    assert calls == [["x"], ["z"]]
 
 
 def test_rules_that_leave_no_token_are_an_error(llm):

@@ -217,7 +217,7 @@ class LLM:
         )
         processor, manager = self.llm_engine.input_processor, self.llm_engine.lora_manager
         held: dict[tuple[str, bool], Lease] = {}  # One look at the files serves the whole call.
-        leases = ExitStack()
+        leases, memo = ExitStack(), dict[Any, Any]()
 
         def lease(named: LoRARequest) -> Lease:
             found = manager.look_up(named)
@@ -238,6 +238,7 @@ class LLM:
                 own,
                 tokenization_kwargs=tokenization_kwargs,
                 priority=priority or 0,
+                memo=memo,
             )
             request.rules.params.output_kind = RequestOutputKind.FINAL_ONLY
             return request

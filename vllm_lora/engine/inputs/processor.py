@@ -2,11 +2,12 @@
 
 import dataclasses
 import logging
+import math
 import random
 import time
 from array import array
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from vllm_lora import checks
 from vllm_lora.config import EngineConfig
@@ -15,7 +16,7 @@ from vllm_lora.engine.lora_manager import Lease
 from vllm_lora.exceptions import VLLMValidationError
 from vllm_lora.model_loader.info import ModelInfo
 from vllm_lora.platforms.interface import RequestChecker
-from vllm_lora.request import Adapter, Request, SamplingRules
+from vllm_lora.request import Adapter, BadWords, Request, SamplingRules
 from vllm_lora.sampling_params import BeamSearchParams, SamplingParams, params_of_a_beam
 from vllm_lora.step import Capacity
 
@@ -23,6 +24,17 @@ logger = logging.getLogger(__name__)
 
 _MORE_KV = "raise kv_cache_memory_bytes or num_gpu_blocks_override"
 _ALLOWED_CANDIDATES = 256  # vLLM makes every allowed token a candidate, and allows no more.
+# Lists of tokens that cover this share of the vocabulary are quicker to apply as a whole row.
+_DENSE_SHARE = 1 / 32
+
+
+class _Checked(NamedTuple):
+    """What follows from a request's parameters and its vocabulary, whatever its prompt."""
+
+    given: SamplingParams | BeamSearchParams  # Kept so that no other object takes its id.
+    rules: SamplingRules
+    eos_token_id: int | None
+    stop_token_ids: frozenset[int]
 
 
 class InputProcessor:
@@ -70,33 +82,31 @@ class InputProcessor:
         arrival_time: float | None = None,
         tokenization_kwargs: Mapping[str, Any] | None = None,
         priority: int = 0,
+        memo: dict[Any, Any] | None = None,
     ) -> Request:
-        """A checked request, which shares nothing that the caller can change, or `ValueError`."""
+        """A checked request, which shares nothing that the caller can change, or `ValueError`.
+
+        Give the prompts of a call one `memo`, empty at first, to check their parameters only once.
+        """
         lora_request, adapter = lease.lora_request, lease.adapter
         arrival_time = time.time() if arrival_time is None else arrival_time
         prompts = self.encoder_for(adapter)
-        search = None
-        if isinstance(params, BeamSearchParams):
-            search = dataclasses.replace(params)
-            params = self._check_search(search, prompts)
-        else:
-            params = self._check_params(params, prompts)
+        memo, key = (
+            {} if memo is None else memo,
+            (id(params), prompts.tokenizer, prompts.vocab_size),
+        )
+        if key not in memo:
+            memo[key] = self._check(params, prompts)
+        checked: _Checked = memo[key]
+        params, search = checked.rules.params, checked.rules.beam_search
         if not isinstance(tokenization_kwargs, Mapping | None):
             checks.invalid("tokenization_kwargs", tokenization_kwargs, "a dict")
         options = {"truncate_prompt_tokens": params.truncate_prompt_tokens}
         text, token_ids, salt = prompts.encode(prompt, {**options, **(tokenization_kwargs or {})})
         priority = checks.integer("priority", priority)
-        stop_token_ids, eos_token_ids = params.stop_token_ids or [], self._eos_token_ids(prompts)
-        active_eos_ids = [] if params.ignore_eos else eos_token_ids
-        rules = SamplingRules(
-            params=params,
-            num_prompt_tokens=len(token_ids),
-            ending_token_ids=(*eos_token_ids, *stop_token_ids),
-            bad_words=_bad_words(params.bad_words or [], prompts),
-            penalised_token_ids=array(
-                "q", set(token_ids) if params.repetition_penalty != 1 else ()
-            ),
-            beam_search=search,
+        penalised = array("q", set(token_ids) if params.repetition_penalty != 1 else ())
+        rules = dataclasses.replace(
+            checked.rules, num_prompt_tokens=len(token_ids), penalised_token_ids=penalised
         )
         request = Request(
             request_id=request_id,
@@ -106,8 +116,8 @@ class InputProcessor:
             max_tokens=self._max_tokens(
                 len(token_ids), params.max_tokens, search.beam_width if search else 1
             ),
-            eos_token_id=active_eos_ids[0] if active_eos_ids else None,
-            stop_token_ids=frozenset([*stop_token_ids, *active_eos_ids[1:]]),
+            eos_token_id=checked.eos_token_id,
+            stop_token_ids=checked.stop_token_ids,
             tokenizer=prompts.tokenizer if params.detokenize else None,
             lora_request=lora_request,
             lora_id=lease.lora_id,
@@ -123,6 +133,26 @@ class InputProcessor:
         if self._checker:
             self._checker.check_request(request)
         return request
+
+    def _check(self, given: SamplingParams | BeamSearchParams, prompts: PromptEncoder) -> _Checked:
+        search = None
+        if isinstance(given, BeamSearchParams):
+            search = dataclasses.replace(given)
+            params = self._check_search(search, prompts)
+        else:
+            params = self._check_params(given, prompts)
+        stop_token_ids, eos_token_ids = params.stop_token_ids or [], self._eos_token_ids(prompts)
+        active_eos_ids = [] if params.ignore_eos else eos_token_ids
+        rules = SamplingRules(
+            params=params,
+            num_prompt_tokens=0,
+            ending_token_ids=array("q", [*eos_token_ids, *stop_token_ids]),
+            bad_words=_bad_words(params.bad_words, prompts) if params.bad_words else None,
+            beam_search=search,
+            dense_bias=_dense_bias(params, prompts.vocab_size),
+        )
+        eos_token_id = active_eos_ids[0] if active_eos_ids else None
+        return _Checked(given, rules, eos_token_id, frozenset(stop_token_ids + active_eos_ids[1:]))
 
     def _check_params(self, params: SamplingParams, prompts: PromptEncoder) -> SamplingParams:
         if not isinstance(params, SamplingParams):
@@ -177,7 +207,7 @@ class InputProcessor:
         return max_tokens
 
 
-def _bad_words(words: list[str], prompts: PromptEncoder) -> tuple[tuple[int, ...], ...]:
+def _bad_words(words: list[str], prompts: PromptEncoder) -> BadWords:
     """The token ids of each bad word, at the start of a text and after a space."""
     spellings = {space + word.lstrip() for word in words for space in ("", " ") if word.strip()}
     spellings |= {word for word in words if not word.strip()}
@@ -185,7 +215,20 @@ def _bad_words(words: list[str], prompts: PromptEncoder) -> tuple[tuple[int, ...
         prompts.require_tokenizer("bad_words").encode(spelling, add_special_tokens=False)
         for spelling in spellings
     )
-    return tuple(tuple(prompts.check_token_ids("bad_words", ids)) for ids in encoded if ids)
+    return BadWords(prompts.check_token_ids("bad_words", ids) for ids in encoded if ids)
+
+
+def _dense_bias(params: SamplingParams, vocab_size: int) -> "array[float] | None":
+    """What `allowed_token_ids` and `logit_bias` add to each logit, or None if they are short."""
+    allowed, biases = params.allowed_token_ids or [], params.logit_bias or {}
+    if len(allowed) + len(biases) < vocab_size * _DENSE_SHARE:
+        return None
+    dense = array("f", [-math.inf if allowed else 0]) * vocab_size
+    for token_id in allowed:
+        dense[token_id] = 0
+    for token_id, bias in biases.items():
+        dense[token_id] += bias
+    return dense
 
 
 def _listed_eos_ids(model: ModelInfo) -> list[int]:

@@ -132,7 +132,7 @@ class Generation:
         elif body.lora_scale != 1:
             checks.invalid("lora_scale", body.lora_scale, "unset when the model is not an adapter")
         salt, tokenization = call.caller.cache_salt(body.cache_salt), _tokenization(body)
-        encoder = self.engine.encoder_for(lease.adapter)
+        encoder, memo = self.engine.encoder_for(lease.adapter), dict[Any, Any]()
 
         def check(prompt: Any) -> Request:
             key = "prompt" if isinstance(prompt, str) else "prompt_token_ids"
@@ -144,6 +144,7 @@ class Generation:
                 arrival_time=arrival_time,
                 tokenization_kwargs=tokenization,
                 priority=body.priority,
+                memo=memo,
             )
 
         requests = check_each(check, prompts)

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from vllm_lora.request import SamplingRules
 from vllm_lora.step import SequenceStep
 from vllm_lora_kernels.transfers import Transfers
 
@@ -29,19 +30,24 @@ def apply_edits(logits: Tensor, sequences: Sequence[SequenceStep], transfers: Tr
     is applied to all rows at once."""
     allowed, banned, biased, repeated, counted = (_Cells(logits, transfers) for _ in range(5))
     restricted_rows = []
+    dense_rows: dict[int, list[int]] = {}  # By the id of the bias that they share.
     for row, sequence in enumerate(sequences):
         rules, params = sequence.rules, sequence.rules.params
         if not has_edits(sequence):
             continue
         generated = sequence.token_ids[rules.num_prompt_tokens : sequence.stop]
-        if params.allowed_token_ids:
-            restricted_rows.append(row)
-            allowed.add(row, params.allowed_token_ids)
-        banned.add(row, [word[-1] for word in rules.bad_words if _ends_with(generated, word[:-1])])
+        if rules.dense_bias is not None:
+            dense_rows.setdefault(id(rules.dense_bias), []).append(row)
+        else:
+            if params.allowed_token_ids:
+                restricted_rows.append(row)
+                allowed.add(row, params.allowed_token_ids)
+            if params.logit_bias:
+                biased.add(row, list(params.logit_bias), list(params.logit_bias.values()))
+        if rules.bad_words:
+            banned.add(row, rules.bad_words.banned_after(generated))
         if len(generated) < params.min_tokens:
             banned.add(row, rules.ending_token_ids)
-        if params.logit_bias:
-            biased.add(row, list(params.logit_bias), list(params.logit_bias.values()))
         if params.repetition_penalty != 1:
             # A token that is listed twice is given the same value twice.
             repeated.add(row, rules.penalised_token_ids, params.repetition_penalty)
@@ -50,6 +56,8 @@ def apply_edits(logits: Tensor, sequences: Sequence[SequenceStep], transfers: Tr
             seen, counts = np.unique(generated, return_counts=True)
             counted.add(row, seen, counts * params.frequency_penalty + params.presence_penalty)
 
+    for rows in dense_rows.values():
+        _add_dense_bias(logits, rows, sequences[rows[0]].rules, transfers)
     flat = logits.view(-1)
     if allowed:
         places = allowed.places()
@@ -66,6 +74,17 @@ def apply_edits(logits: Tensor, sequences: Sequence[SequenceStep], transfers: Tr
         flat[places] = torch.where(values > 0, values / penalties, values * penalties)
     if counted:
         flat[counted.places()] -= counted.amounts()
+
+
+def _add_dense_bias(
+    logits: Tensor, rows: list[int], rules: SamplingRules, transfers: Transfers
+) -> None:
+    bias = transfers.send(rules.dense_bias, np.float32)
+    if extra := logits.shape[1] - len(bias):  # A head that is wider than the vocabulary.
+        fill = -torch.inf if rules.params.allowed_token_ids else 0.0
+        bias = torch.nn.functional.pad(bias, (0, extra), value=fill)
+    for row in rows:
+        logits[row].add_(bias)
 
 
 class _Cells:
@@ -89,7 +108,3 @@ class _Cells:
 
     def amounts(self) -> Tensor:
         return self._transfers.send(np.concatenate(self._amounts), np.float32)
-
-
-def _ends_with(token_ids: list[int], ending: tuple[int, ...]) -> bool:
-    return not ending or tuple(token_ids[-len(ending) :]) == ending
