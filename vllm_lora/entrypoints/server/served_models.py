@@ -93,9 +93,7 @@ class ServedModels:
             try:
                 lease = await self._lease(name, held)
             except (VLLMValidationError, HttpError) as error:
-                if (shown := reword(str(error))) != str(error):
-                    logger.warning("A request for %r is refused. %s", name, error)
-                    error.args = (shown,)
+                error.args = (reword(str(error)),)  # It was logged in full where it arose.
                 raise
             fingerprint = fingerprint_of(self._base.fingerprint, lease.adapter)
             yield ServedModel(name, lease, fingerprint, reword)

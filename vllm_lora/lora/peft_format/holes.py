@@ -17,7 +17,8 @@ from vllm_lora.model_loader.files import tensor_spans
 
 _PAGE_BYTES = 4096  # Writers stop at a multiple of this, unless they are cut off.
 _MIN_RUN, _MIN_LAST_RUN, _SHORT_RUN = 32, 4, 256  # Values.
-_MAY_HOLD_ANY_ZEROS = re.compile(r"lora_embedding_A|bias$|norm.*(?<!_vector)\.weight$|tokens_delta")
+_MAY_HOLD_ANY_ZEROS = re.compile(r"lora_embedding_A|bias$")
+_MAY_BE_ALL_ZERO = re.compile(r"norm|tokens_delta")  # Gemma's norms start so.
 
 
 def require_no_holes(files: AdapterFiles) -> None:
@@ -62,7 +63,7 @@ def _find_hole(path: Path, starts_with_zero_a: bool) -> str | None:
                     return name
             elif "lora_B" in name:
                 zero_bs.append(name)
-            elif not (starts_with_zero_a and "lora_A" in name):
+            elif not (_MAY_BE_ALL_ZERO.search(name) or (starts_with_zero_a and "lora_A" in name)):
                 return name
     # Training moves all of a layer's B matrices, so it does not leave just the file's last at zero.
     is_one_of_many = sum("lora_B" in span.name for span in spans) > 1
@@ -78,6 +79,8 @@ def _has_hole(values: np.ndarray, width: int, offset: int, is_last: bool, is_fac
         return bool((ends_file & (lengths >= _PAGE_BYTES)).any())
     is_mid_row = (starts % width != 0) | (stops % width != 0)
     at_page = (offset + edges * values.itemsize) % _PAGE_BYTES == 0
+    if is_factor:  # The run may go on in the next tensor. A table often has padding at its ends.
+        at_page |= (edges == 0) | (edges == len(values))
     is_paged = at_page[::2] & (at_page[1::2] | ends_file)
     is_hole = (lengths >= _MIN_RUN) & (is_mid_row | is_paged)
     return bool((is_hole | (ends_file & is_factor & (lengths >= _MIN_LAST_RUN))).any())

@@ -30,6 +30,7 @@ logger = logging.getLogger(__name__)
 
 STILL_SECONDS = 2.0
 _PATIENCE_SECONDS = 1.0  # Beyond that, for a request that has no version to fall back on.
+_POLL_SECONDS = 0.05
 _RETRY_SECONDS = 60.0  # A version may have failed for want of memory, or on a bad day for its disk.
 _FIRST_SWEEP = 32  # Names.
 
@@ -51,8 +52,8 @@ class FolderNames:
     """Serves the subfolders of `--lora-dir`. Use it on the event loop only."""
 
     def __init__(self, root: str, versions: Versions, records: Records) -> None:
-        self._dir, self._versions, self._records = LoraDir(root), versions, records
-        self._engine = versions.engine
+        self._dir, self._records = LoraDir(root, versions.copies.folder), records
+        self._versions, self._engine = versions, versions.engine
         self._known: OrderedDict[str, _Folder] = OrderedDict()  # Least recently used first.
         self._scans = SharedWork(1, "lora-dir")  # One of thousands of folders takes seconds.
         self._next_sweep = _FIRST_SWEEP
@@ -85,11 +86,11 @@ class FolderNames:
                 elif _is_same(folder.bad_look, look):
                     kind, message = folder.fault
                     raise kind(message, parameter="lora_request")
-                elif time.monotonic() + wait > deadline and not was_read:
+                elif time.monotonic() + max(wait, 0) > deadline:
                     message = f"The files of the adapter {name!r} are still being written."
                     raise HttpError(503, f"{message} Try again once they are complete.", "model")
                 else:
-                    await asyncio.sleep(wait)
+                    await asyncio.sleep(max(wait, _POLL_SECONDS))
             yield lease
 
     async def paths(self, only: str | None = None) -> dict[str, Path]:
@@ -135,13 +136,20 @@ class FolderNames:
         with suppress(DamagedError, ValueError):
             async with AsyncExitStack() as own:
                 lease = await own.enter_async_context(self._versions.lease(good, was_read))
-                if good.copy or lease.was_in_memory or _is_same(folder.good_look, look):
+                if was_read or lease.was_in_memory or await self._is_on_disk(folder, good, look):
                     held.push_async_exit(own.pop_all())
                     return lease
         if folder.good is good:
             folder.good = folder.good_look = None
             self._versions.drop(good)
         return None
+
+    async def _is_on_disk(self, folder: _Folder, good: Version, look: Look) -> bool:
+        if not (good.copy and good.adapter):
+            return _is_same(folder.good_look, look)
+        # Cleaners delete old files from temporary folders, and the name's own may still be good.
+        weights = Path(good.adapter.folder, good.adapter.weights_file)
+        return await self._engine.run_in_thread(os.path.exists, weights)
 
     async def _take(self, name: str, look: Look) -> bool:
         """Check a folder's new version, and switch to it if it is good. Returns whether it did."""

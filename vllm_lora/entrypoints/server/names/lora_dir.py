@@ -15,7 +15,6 @@ from vllm_lora.lora.sources.local import locate
 from vllm_lora.storage.file_names import (
     CONFIG_FILE,
     MORE_TEMPLATES,
-    NEW_EMBEDDINGS_FILES,
     TOKENIZER_FILES,
     WEIGHTS_FILES,
 )
@@ -24,9 +23,11 @@ logger = logging.getLogger(__name__)
 
 _MAX_DEPTH = 4  # Parts of a name.
 _CHECKPOINT = "checkpoint-"
-# Any name of an adapter's file with something around it, or what uploaders call an unfinished one.
+# An adapter's files with anything around their names; a checkpoint's other large files, which may
+# be copied before its tokenizer; and what uploaders call an unfinished file.
 _UPLOAD = re.compile(
-    "|".join(map(re.escape, (CONFIG_FILE, *WEIGHTS_FILES, *NEW_EMBEDDINGS_FILES, *TOKENIZER_FILES)))
+    "|".join(map(re.escape, (CONFIG_FILE, *TOKENIZER_FILES)))
+    + r"|\.(safetensors|bin|pt|pth|distcp)\b"
     + r"|\.(part|partial|filepart|tmp|temp|incomplete|crdownload|uploading)$|^\.tmp"
 )
 
@@ -54,8 +55,9 @@ class Activity(NamedTuple):
 class LoraDir:
     """A folder of adapters. Every call looks at the disk, so they may come, change and go."""
 
-    def __init__(self, root: str) -> None:
-        self.root = Path(root)
+    def __init__(self, root: str, copies: Path = Path(os.devnull)) -> None:
+        """`copies` is the server's own folder of adapters, which may lie in the root."""
+        self.root, self._copies = Path(root), Path(os.path.realpath(copies))
 
     def look(self, name: str) -> Look | None:
         """What a name's folder holds, or None if it has none. Nothing outside the root is read."""
@@ -123,6 +125,8 @@ class LoraDir:
         try:
             root, *targets = (Path(os.path.realpath(path)) for path in (self.root, *paths))
         except OSError:  # A link went while it was being followed.
+            return False
+        if targets[0].is_relative_to(self._copies):
             return False
         if all(target.is_relative_to(root) for target in targets):
             return True

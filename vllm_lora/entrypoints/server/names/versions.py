@@ -196,15 +196,20 @@ class Versions:
                 files = await self.on_disk(self.copies.verified, copy)
             except OSError as error:
                 message = f"The copy of the adapter {version.name!r} cannot be read: {error}."
+                logger.error("%s", message)
                 raise HttpError(500, message, "model") from error
             if files is None:
                 version.damaged_at = began_at
                 logger.error("The copy %s of adapter %r is damaged.", copy, version.name)
         if files is None:
             raise DamagedError(version.name, "the server's copy of it is missing or damaged")
-        async with self.engine.try_out(LoRARequest(version.name, 1, str(files.folder))) as adapter:
-            self.assign(version, adapter)
-            return adapter
+        try:
+            async with self.engine.try_out(LoRARequest(version.name, 1, str(files.folder))) as read:
+                self.assign(version, read)
+                return read
+        except ValueError as error:  # The model or its limits have changed since it was loaded.
+            logger.error("%s", error)
+            raise
 
 
 def located_at(adapter: Adapter, files: AdapterFiles) -> Adapter:

@@ -83,7 +83,7 @@ class Copies:
             with self._deleting, self._lock:  # Its deletion may have begun before the hold.
                 writing = self._writing.setdefault(key, threading.Lock())
             with writing:
-                if self.verified(key) is None:
+                if not self._is_intact(key):
                     self._reserve(key, num_bytes)
                     self._write(key, paths)
                 if self._is_durable:
@@ -113,6 +113,11 @@ class Copies:
                     key = self._unheld.pop()
                     self._num_bytes -= self.sizes.pop(key, 0)
                 shutil.rmtree(self.folder / key, ignore_errors=True)
+
+    def _is_intact(self, key: str) -> bool:
+        with suppress(OSError):
+            return self.verified(key) is not None
+        return False
 
     def _reserve(self, key: str, num_bytes: int) -> None:
         if self._num_bytes + num_bytes > self.max_bytes:
