@@ -56,7 +56,7 @@ BAD_CALLS = {
     "empty": {"prompts": ["fine", ""]},
     "prompt is empty": {"prompts": ["fine", {"prompt_token_ids": []}]},
     "too long": {"prompts": ["fine", [5] * 256]},
-    "characters": {"prompts": ["fine", "word " * 10**6]},
+    "at least": {"prompts": ["fine", "word " * 10**6]},
     "out of range": {"prompts": ["fine", [5, VOCAB_SIZE]]},
     "id -1": {"prompts": ["fine", [-1]]},
     "integer": {"prompts": ["fine", [5.5]]},

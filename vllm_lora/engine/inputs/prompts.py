@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from vllm_lora import checks
+from vllm_lora.engine.inputs import long_text
 from vllm_lora.exceptions import VLLMValidationError
 from vllm_lora.request import Request
 
@@ -30,8 +31,14 @@ class PromptEncoder:
     """Tokenises and truncates prompts for one vocabulary: the base model's or an adapter's."""
 
     def __init__(
-        self, tokenizer: Any, vocab_size: int, max_model_len: int, limit_note: str
+        self,
+        tokenizer: Any,
+        vocab_size: int,
+        max_model_len: int,
+        limit_note: str,
+        base_tokenizer: Any = None,
     ) -> None:
+        self.base_tokenizer = tokenizer if base_tokenizer is None else base_tokenizer
         self.tokenizer, self.vocab_size = tokenizer, vocab_size
         self.max_model_len, self._limit_note = max_model_len, limit_note  # How to lift it.
         self.eos_token_id: int | None = getattr(tokenizer, "eos_token_id", None)
@@ -41,7 +48,7 @@ class PromptEncoder:
         if tokenizer is None and vocab_size in (None, self.vocab_size):
             return self
         own = self.tokenizer if tokenizer is None else tokenizer, vocab_size or self.vocab_size
-        return PromptEncoder(*own, self.max_model_len, self._limit_note)
+        return PromptEncoder(*own, self.max_model_len, self._limit_note, self.base_tokenizer)
 
     def encode(self, prompt: Any, options: Mapping[str, Any]) -> Prompt:
         """Tokenise, truncate and check a prompt. `options` is vLLM's `tokenization_kwargs`."""
@@ -54,7 +61,7 @@ class PromptEncoder:
             token_ids = checks.items("prompt_token_ids", fields["prompt_token_ids"])
         else:
             adds_special = options.get("add_special_tokens", True)
-            token_ids = self._tokenize(text, adds_special, is_cut=bool(keep_first or keep_last))
+            token_ids = self._tokenize(text, adds_special, keep_first, keep_last)
             if keep_last and token_ids and adds_special and not options.get("truncation_side"):
                 start = self._start_tokens
         token_ids = token_ids[:keep_first]
@@ -64,7 +71,8 @@ class PromptEncoder:
         if not token_ids:
             raise VLLMValidationError("The prompt is empty: give some text.", parameter="prompt")
         if len(token_ids) >= self.max_model_len:
-            raise self._too_long(f"{len(token_ids)} tokens")
+            is_counted = fields.get("prompt_token_ids") is not None or not long_text.is_long(text)
+            raise self._too_long(f"{'' if is_counted else 'at least '}{len(token_ids)} tokens")
         token_ids = self.check_token_ids("prompt_token_ids", token_ids)
         return Prompt(text, token_ids, None if salt is None else checks.text("cache_salt", salt))
 
@@ -88,25 +96,25 @@ class PromptEncoder:
             )
         return self.tokenizer
 
-    def _tokenize(self, text: Any, add_special_tokens: bool, is_cut: bool) -> list[int]:
+    def _tokenize(
+        self, text: Any, add_special_tokens: bool, keep_first: int | None, keep_last: int | None
+    ) -> list[int]:
+        """A text's tokens. Of a long one, only enough to truncate it or to refuse it."""
         if text == "":  # Empty even where the tokenizer would add a start token.
             return []
         text, tokenizer = checks.text("prompt", text), self.require_tokenizer("a text prompt")
-        # Tokenising costs time and memory, so do not start on text that cannot fit.
-        characters_per_token = len(text) / self.max_model_len
-        if not is_cut and characters_per_token > 8 and characters_per_token > self._longest_token:
-            raise self._too_long(f"{len(text)} characters")
-        return tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
+        count = min(keep_first or self.max_model_len, self.max_model_len)
+        if keep_last and keep_last < self.max_model_len:
+            if not keep_first:  # One more shows that it was cut.
+                return long_text.last_tokens(tokenizer, text, keep_last + 1, add_special_tokens)
+            count = keep_first
+        return long_text.first_tokens(tokenizer, text, count, add_special_tokens)
 
     @functools.cached_property
     def _start_tokens(self) -> list[int]:
         from vllm_lora.model_loader.tokenizer import start_tokens  # Ray's driver needs no torch.
 
         return start_tokens(self.tokenizer)
-
-    @functools.cached_property
-    def _longest_token(self) -> int:
-        return max(map(len, self.tokenizer.get_vocab()))
 
     def _lengths_to_keep(self, options: Mapping[str, Any]) -> tuple[int | None, int | None]:
         """The truncation: how many tokens to keep from the start, and then from the end."""

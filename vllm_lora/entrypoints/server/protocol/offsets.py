@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
+from vllm_lora.engine.inputs.long_text import first_tokens
 from vllm_lora.engine.outputs.detokenizer import Detokenizer
 from vllm_lora.entrypoints.server.protocol.requests import GenerationBody
 from vllm_lora.outputs import CompletionOutput
@@ -23,7 +24,8 @@ def echo_of(request: Request, body: GenerationBody, has_offsets: bool) -> Echo:
         return Echo(text or "", [0] * len(token_ids))
     options = {"add_special_tokens": body.add_special_tokens, "verbose": False}
     is_as_given = text is not None and (
-        body.truncate_prompt_tokens is None or tokenizer.encode(text, **options) == token_ids
+        body.truncate_prompt_tokens is None
+        or first_tokens(tokenizer, text, len(token_ids) + 1, body.add_special_tokens) == token_ids
     )
     if text is None or not is_as_given:
         text = tokenizer.decode(
