@@ -68,6 +68,17 @@ def test_a_mixed_batch_keeps_its_order_and_columns(run, model, adapters, oracle,
     assert len({row["batch_uuid"] for row in rows}) == 1
 
 
+def test_an_endless_template_fails_only_its_own_rows(run, adapters, tmp_path):
+    copy_adapter(adapters[0], tmp_path)
+    (tmp_path / "chat_template.jinja").write_text(
+        "{% for i in range(99999) %}" * 2 + "{% endfor %}" * 2
+    )
+    rows = [{"model": name, "messages": QUESTION} for name in (*[str(tmp_path)] * 9, None)]
+    *failed, answered = run(rows, should_continue_on_error=True)
+    assert all("CPU time" in row[ERROR] for row in failed) and not answered[ERROR]
+    assert sum("not run again" in row[ERROR] for row in failed) == 8
+
+
 def test_batches_overlap_up_to_the_pending_limit(run, steps):
     params = GREEDY | {"max_tokens": 200}
     batches = [[{"messages": QUESTION, "sampling_params": params}] * 2] * 3

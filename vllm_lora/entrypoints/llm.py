@@ -19,6 +19,7 @@ from vllm_lora.engine.interrupts import deferred_interrupt
 from vllm_lora.engine.llm_engine import LLMEngine
 from vllm_lora.engine.lora_manager import Lease
 from vllm_lora.entrypoints import beams, chat
+from vllm_lora.entrypoints.sandbox.renderer import Chat, ChatRenderer
 from vllm_lora.exceptions import GenerationError, VLLMValidationError
 from vllm_lora.host.openmp import release_team
 from vllm_lora.inputs import PromptType
@@ -43,6 +44,7 @@ class LLM:
         self._request_ids = map(str, itertools.count())
         self._lock = threading.RLock()  # Calls from several threads take turns.
         self._enqueued: list[str] = []
+        self._renderer = ChatRenderer(is_shared=False)
 
     @classmethod
     def from_engine_args(cls, engine_args: EngineArgs) -> "LLM":
@@ -90,8 +92,9 @@ class LLM:
         conversations = checks.items("messages", messages)
         if not conversations or isinstance(conversations[0], Mapping):
             conversations = [conversations]
+        template = chat.load_template(chat_template) or self._chat_template
         options = {
-            "chat_template": chat.load_template(chat_template) or self._chat_template,
+            "chat_template": template,
             "add_generation_prompt": add_generation_prompt,
             "continue_final_message": continue_final_message,
             "tools": tools,
@@ -99,13 +102,10 @@ class LLM:
         }
         # The template writes any special tokens that belong there.
         tokenization = {"add_special_tokens": False, **(tokenization_kwargs or {})}
-        probes: chat.Probes = {}
 
         def render(conversation: Any, prompts: PromptEncoder) -> str:
-            tokenizer = prompts.require_tokenizer("chat")
-            return chat.render(
-                tokenizer, conversation, chat_template_content_format, options, probes
-            )
+            given = Chat(prompts, conversation, chat_template_content_format, options, template)
+            return self._renderer.render(given)
 
         with self._lock, self._aborting_on_failure() as request_ids:
             with self._checked(

@@ -13,7 +13,7 @@ from contextlib import AbstractAsyncContextManager, nullcontext
 from typing import Any
 
 from vllm_lora.engine.lora_manager import Lease
-from vllm_lora.entrypoints.chat import Probes
+from vllm_lora.entrypoints.sandbox.renderer import ChatRenderer
 from vllm_lora.exceptions import EngineDeadError
 from vllm_lora.ray_data import rows
 from vllm_lora.ray_data.plan import Plan
@@ -48,7 +48,7 @@ class LoraEngineActor:
         self._turn: AbstractAsyncContextManager[Any]
         self._turn = asyncio.Semaphore(limit) if limit > 0 else nullcontext()
         self._request_ids = itertools.count()
-        self._probes: Probes = {}
+        self._renderer = ChatRenderer(is_shared=True)
 
     async def __call__(self, batch: Mapping[str, Any]) -> AsyncIterator[dict[str, list[bytes]]]:
         import cloudpickle
@@ -81,7 +81,11 @@ class LoraEngineActor:
         request_id, params = next(self._request_ids), rows.params_of(row)
         named = rows.adapter_of(row, self._plan)
         async with engine.lease_name(*named) if named else engine.lease(None) as lease:
-            request = await engine.run_in_thread(self._check, str(request_id), row, params, lease)
+            run, rendered = engine.run_in_thread, None
+            if (options := self._plan.chat_options) is not None:
+                given = await run(rows.chat_of, row, options, engine.encoder_for(lease.adapter))
+                rendered = await self._renderer.render_in_turn(given, named, run)
+            request = await run(self._check, str(request_id), row, rendered, params, lease)
             async with engine.running([request]) as stream:
                 [output] = [output async for output in stream]
         sample = output.outputs[0]
@@ -95,9 +99,10 @@ class LoraEngineActor:
             "params": str(params),
         }
 
-    def _check(self, request_id: str, row: Row, params: SamplingParams, lease: Lease) -> Request:
-        prompts = self._engine.encoder_for(lease.adapter)
-        prompt, options = rows.prompt_of(row, self._plan, prompts, self._probes)
+    def _check(
+        self, request_id: str, row: Row, rendered: str | None, params: SamplingParams, lease: Lease
+    ) -> Request:
+        prompt, options = rows.prompt_of(row, self._plan, rendered)
         params = dataclasses.replace(params, output_kind=RequestOutputKind.FINAL_ONLY)
         has_logprobs = (params.logprobs, params.prompt_logprobs) != (None, None)
         if self._plan.detokenizes and not (params.stop or has_logprobs):

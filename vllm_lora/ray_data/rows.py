@@ -8,7 +8,7 @@ from typing import Any
 
 from vllm_lora import checks
 from vllm_lora.engine.inputs.prompts import PromptEncoder
-from vllm_lora.entrypoints import chat
+from vllm_lora.entrypoints.sandbox.renderer import Chat
 from vllm_lora.exceptions import VLLMValidationError
 from vllm_lora.logprobs import Logprob
 from vllm_lora.outputs import RequestOutput
@@ -51,17 +51,29 @@ def params_of(row: Row) -> SamplingParams:
     return SamplingParams(**_without_gaps(fields, keep="max_tokens"))
 
 
-def prompt_of(
-    row: Row, plan: Plan, prompts: PromptEncoder, probes: chat.Probes
-) -> tuple[Any, dict[str, Any]]:
-    """A row's prompt and its `tokenization_kwargs`."""
+def chat_of(row: Row, options: dict[str, Any], prompts: PromptEncoder) -> Chat:
+    given = _required(
+        row, "messages", "a conversation, or a 'prompt' with chat_template_stage=False"
+    )
+    messages = [
+        _without_gaps(message, keep="content") if isinstance(message, Mapping) else message
+        for message in checks.items("messages", given)
+    ]
+    last = messages[-1] if messages else None
+    is_question = isinstance(last, Mapping) and last.get("role") == "user"
+    turn = {"add_generation_prompt": is_question, "continue_final_message": not is_question}
+    return Chat(prompts, messages, "auto", turn | options, options.get("chat_template"))
+
+
+def prompt_of(row: Row, plan: Plan, rendered: str | None) -> tuple[Any, dict[str, Any]]:
+    """A row's prompt and its `tokenization_kwargs`. `rendered` is the text of its chat."""
     for column in _MULTIMODAL:
         if _cell(row, column):
             checks.unsupported(f"The column {column!r}", "Only text is served.")
     options = _without_gaps(_cell(row, "tokenization_kwargs") or {})
     text = _cell(row, "prompt")
-    if plan.chat_options is not None:
-        text = _render(row, plan.chat_options, prompts, probes)
+    if rendered is not None:
+        text = rendered
         options.setdefault("add_special_tokens", False)  # The template writes those that belong.
     if not plan.tokenizes and (token_ids := _cell(row, "tokenized_prompt")) is not None:
         return {"prompt": text, "prompt_token_ids": token_ids}, options
@@ -106,20 +118,6 @@ def failed(row: Row, error: Exception) -> Row:
 
 def has_failed(row: Row) -> bool:
     return bool(_cell(row, ERROR_COLUMN))
-
-
-def _render(row: Row, options: dict[str, Any], prompts: PromptEncoder, probes: chat.Probes) -> str:
-    given = _required(
-        row, "messages", "a conversation, or a 'prompt' with chat_template_stage=False"
-    )
-    messages = [
-        _without_gaps(message, keep="content") if isinstance(message, Mapping) else message
-        for message in checks.items("messages", given)
-    ]
-    last = messages[-1] if messages else None
-    is_question = isinstance(last, Mapping) and last.get("role") == "user"
-    turn = {"add_generation_prompt": is_question, "continue_final_message": not is_question}
-    return chat.render(prompts.require_tokenizer("chat"), messages, "auto", turn | options, probes)
 
 
 def _required(row: Row, column: str, content: str) -> Any:

@@ -193,7 +193,7 @@ def test_a_template_is_probed_once_for_each_setting_of_its_switches(model, monke
     )
     probed, probe = [], rendering._needs_parts
     monkeypatch.setattr(rendering, "_needs_parts", lambda apply: probed.append(1) or probe(apply))
-    with on_a_thread(model, "--trust-request-chat-template") as server:
+    with on_a_thread(model, "--trust-request-chat-template", "--chat-template", template) as server:
 
         def rendered(loops, template=template):
             body = {"messages": MESSAGES[:1], "chat_template": template}

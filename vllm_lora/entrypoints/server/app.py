@@ -19,7 +19,7 @@ from vllm_lora.engine.args.lora_modules import parse_lora_module
 from vllm_lora.engine.async_llm_engine import AsyncLLMEngine
 from vllm_lora.engine.inputs.prompts import PromptEncoder
 from vllm_lora.entrypoints.server.auth import Keys
-from vllm_lora.entrypoints.server.chat import Templates, detokenize, tokenize
+from vllm_lora.entrypoints.server.chat import Templates, tokenize
 from vllm_lora.entrypoints.server.fingerprint import base_fingerprint
 from vllm_lora.entrypoints.server.generation import Generation
 from vllm_lora.entrypoints.server.limits import RequestQueue
@@ -41,6 +41,7 @@ from vllm_lora.entrypoints.server.protocol.requests import (
 from vllm_lora.entrypoints.server.served_models import ServedBase, ServedModels, unknown_model
 from vllm_lora.entrypoints.server.settings import UPDATING_VARIABLE, ServerArgs, allows_updating
 from vllm_lora.entrypoints.server.state.folder import StateFolder, open_state
+from vllm_lora.entrypoints.server.tokenization import detokenize, tokenizer_info
 from vllm_lora.lora.request import LoRARequest
 from vllm_lora.sampling_params import SamplingParams
 from vllm_lora.version import __version__
@@ -165,7 +166,15 @@ def build_app(generation: Generation, keys: Keys, allows_updating: bool) -> Fast
     async def detokenize_route(request: Request) -> Response:
         body = _body(request, DetokenizeBody)
         encoder = await encoder_for(request, body.model)
-        return JsonResponse(await engine.run_in_thread(detokenize, body, encoder))
+        tenant, long_texts = _call(request).caller.number, generation.templates.long_texts
+        run = long_texts.runner([body.tokens], tenant, engine.run_in_thread)
+        return JsonResponse(await run(detokenize, body, encoder))
+
+    @app.get("/tokenizer_info")
+    async def tokenizer_info_route(request: Request) -> Response:
+        encoder = await encoder_for(request, request.query_params.get("model", ""))
+        info = await engine.run_in_thread(tokenizer_info, encoder, settings.chat_template)
+        return JsonResponse(info)
 
     def require_updating(request: Request) -> None:
         _require_administrator(request)

@@ -1,25 +1,26 @@
-"""Chat templates for the server, and the routes `/tokenize` and `/detokenize`."""
+"""Chat templates for the server."""
 
 import inspect
-from collections.abc import Awaitable, Callable, Hashable
+from collections.abc import Hashable
 from typing import Any
 
 from vllm_lora import checks
 from vllm_lora.engine.inputs.prompts import PromptEncoder
-from vllm_lora.entrypoints import chat
+from vllm_lora.entrypoints.sandbox.renderer import Chat, ChatRenderer, Run
+from vllm_lora.entrypoints.server import tokenization
 from vllm_lora.entrypoints.server.protocol.requests import (
     Conversation,
-    DetokenizeBody,
     TokenizeBody,
 )
 from vllm_lora.entrypoints.server.settings import ServerArgs
 from vllm_lora.exceptions import VLLMValidationError
 
-Run = Callable[..., Awaitable[Any]]  # Runs quick work on the shared text threads.
-
 # The other arguments of `apply_chat_template` are not for a client to set.
 _OPEN_ARGUMENTS = {"add_generation_prompt", "continue_final_message", "documents"}
 _NO_REASONING = {"enable_thinking": False, "reasoning_effort": "none"}  # As templates spell it.
+# Even a sound template may loop over pairs of messages or up to a number, or indent nested values.
+# Past any of these sizes, it runs under the limits of a tenant's.
+_MAX_VALUES, _MAX_CHARACTERS, _MAX_NUMBER = 2**11, 2**19, 2**10
 
 
 class Templates:
@@ -27,14 +28,12 @@ class Templates:
 
     def __init__(self, settings: ServerArgs) -> None:
         self._settings = settings
-        self._probes: chat.Probes = {}
+        self._renderer = ChatRenderer(is_shared=True)
+        self.long_texts = tokenization.LongTexts()
 
     async def render(
         self, body: Conversation, prompts: PromptEncoder, tenant: Hashable, run: Run
     ) -> str:
-        return await run(self._render, body, prompts)
-
-    def _render(self, body: Conversation, prompts: PromptEncoder) -> str:
         tokenizer, settings = prompts.require_tokenizer("chat"), self._settings
         if body.chat_template and not settings.trust_request_chat_template:
             advice = (
@@ -64,8 +63,35 @@ class Templates:
             **(_NO_REASONING if body.reasoning_effort == "none" else {}),
             **variables,
         }
-        content_format = settings.chat_template_content_format
-        return chat.render(tokenizer, body.messages, content_format, options, self._probes)
+        given = Chat(
+            prompts,
+            body.messages,
+            settings.chat_template_content_format,
+            options,
+            settings.chat_template,
+            needs_limits=not _is_modest([body.messages, body.documents, variables]),
+        )
+        return await self._renderer.render_in_turn(given, tenant, run)
+
+
+def _is_modest(values: list[Any]) -> bool:
+    """Whether a template that is known to be sound will render these values quickly."""
+    num_values = num_characters = 0
+    while values:
+        value = values.pop()
+        if isinstance(value, str):
+            num_characters += len(value)
+        elif isinstance(value, list | dict):
+            num_values += len(value)
+            if isinstance(value, dict) and isinstance(text := value.get("arguments"), str):
+                num_values += sum(map(text.count, ",[{"))  # A tool call's are parsed as JSON.
+            if num_values <= _MAX_VALUES:
+                values += [*value, *value.values()] if isinstance(value, dict) else value
+        elif isinstance(value, int | float) and abs(value) > _MAX_NUMBER:
+            return False
+        if num_values > _MAX_VALUES or num_characters > _MAX_CHARACTERS:
+            return False
+    return True
 
 
 def _check_size(messages: Any, max_model_len: int) -> None:
@@ -87,25 +113,8 @@ async def tokenize(
     if (body.prompt is None) == (body.messages is None):
         checks.invalid("prompt", body.prompt, "given, or else messages, but not both")
     prompts.require_tokenizer("/tokenize")
-    is_chat = body.prompt is None
-    text = await templates.render(body, prompts, tenant, run) if is_chat else body.prompt
-    return await run(_tokenize, body, text, prompts)
-
-
-def _tokenize(body: TokenizeBody, text: Any, prompts: PromptEncoder) -> dict[str, Any]:
-    tokenizer, is_chat = prompts.tokenizer, body.prompt is None
-    text = text and checks.text("messages" if is_chat else "prompt", text)
-    adds_special = not is_chat if body.add_special_tokens is None else body.add_special_tokens
-    tokens = tokenizer.encode(text, add_special_tokens=adds_special, verbose=False)
-    return {
-        "count": len(tokens),
-        "max_model_len": prompts.max_model_len,
-        "tokens": tokens,
-        "token_strs": tokenizer.convert_ids_to_tokens(tokens) if body.return_token_strs else None,
-    }
-
-
-def detokenize(body: DetokenizeBody, prompts: PromptEncoder) -> dict[str, Any]:
-    tokenizer = prompts.require_tokenizer("/detokenize")
-    tokens = prompts.check_token_ids("tokens", body.tokens)
-    return {"prompt": tokenizer.decode(tokens, clean_up_tokenization_spaces=False)}
+    text = (
+        await templates.render(body, prompts, tenant, run) if body.prompt is None else body.prompt
+    )
+    run = templates.long_texts.runner([text], tenant, run)
+    return await run(tokenization.encode, body, text, prompts)

@@ -109,7 +109,9 @@ class Generation:
                 self.engine.run_in_thread,
             )
             prompts = [await self.templates.render(body, encoder, call.caller.number, run)]
-        requests = await self.engine.run_in_thread(check, model)
+        long_texts, tenant = self.templates.long_texts, call.caller.number
+        run_check = long_texts.runner(prompts, tenant, self.engine.run_in_thread)
+        requests = await run_check(check, model)
         outputs = await call.held.enter_async_context(self.engine.running(requests))
         outputs.reword = model.reword
         return await reply(

@@ -65,6 +65,7 @@ class ServerArgs:
     disable_fastapi_docs: bool = False
     disable_frontend_multiprocessing: bool = False
     max_log_len: int | None = None
+    enable_tokenizer_info_endpoint: bool = False  # The route is always on.
 
     def checked(self, has_lora: bool) -> "ServerArgs":
         """A checked copy, with the environment's values and the template's text for its file."""

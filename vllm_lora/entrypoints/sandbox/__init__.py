@@ -1,0 +1,1 @@
+"""Render the chat templates that tenants bring in child processes, under limits."""
