@@ -56,8 +56,7 @@ def test_beside_a_flood_a_light_tenant_is_in_every_step_and_the_steps_are_short(
     light = simulation.add([7] * 20, 8, tenant="light")
     steps = [tokens_by_tenant(simulation) for _ in range(8)]
     assert [counts["light"] for counts in steps] == [20, *[1] * 7]
-    taken = [counts["flood"] for counts in steps]
-    assert min(taken) > 0 and max(taken) < 2 * (CHEAP + 1) and sum(taken) <= 8 * (CHEAP + 1)
+    assert all(0 < counts["flood"] <= CHEAP + 1 for counts in steps)
     assert light in simulation.finished
 
 

@@ -6,8 +6,8 @@ from collections import Counter
 
 import pytest
 
-from tests.support.brakes import SECONDS
-from vllm_lora.engine.thread_pools import SharedWork
+from tests.support.brakes import SECONDS, wait_until
+from vllm_lora.engine.thread_pools import FairThreads, SharedWork
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -63,3 +63,18 @@ def test_retries_of_a_stuck_key_take_one_thread_and_are_skipped_once_given_up():
 
     asyncio.run(run())
     assert len(runs) == 1
+
+
+def test_a_tenant_that_fills_the_threads_leaves_the_spare_ones_to_others():
+    pool, release, begun = FairThreads(2, 1, "test"), threading.Event(), []
+    floods = [
+        pool.submit("flood", lambda: begun.append(0) or release.wait(SECONDS)) for _ in range(9)
+    ]
+    for tenant in "ab":
+        assert pool.submit(tenant, lambda: 1).result(SECONDS) == 1
+    wait_until(lambda: len(begun) == 2)
+    assert [job.cancel() for job in floods[:7]] == [False] * 2 + [True] * 5
+    release.set()
+    assert floods[-1].result(SECONDS) and floods[-2].result(SECONDS) and len(begun) == 4
+    with pytest.raises(ZeroDivisionError):
+        pool.submit("flood", lambda: 1 / 0).result(SECONDS)

@@ -51,5 +51,5 @@ class Brake:
         return self._original(*arguments, **options)
 
 
-def held_steps(engine):
-    return Brake(worker_of(engine), "execute")
+def held_steps(engine, on_step=lambda _: None):
+    return Brake(worker_of(engine), "execute", lambda step: on_step(step) or True)

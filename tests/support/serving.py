@@ -127,8 +127,9 @@ def on_a_thread(model, *flags, key=None, updating=True, device="cpu"):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv(UPDATING_VARIABLE, str(updating))
         engine_args, settings = read_arguments(model, *words, *named)
-        service = assemble(engine_args, settings, Keys(settings.api_key, settings.api_keys_file))
-    with launcher.bind(settings) as bound:
+        keys = Keys(settings.api_key, settings.api_keys_file)
+        service = assemble(engine_args, settings, keys)
+    with launcher.bind(settings) as bound, launcher.following(keys):
         server, port = Server(service, settings), None if settings.uds else bound.getsockname()[1]
         thread = threading.Thread(target=server.run, args=[[bound]], daemon=True)
         thread.start()

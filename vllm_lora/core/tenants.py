@@ -92,7 +92,8 @@ class Tenants:
             if queue.has_rival:
                 queue.held_to = share
             queue.credit = min(queue.credit + (share if queue.has_rival else cheap), full_step)
-            if self._now < queue.held_until:
+            is_heavy = queue.has_rival and queue not in light and _num_sequences(queue) > share
+            if is_heavy or self._now < queue.held_until:
                 queue.allowance = queue.held_to
             else:
                 queue.allowance = queue.credit if queue.has_rival else full_step

@@ -277,6 +277,12 @@ class AsyncLLMEngine:
     def is_running(self) -> bool:
         return self._steps.is_running
 
+    @property
+    def busy_seconds(self) -> float:
+        """How long the current step has taken so far, or 0 if the engine is idle."""
+        since = self._steps.busy_since
+        return 0 if since is None else time.monotonic() - since
+
     is_stopped = errored = property(lambda self: not self.is_running)
 
     @property

@@ -177,10 +177,13 @@ class LLMEngine:
     def stats(self) -> EngineStats:
         """The queues and the memory in use. Any thread may call it, also during a step."""
         scheduler = self._scheduler
-        running = {sequence.request for sequence in scheduler.running.copy()}
+        sequences = scheduler.running
+        running = {sequence.request for sequence in sequences}
         return EngineStats(
             running=running,
             waiting={state.request for state in self._requests.copy().values()} - running,
+            num_running_sequences=len(sequences),
+            num_waiting_sequences=max(len(self._sequences) - len(sequences), 0),
             num_used_blocks=self.capacity.num_blocks - scheduler.kv.pool.num_free,
             num_preemptions=scheduler.num_preemptions,
             num_resident_adapters=len(self._residency.digests()),

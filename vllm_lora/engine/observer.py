@@ -33,6 +33,8 @@ class EngineStats(NamedTuple):
 
     running: set[Request]
     waiting: set[Request]
+    num_running_sequences: int
+    num_waiting_sequences: int
     num_used_blocks: int
     num_preemptions: int
     num_resident_adapters: int  # On the device, or on their way there.

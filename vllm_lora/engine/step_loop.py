@@ -5,6 +5,7 @@ import logging
 import os
 import queue
 import threading
+import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
@@ -44,6 +45,7 @@ class StepLoop:
         self._streams: dict[str, OutputStream] = {}  # By the id of an unfinished request.
         self.cause_of_end: str | None = None
         self.fault: BaseException | None = None  # None if it was asked to stop.
+        self.busy_since: float | None = None  # When the current step or call began.
         self.thread = threading.Thread(target=self._run, name="step-loop", daemon=True)
         self.thread.start()
         self._process_id = os.getpid()
@@ -119,6 +121,7 @@ class StepLoop:
     def _run(self) -> None:
         try:
             while self._run_calls():
+                self.busy_since = time.monotonic()
                 outputs = self._engine.step()
                 self._set_streaming(not all(output.finished for output in outputs))
                 self._route(outputs)
@@ -150,9 +153,12 @@ class StepLoop:
             if count < 0:  # The last streams may have been dropped since the step.
                 self._set_streaming(False)
             # With a time-out, because once the loop is to end, `call` empties the queue too.
+            call = self.busy_since = None
             with suppress(queue.Empty):
-                if call := self._calls.get(timeout=1):
-                    _fulfil(*call)
+                call = self._calls.get(timeout=1)
+            self.busy_since = time.monotonic()
+            if call:
+                _fulfil(*call)
             if count < 0:  # It was idle. Otherwise the next step finds out.
                 self._engine.check_health()
         return not self.cause_of_end

@@ -3,9 +3,11 @@
 import asyncio
 import threading
 import time
+from collections import Counter, deque
 from collections.abc import Callable, Hashable
 from concurrent.futures import Future, InvalidStateError, ThreadPoolExecutor
 from contextlib import suppress
+from contextvars import ContextVar
 from functools import partial
 from typing import Any, TypeVar
 
@@ -17,17 +19,75 @@ from vllm_lora.request import Adapter
 
 T = TypeVar("T")
 _Caller = tuple[Callable[[], Any], "Future[Any]"]
-_TEXT_THREADS = 8
 # Each may hold twice its adapter's size while it reads.
 _READING_THREADS = 4
+_TEXT_THREADS = 4
+# More of each kind, for tenants that have no job running.
+_SPARE_TEXT_THREADS, _SPARE_READING_THREADS = 12, 2
+
+# Whose turn a task's work on these pools takes.
+current_tenant: ContextVar[Hashable] = ContextVar("tenant", default=None)
+
+
+class FairThreads:
+    """A thread pool that no tenant can fill: its spare threads take only a tenant's first job.
+
+    A tenant's further jobs wait in a queue of its own, and cost nothing if they are cancelled.
+    """
+
+    def __init__(self, num_threads: int, num_spare: int, name: str) -> None:
+        self._pool, self._num_threads = (
+            ThreadPoolExecutor(num_threads + num_spare, name),
+            num_threads,
+        )
+        self._lock = threading.RLock()
+        self._waiting: dict[Hashable, deque[_Caller]] = {}
+        self._running: Counter[Hashable] = Counter()
+
+    def submit(self, tenant: Hashable, work: Callable[[], T]) -> "Future[T]":
+        future: Future[T] = Future()
+        with self._lock:
+            self._waiting.setdefault(tenant, deque()).append((work, future))
+            self._start_jobs(tenant)
+        return future
+
+    def shutdown(self) -> None:
+        with self._lock:
+            self._waiting.clear()
+            self._pool.shutdown(wait=False, cancel_futures=True)
+
+    def _start_jobs(self, tenant: Hashable) -> None:
+        while (jobs := self._waiting.get(tenant)) and (
+            tenant not in self._running or self._running.total() < self._num_threads
+        ):
+            work, future = jobs.popleft()
+            if not jobs:
+                del self._waiting[tenant]
+            if not future.cancelled():
+                self._pool.submit(self._run, tenant, work, future)
+                self._running[tenant] += 1
+
+    def _run(self, tenant: Hashable, work: Callable[[], T], future: "Future[T]") -> None:
+        try:
+            if future.set_running_or_notify_cancel():
+                future.set_result(work())
+        except BaseException as error:
+            future.set_exception(error)
+        finally:
+            del work, future  # An exception's traceback holds this frame.
+            with self._lock:
+                self._running[tenant] -= 1
+                if not self._running[tenant]:
+                    del self._running[tenant]
+                self._start_jobs(tenant)
 
 
 class SharedWork:
     """A thread pool that runs one job for a key at a time. Callers who come before a run begins
     share it, so no result is older than its call. A run whose callers have all left is skipped."""
 
-    def __init__(self, num_threads: int, name: str) -> None:
-        self._pool = ThreadPoolExecutor(num_threads, name)
+    def __init__(self, num_threads: int, name: str, num_spare: int = 0) -> None:
+        self._pool = FairThreads(num_threads, num_spare, name)
         self._lock = threading.RLock()  # The garbage collector may `close` it on any thread.
         self._waiting: dict[Hashable, list[_Caller]] = {}
         self._running: dict[Hashable, list[_Caller]] = {}
@@ -40,7 +100,7 @@ class SharedWork:
             if self._refusal:
                 raise self._refusal()
             if key not in self._waiting and key not in self._running:
-                self._pool.submit(self._take_turn, key)
+                self._queue_turn(key, current_tenant.get())
             self._waiting.setdefault(key, []).append((work, own))
         return await asyncio.wrap_future(own)
 
@@ -50,9 +110,12 @@ class SharedWork:
             self._refusal = refusal
             for callers in *self._waiting.values(), *self._running.values():
                 _answer(callers, None, refusal())
-            self._pool.shutdown(wait=False, cancel_futures=True)
+            self._pool.shutdown()
 
-    def _take_turn(self, key: Hashable) -> None:
+    def _queue_turn(self, key: Hashable, tenant: Hashable) -> None:
+        self._pool.submit(tenant, partial(self._take_turn, key, tenant))
+
+    def _take_turn(self, key: Hashable, tenant: Hashable) -> None:
         with self._lock:
             callers = [caller for caller in self._waiting.pop(key) if not caller[1].done()]
             self._running[key] = callers
@@ -64,7 +127,7 @@ class SharedWork:
         with self._lock:
             del self._running[key]
             if key in self._waiting and not self._refusal:
-                self._pool.submit(self._take_turn, key)
+                self._queue_turn(key, tenant)
 
 
 def _answer(callers: list[_Caller], result: Any, error: BaseException | None) -> None:
@@ -78,13 +141,14 @@ class ThreadPools:
 
     def __init__(self, manager: LoRAManager) -> None:
         self._manager = manager
-        self._text = ThreadPoolExecutor(_TEXT_THREADS, "text")
-        self._reads = SharedWork(_READING_THREADS, "adapter-reader")
-        self._downloads = SharedWork(_READING_THREADS, "adapter-downloader")
+        self._text = FairThreads(_TEXT_THREADS, _SPARE_TEXT_THREADS, "text")
+        self._reads = SharedWork(_READING_THREADS, "adapter-reader", _SPARE_READING_THREADS)
+        self._downloads = SharedWork(_READING_THREADS, "adapter-downloader", _SPARE_READING_THREADS)
 
     async def run(self, work: Callable[..., T], *arguments: Any, **keywords: Any) -> T:
         """Run quick work on a thread: tokenising, a template, or a look at the file system."""
-        return await asyncio.wrap_future(self._text.submit(work, *arguments, **keywords))
+        job = partial(work, *arguments, **keywords)
+        return await asyncio.wrap_future(self._text.submit(current_tenant.get(), job))
 
     async def fetch(self, adapter: Adapter) -> None:
         """Bring a resolved adapter back into host memory, if it has left."""

@@ -40,13 +40,13 @@ def admin(model, adapters, tmp_path_factory):
         yield endpoint
 
 
-def test_every_route_but_health_needs_a_key(admin):
+def test_every_route_but_the_probes_needs_a_key(admin):
     routes = [(r.path, method) for r in admin.server.config.app.routes for method in r.methods]
     assert len(routes) > 12
     for key in None, "sk-admi", "sk-admin1", "SK-ADMIN", "é":
         for path, method in [*routes, ("/unknown", "GET"), ("/v1/models", "OPTIONS")]:
             response = admin.with_key(key).call(path, method=method)
-            if path == "/health":
+            if path in ("/health", "/ready"):
                 assert response.status == 200
             else:
                 check_error(response, 401, "Authorization")
@@ -150,6 +150,12 @@ def test_keys_files_as_people_save_them(tmp_path, content):
         ("[[keys]]\nkey = 123\nmodels = []", "needs a key"),
         ('[[keys]]\nkey = "secret\u200b"\nmodels = []', "ASCII"),
         ('[[keys]]\nkey = "secret"\nmodels = [1]', "strings"),
+        ('[[keys]]\nkey = "a"\nmodels = []\ntokens_per_minute = "secret"', "tokens_per_minute"),
+        ('[[keys]]\nkey = "secret"\nmodels = []\nrequests_per_minute = 0', "from 1 up"),
+        ('[[keys]]\nkey = "secret"\nmodels = []\nmax_concurrent_sequences = true', "whole"),
+        ('[[keys]]\nkey = "secret"\nmodels = []\nglobal_priority = "false"', "true or false"),
+        ('[[keys]]\nkey = "a"\nrole = "secret"', "unknown role"),
+        ('[[keys]]\nkey = "secret"\nrole = "metrics"\nmodels = ["*"]', "only reads metrics"),
         ('[[keys]]\nkey = "secret"\nmodels = []\n' * 2, "Entry 2 .* repeats"),
         ('[[keys]]\nkey = "secret-admin"\nmodels = []', "repeats"),
     ],

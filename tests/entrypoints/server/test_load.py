@@ -45,7 +45,7 @@ def test_a_full_queue_gets_429_and_a_hang_up_makes_room(model, peft, adapters):
             waiting = server.send("/v1/completions", LONG | {"n": 3})
             reads.wait()
             assert server.call("/v1/completions", one).status == 200
-            response = server.call("/v1/completions", one | {"prompt": ["a", "b"]})
+            response = server.call("/v1/completions", one | {"prompt": ["a", "b", "c"]})
             check_error(response, 429, "queue of 4")
             assert response.getheader("Retry-After") == "1"
             assert server.call("/health").status == server.call("/metrics").status == 200

@@ -234,3 +234,18 @@ def test_tls(model, peft, tmp_path):
         connection = http.client.HTTPSConnection("127.0.0.1", server.port, context=context)
         connection.request("POST", ROUTE, json.dumps(REQUEST), JSON)
         assert receive(connection).json["choices"][0]["text"] == peft(None)
+
+
+@pytest.mark.slow
+def test_sighup_reads_the_keys_file_at_once_and_ends_nothing(model, tmp_path):
+    path, entry = tmp_path / "keys.toml", '[[keys]]\nkey = "{}"\nmodels = "*"\n'.format
+    path.write_text(entry("sk-old"))
+    never_polls = "import vllm_lora.entrypoints.server.launcher as l; l._KEYS_SECONDS = 9999; "
+    script = never_polls + "import runpy; runpy.run_module('vllm_lora', run_name='__main__')"
+    words = "-c", script, "serve", model, "--api-keys-file", path
+    with as_a_process(tmp_path / "log", *words, key="sk-new") as server:
+        path.write_text(entry("sk-new"))
+        assert server.call("/version").status == 401
+        server.process.send_signal(signal.SIGHUP)
+        wait_until(lambda: server.call("/version", headers={"X-Request-Id": "é-1"}).status == 200)
+    assert "200 key='key-1' request_id='\\xe9-1'" in (tmp_path / "log").read_text()

@@ -18,6 +18,7 @@ from vllm_lora.engine.arg_utils import AsyncEngineArgs
 from vllm_lora.engine.args.lora_modules import parse_lora_module
 from vllm_lora.engine.async_llm_engine import AsyncLLMEngine
 from vllm_lora.engine.inputs.prompts import PromptEncoder
+from vllm_lora.engine.thread_pools import current_tenant
 from vllm_lora.entrypoints.server.auth import Keys
 from vllm_lora.entrypoints.server.chat import Templates, tokenize
 from vllm_lora.entrypoints.server.fingerprint import base_fingerprint
@@ -42,10 +43,12 @@ from vllm_lora.entrypoints.server.served_models import ServedBase, ServedModels,
 from vllm_lora.entrypoints.server.settings import UPDATING_VARIABLE, ServerArgs, allows_updating
 from vllm_lora.entrypoints.server.state.folder import StateFolder, open_state
 from vllm_lora.entrypoints.server.tokenization import detokenize, tokenizer_info
+from vllm_lora.host.memory import available_host_bytes
 from vllm_lora.lora.request import LoRARequest
 from vllm_lora.sampling_params import SamplingParams
 from vllm_lora.version import __version__
 
+_MIN_QUEUED_BYTES = 2**28
 _NO_TELEMETRY: Any = dict.fromkeys(("tracing", "metrics", "logs", "auto_configure"), False)
 
 
@@ -81,11 +84,14 @@ def assemble(engine_args: AsyncEngineArgs, settings: ServerArgs, keys: Keys) -> 
         asyncio.run(_warm_up(engine, stored.preregistered))
         asyncio.run(models.start(stored))
         undo.pop_all()
-    metrics = Metrics(engine, names[0], config.cache.prefix_caching)
+    metrics = Metrics(engine, names[0], config.cache.prefix_caching, keys)
     engine.observe(metrics)
     sampling = Sampling(config.sampling, engine.default_sampling, engine.max_model_len)
-    queue, templates = RequestQueue(settings.max_num_queued_reqs), Templates(settings)
-    generation = Generation(engine, models, queue, metrics, sampling, templates, settings)
+    max_bytes = settings.max_queued_bytes or max(available_host_bytes() // 4, _MIN_QUEUED_BYTES)
+    queue, templates = RequestQueue(settings.max_num_queued_reqs, max_bytes), Templates(settings)
+    generation = Generation(
+        engine, models, queue, metrics, sampling, templates, settings, bool(keys)
+    )
     return Service(engine, build_app(generation, keys, is_updating), models)
 
 
@@ -104,7 +110,9 @@ def build_app(generation: Generation, keys: Keys, allows_updating: bool) -> Fast
         telemetry=_NO_TELEMETRY,
         exception_handlers={HTTPException: _no_such_route},
     )
-    app.add_middleware(RequestMiddleware, keys=keys, settings=settings)
+    app.state.is_draining = False
+    on_refusal = generation.metrics.refused
+    app.add_middleware(RequestMiddleware, keys=keys, settings=settings, on_refusal=on_refusal)
     if settings.allowed_origins:  # Outermost: a browser's preflight has no key.
         app.add_middleware(
             CORSMiddleware,
@@ -117,7 +125,18 @@ def build_app(generation: Generation, keys: Keys, allows_updating: bool) -> Fast
     @app.api_route("/health", methods=["GET", "HEAD"])
     @app.api_route("/ping", methods=["GET", "POST"])
     async def health() -> Response:
-        return Response() if engine.is_running else HttpError(503, "The engine is down.").response()
+        if not engine.is_running:
+            raise HttpError(503, "The engine is down.")
+        if (seconds := engine.busy_seconds) > settings.max_step_seconds:
+            advice = "If steps are that slow here, raise --max-step-seconds."
+            raise HttpError(503, f"The engine has been in one step for {seconds:.0f} s. {advice}")
+        return Response()
+
+    @app.api_route("/ready", methods=["GET", "HEAD"])
+    async def ready() -> Response:
+        if app.state.is_draining:
+            raise HttpError(503, "The server is stopping.")
+        return await health()
 
     @app.get("/version")
     async def version() -> Response:
@@ -125,7 +144,8 @@ def build_app(generation: Generation, keys: Keys, allows_updating: bool) -> Fast
 
     @app.get("/metrics")
     async def read_metrics(request: Request) -> Response:
-        _require_administrator(request)
+        if not _call(request).caller.is_metrics_only:
+            _require_administrator(request)
         return Response(
             await engine.run_in_thread(generation.metrics.render), media_type=CONTENT_TYPE_LATEST
         )
@@ -151,7 +171,7 @@ def build_app(generation: Generation, keys: Keys, allows_updating: bool) -> Fast
         return await generation.chat(_call(request), _body(request, ChatBody))
 
     async def encoder_for(request: Request, name: str) -> PromptEncoder:
-        generation.queue.admit(call := _call(request), 1)
+        generation.admit(call := _call(request), name, 1)
         async with models.use(name, call.caller) as model:
             return engine.encoder_for(model.lease.adapter)
 
@@ -159,7 +179,7 @@ def build_app(generation: Generation, keys: Keys, allows_updating: bool) -> Fast
     async def tokenize_route(request: Request) -> Response:
         body = _body(request, TokenizeBody)
         encoder, templates = await encoder_for(request, body.model), generation.templates
-        tenant = _call(request).caller.number
+        tenant = current_tenant.get()
         return JsonResponse(await tokenize(body, encoder, templates, tenant, engine.run_in_thread))
 
     @app.post("/detokenize")
@@ -211,7 +231,8 @@ def _body(request: Request, kind: type[Body]) -> Body:
     given = request.headers.get("content-type", "")
     if given.partition(";")[0].strip().lower() != "application/json":
         checks.invalid("The Content-Type header", given, "'application/json'")
-    return read_body(kind, _call(request).body)
+    content, _call(request).body = _call(request).body, b""
+    return read_body(kind, content)
 
 
 def _require_administrator(request: Request) -> None:

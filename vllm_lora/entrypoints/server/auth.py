@@ -1,23 +1,35 @@
-"""API keys, and the models that each may use. No message here quotes anything that might be a
-key."""
+"""API keys: who is calling, what they may use, and following the keys file as it changes."""
 
 import fnmatch
 import hashlib
 import hmac
-import tomllib
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any
+import itertools
+import logging
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 
+from vllm_lora.entrypoints.server.keys_file import KeyEntry, checked_key, parse_entries
+from vllm_lora.entrypoints.server.rates import Rate
 from vllm_lora.storage.text import read_text
 
-_ENTRY = 'a [[keys]] table with key = "..." and models = ["name", "prefix-*"]'
+logger = logging.getLogger(__name__)
+
+_SHORTEST_SECRET = 8  # A shorter key may be part of a name by chance.
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Caller:
-    number: int  # Tells the keys apart.
-    patterns: tuple[str, ...] | None  # None for an administrator.
+    """What one key allows. Its number and its rates outlast changes of the keys file."""
+
+    number: int
+    name: str
+    patterns: tuple[str, ...] | None = None  # None for an administrator.
+    max_concurrent_sequences: int | None = None
+    global_priority: bool = False
+    is_metrics_only: bool = False
+    requests: Rate = field(default_factory=Rate)
+    tokens: Rate = field(default_factory=Rate)
 
     @property
     def is_administrator(self) -> bool:
@@ -31,57 +43,96 @@ class Caller:
         return f"{self.number}:{own or ''}"
 
 
+@dataclass(frozen=True)
+class Tenant:
+    """Whose share a request counts against: its key's or, on a server with none, its adapter's."""
+
+    id: int | str
+    caller: Caller = field(compare=False)
+
+
 class Keys:
+    """The callers of `--api-key` and `--api-keys-file`."""
+
     def __init__(self, administrators: Sequence[str], path: str | None) -> None:
-        entries: list[tuple[str, Any, tuple[str, ...] | None]]
-        entries = [("--api-key", key, None) for key in dict.fromkeys(administrators)]
-        entries += _read_entries(path) if path is not None else []
+        self._administrators = [
+            KeyEntry("--api-key", checked_key("--api-key", key), f"admin-{number}", None)
+            for number, key in enumerate(dict.fromkeys(administrators), 1)
+        ]
+        self.path, self._numbers = path, itertools.count()
+        self._anyone = None if administrators or path is not None else Caller(0, "anonymous")
         self._callers: dict[bytes, Caller] = {}
-        for where, key, patterns in entries:
-            digest = _digest(_checked_key(where, key))
-            if digest in self._callers:
-                raise ValueError(f"{where} repeats an earlier key. Give each key once.")
-            self._callers[digest] = Caller(len(self._callers), patterns)
+        self.problem: str | None = None  # Why the file as it is now is not in force.
+        # The file's text, or the error of reading it: as last applied, and as last seen.
+        self._applied = self._seen = text = (
+            "" if path is None else read_text(path, "--api-keys-file")
+        )
+        self._apply([] if path is None else list(parse_entries(text, path, may_be_empty=False)))
+        self._can_read_again = path is not None and os.path.isfile(os.path.expanduser(path))
 
     def __bool__(self) -> bool:
-        return bool(self._callers)
+        """Whether a key is needed. No change of the file ends that."""
+        return self._anyone is None
 
     def identify(self, authorization: bytes) -> Caller | None:
         """The caller for an Authorization header, found in a time that no match changes."""
-        if not self._callers:
-            return Caller(0, None)
         scheme, _, key = authorization.strip().partition(b" ")
         digest = _digest(key.strip())
         found = [who for known, who in self._callers.items() if hmac.compare_digest(known, digest)]
-        return found[0] if found and scheme.lower() == b"bearer" else None
+        return found[0] if found and scheme.lower() == b"bearer" else self._anyone
+
+    def refresh(self, at_once: bool = False) -> None:
+        """Apply the file if it has changed. Unless `at_once`, it must read the same twice running,
+        since half a file may be valid and yet lack keys or limits. Call it on one thread."""
+        if not (self.path and self._can_read_again):
+            if at_once:
+                logger.warning("There is no --api-keys-file that can be read again.")
+            return
+        try:
+            text, problem = read_text(self.path, "--api-keys-file"), None
+        except ValueError as error:
+            text = problem = str(error)
+        is_still, self._seen = text == self._seen, text
+        if not (at_once or (is_still and text != self._applied)):
+            return
+        self._applied = text
+        try:
+            if not problem:
+                self._apply(list(parse_entries(text, self.path, may_be_empty=True)))
+        except ValueError as error:
+            problem = str(error)
+        self.problem = problem
+        if problem:
+            logger.error("%s The last good keys stay in force.", problem)
+        else:
+            count = len(self._callers) - len(self._administrators)
+            logger.info("--api-keys-file was read again, and has %d keys.", count)
+
+    def _apply(self, from_file: list[KeyEntry]) -> None:
+        entries: dict[bytes, KeyEntry] = {}
+        for entry in *self._administrators, *from_file:
+            if entries.setdefault(_digest(entry.key.encode()), entry) is not entry:
+                raise ValueError(f"{entry.where} repeats an earlier key. Give each key once.")
+        self._callers = {digest: self._caller(digest, entry) for digest, entry in entries.items()}
+
+    def _caller(self, digest: bytes, entry: KeyEntry) -> Caller:
+        old = self._callers.get(digest) or Caller(next(self._numbers), "")
+        old.requests.set_limit(entry.requests_per_minute)
+        old.tokens.set_limit(entry.tokens_per_minute)
+        is_secret = entry.key == entry.name or (
+            len(entry.key) >= _SHORTEST_SECRET and entry.key in entry.name
+        )
+        return Caller(
+            number=old.number,
+            name=f"unnamed-{old.number}" if is_secret else entry.name,
+            patterns=entry.patterns,
+            max_concurrent_sequences=entry.max_concurrent_sequences,
+            global_priority=entry.global_priority,
+            is_metrics_only=entry.is_metrics_only,
+            requests=old.requests,
+            tokens=old.tokens,
+        )
 
 
 def _digest(key: bytes) -> bytes:
     return hashlib.sha256(key).digest()
-
-
-def _checked_key(where: str, key: Any) -> bytes:
-    key = key.strip() if isinstance(key, str) else ""
-    if not (key and key.isascii() and key.isprintable()):
-        raise ValueError(f"{where} needs a key: a non-empty string of printable ASCII characters.")
-    return key.encode()
-
-
-def _read_entries(path: str) -> Iterator[tuple[str, Any, tuple[str, ...]]]:
-    file = f"--api-keys-file {path!r}"
-    try:
-        tables = tomllib.loads(read_text(path, "--api-keys-file"))
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
-        _, is_placed, place = str(error).rpartition(" (at ")
-        place = f" (at {place}" if is_placed else ""
-        raise ValueError(f"{file} is not valid TOML{place}. Each key is {_ENTRY}.") from None
-    if tables.keys() != {"keys"} or not isinstance(tables["keys"], list) or not tables["keys"]:
-        raise ValueError(f"{file} must hold one or more keys and nothing else, each {_ENTRY}.")
-    for number, entry in enumerate(tables["keys"], 1):
-        where = f"Entry {number} of {file}"
-        if not isinstance(entry, dict) or entry.keys() - {"name"} != {"key", "models"}:
-            raise ValueError(f"{where} must be {_ENTRY}, and no other field but name.")
-        models = entry["models"] if isinstance(entry["models"], list) else [entry["models"]]
-        if not all(isinstance(model, str) and model.strip() for model in models):
-            raise ValueError(f"{where} must list its models as non-empty strings.")
-        yield where, entry["key"], tuple(model.strip() for model in models)

@@ -1,8 +1,8 @@
 """The routes that generate: from a checked body, through the engine, to a response."""
 
-import dataclasses
 import re
 import time
+from dataclasses import dataclass, replace
 from typing import Any
 
 from starlette.responses import Response
@@ -11,7 +11,9 @@ from vllm_lora import checks
 from vllm_lora.engine.async_llm_engine import AsyncLLMEngine
 from vllm_lora.engine.inputs.prompts import check_each
 from vllm_lora.engine.lora_manager import Lease
-from vllm_lora.entrypoints.server import limits
+from vllm_lora.engine.thread_pools import current_tenant
+from vllm_lora.entrypoints.server import sizes
+from vllm_lora.entrypoints.server.auth import Tenant
 from vllm_lora.entrypoints.server.chat import Templates
 from vllm_lora.entrypoints.server.limits import RequestQueue
 from vllm_lora.entrypoints.server.metrics import Metrics
@@ -24,7 +26,7 @@ from vllm_lora.entrypoints.server.protocol.requests import (
 )
 from vllm_lora.entrypoints.server.protocol.responses import Answer, ChatAnswer, CompletionAnswer
 from vllm_lora.entrypoints.server.replies import reply
-from vllm_lora.entrypoints.server.served_models import ServedModel, ServedModels
+from vllm_lora.entrypoints.server.served_models import ServedModels
 from vllm_lora.entrypoints.server.settings import ServerArgs
 from vllm_lora.exceptions import VLLMValidationError
 from vllm_lora.request import Request
@@ -32,7 +34,7 @@ from vllm_lora.sampling_params import BeamSearchParams, SamplingParams
 from vllm_lora.utils import random_uuid
 
 
-@dataclasses.dataclass
+@dataclass
 class Generation:
     """The completion and chat routes."""
 
@@ -43,6 +45,15 @@ class Generation:
     sampling: Sampling
     templates: Templates
     settings: ServerArgs
+    has_keys: bool
+
+    def admit(self, call: Call, model: str, num_choices: int) -> Tenant:
+        """Give a call its places in the queue. Its work on threads is then its tenant's."""
+        adapter = "" if self.models.is_base(model) else model
+        tenant = Tenant(call.caller.number if self.has_keys else adapter, call.caller)
+        self.queue.admit(call, tenant, num_choices)
+        call.held.callback(current_tenant.reset, current_tenant.set(tenant))
+        return tenant
 
     async def complete(self, call: Call, body: CompletionBody) -> Response:
         changes: dict[str, Any] = {}
@@ -89,34 +100,35 @@ class Generation:
             )
         await self.engine.check_health()
         arrival_time, num_choices = time.time(), len(prompts) * body.n
-        limits.check_lists(body, num_choices)
-        self.queue.admit(call, num_choices)
+        sizes.check_lists(body, num_choices)
+        tenant = self.admit(call, body.model, num_choices)
         answer_id = f"{answer.id_prefix}-{call.request_id or body.request_id or random_uuid()}"
 
-        def check(model: ServedModel) -> list[Request]:
-            requests = self._check(call, body, params, prompts, model.lease, arrival_time)
-            answer.begin(answer_id, model.name, requests)
-            return requests
-
+        run, max_logprobs = self.engine.run_in_thread, self.settings.max_answer_logprobs
         # For the whole call, since the adapter may have to be read back from its copy.
         model = await call.held.enter_async_context(self.models.use(body.model, call.caller))
         answer.fingerprint = model.fingerprint
         if model.lease.adapter:
             self.metrics.adapter_wanted(model.lease.was_in_memory)
+        encoder = self.engine.encoder_for(model.lease.adapter)
         if isinstance(body, ChatBody):
-            encoder, run = (
-                self.engine.encoder_for(model.lease.adapter),
-                self.engine.run_in_thread,
-            )
-            prompts = [await self.templates.render(body, encoder, call.caller.number, run)]
-        long_texts, tenant = self.templates.long_texts, call.caller.number
-        run_check = long_texts.runner(prompts, tenant, self.engine.run_in_thread)
-        requests = await run_check(check, model)
+            prompts = [await self.templates.render(body, encoder, tenant, run)]
+
+        def check() -> tuple[list[Request], int]:
+            is_global = call.caller.global_priority
+            checked = self._check(call, body, params, prompts, model.lease, answer_id, arrival_time)
+            requests = [replace(one, tenant=tenant, global_priority=is_global) for one in checked]
+            requests, size = sizes.check_answer(requests, body, encoder.vocab_size, max_logprobs)
+            answer.begin(answer_id, model.name, requests)
+            return requests, size
+
+        requests, num_bytes = await self.templates.long_texts.runner(prompts, tenant, run)(check)
+        num_tokens = sum(len(request.prompt_token_ids) for request in requests)
+        self.queue.admit_prompts(call, tenant, num_tokens, num_bytes)
         outputs = await call.held.enter_async_context(self.engine.running(requests))
+        self.metrics.accepted(requests, call.caller)
         outputs.reword = model.reword
-        return await reply(
-            answer, outputs, self.engine.run_in_thread, self.engine.get_num_unfinished_requests
-        )
+        return await reply(answer, outputs, run, self.engine.get_num_unfinished_requests)
 
     def _check(
         self,
@@ -125,21 +137,24 @@ class Generation:
         params: SamplingParams | BeamSearchParams,
         prompts: list[Any],
         lease: Lease,
+        answer_id: str,
         arrival_time: float,
     ) -> list[Request]:
         """A checked request for each prompt. It tokenises, so off the event loop."""
         if lease.lora_request:
-            scaled = dataclasses.replace(lease.lora_request, lora_scale=body.lora_scale)
+            scaled = replace(lease.lora_request, lora_scale=body.lora_scale)
             lease = lease._replace(lora_request=scaled)
         elif body.lora_scale != 1:
             checks.invalid("lora_scale", body.lora_scale, "unset when the model is not an adapter")
         salt, tokenization = call.caller.cache_salt(body.cache_salt), _tokenization(body)
-        encoder, memo = self.engine.encoder_for(lease.adapter), dict[Any, Any]()
+        memo: dict[Any, Any] = {}
 
         def check(prompt: Any) -> Request:
+            if call.has_ended:
+                raise ConnectionError("The client has left.")
             key = "prompt" if isinstance(prompt, str) else "prompt_token_ids"
             return self.engine.process_input(
-                random_uuid(),
+                f"{answer_id}-{random_uuid()[:16]}",  # For the log. A client may repeat its part.
                 {key: prompt, "cache_salt": salt},
                 params,
                 lease,
@@ -149,9 +164,7 @@ class Generation:
                 memo=memo,
             )
 
-        requests = check_each(check, prompts)
-        limits.check_prompts(requests, body.n, encoder.vocab_size)
-        return requests
+        return check_each(check, prompts)
 
 
 def _prompts(given: Any) -> list[Any]:

@@ -5,6 +5,7 @@ import gc
 import ipaddress
 import logging
 import os
+import queue
 import signal
 import socket
 import ssl
@@ -12,8 +13,8 @@ import stat
 import sys
 import threading
 import time
-from contextlib import suppress
-from functools import partial
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from types import FrameType
 
 import uvicorn
@@ -22,6 +23,7 @@ from vllm_lora import checks
 from vllm_lora.engine.arg_utils import AsyncEngineArgs
 from vllm_lora.entrypoints.server.app import Service, assemble
 from vllm_lora.entrypoints.server.auth import Keys
+from vllm_lora.entrypoints.server.middleware import access_logger
 from vllm_lora.entrypoints.server.settings import ServerArgs
 from vllm_lora.host.memory import return_freed_memory
 
@@ -36,13 +38,14 @@ _KEEP_ALIVE_SECONDS = 75
 # Each thread has a heap of its own, in which an unloaded adapter would stay resident. Having
 # glibc return large blocks at once instead costs every step its logits' page faults.
 _TRIM_TICKS = 50  # uvicorn ticks ten times a second.
+_KEYS_SECONDS = 0.5  # Between looks at the keys file.
 
 
 def serve(engine_args: AsyncEngineArgs, settings: ServerArgs) -> int:
     """Run the server until it is stopped, and return the exit status."""
     _set_up_logging()
     keys = Keys(settings.api_key or (), settings.api_keys_file)
-    with bind(settings) as bound:
+    with bind(settings) as bound, following(keys):
         if not settings.uds:
             warn_if_open(bound.getsockname()[0], bool(keys))
         service = assemble(engine_args, settings, keys)
@@ -59,6 +62,29 @@ def serve(engine_args: AsyncEngineArgs, settings: ServerArgs) -> int:
     return status
 
 
+@contextmanager
+def following(keys: Keys) -> Iterator[None]:
+    """Read the keys file when it changes and on SIGHUP, on a thread that no request holds up."""
+    signals: queue.SimpleQueue[bool] = queue.SimpleQueue()  # Its `put` is safe in a handler.
+
+    def follow() -> None:
+        while True:
+            try:
+                if not signals.get(timeout=_KEYS_SECONDS):
+                    return
+                keys.refresh(at_once=True)
+            except queue.Empty:
+                keys.refresh()
+
+    before = signal.signal(signal.SIGHUP, lambda *_: signals.put(True))
+    threading.Thread(target=follow, name="keys-file", daemon=True).start()
+    try:
+        yield
+    finally:
+        signals.put(False)
+        signal.signal(signal.SIGHUP, before)
+
+
 class Server(uvicorn.Server):
     """uvicorn's server, which drains on a signal and exits soon after the engine has died."""
 
@@ -68,18 +94,19 @@ class Server(uvicorn.Server):
             lifespan="off",
             ws="none",
             log_level=settings.uvicorn_log_level,
-            access_log=not settings.disable_uvicorn_access_log,
+            access_log=False,  # The middleware's has the key's name and the request's id.
             timeout_keep_alive=_KEEP_ALIVE_SECONDS,
             ssl_keyfile=settings.ssl_keyfile,
             ssl_certfile=settings.ssl_certfile,
             ssl_ca_certs=settings.ssl_ca_certs,
             ssl_cert_reqs=settings.ssl_cert_reqs,
         )
-        quiet_paths = settings.disable_access_log_for_endpoints.replace(" ", "").split(",")
-        logging.getLogger("uvicorn.access").filters = [partial(_filter_access, quiet_paths)]
+        shows_info = logging.getLogger("uvicorn.error").isEnabledFor(logging.INFO)
+        logs_access = shows_info and not settings.disable_uvicorn_access_log
+        access_logger.setLevel(logging.INFO if logs_access else logging.WARNING)
         logging.getLogger("uvicorn.asgi").disabled = True  # Its trace has the query string.
         super().__init__(config)
-        self._engine, self._settings = service.engine, settings
+        self._engine, self._app, self._settings = service.engine, service.app, settings
         self._down_since: float | None = None
         self._is_hurried = False  # By a second Ctrl-C.
 
@@ -99,7 +126,7 @@ class Server(uvicorn.Server):
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         """Begin to drain. Unlike uvicorn's, it does not re-raise the signal: a drain succeeds."""
         self._is_hurried |= self.should_exit and sig == signal.SIGINT
-        self.should_exit = True
+        self.should_exit = self._app.state.is_draining = True
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         """Take no new requests, and give the others until the time-out."""
@@ -125,14 +152,6 @@ def _set_up_logging() -> None:
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     for name in "vllm_lora", "vllm_lora_cpu", "vllm_lora_cuda", "vllm_lora_neuron":
         logging.getLogger(name).setLevel(checks.choice("VLLM_LOGGING_LEVEL", level, _LOG_LEVELS))
-
-
-def _filter_access(quiet_paths: list[str], record: logging.LogRecord) -> bool:
-    """Drop the access log's lines for quiet paths, and every query string, which may hold a key."""
-    if not isinstance(record.args, tuple):
-        return True
-    record.args = tuple(a.partition("?")[0] if isinstance(a, str) else a for a in record.args)
-    return not any(path in record.args for path in quiet_paths)
 
 
 def _leave_stuck_threads(status: int) -> None:

@@ -11,10 +11,13 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 
 from vllm_lora.engine.async_llm_engine import AsyncLLMEngine
 from vllm_lora.engine.observer import State
+from vllm_lora.entrypoints.server.auth import Caller, Keys, Tenant
+from vllm_lora.entrypoints.server.rates import Rate
 from vllm_lora.request import Request
 from vllm_lora.step import Step, StepResult
 
 MAX_ADAPTER_LABELS, OTHER_ADAPTERS = 512, "(others)"
+MAX_KEY_LABELS = 4096  # Pairs of a key and an adapter. Past it, each key has one more.
 
 _SHORT_SECONDS = 0.001, 0.005, 0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.75
 _SECONDS = *_SHORT_SECONDS, 1, 2.5, 5, 7.5, 10, 20, 40, 80, 160, 640, 2560
@@ -30,6 +33,11 @@ _COUNTERS = {
     "spec_decode_num_accepted_tokens": "Draft tokens that were accepted.",
     "lora_cache_queries": "Requests that named an adapter.",
     "lora_cache_hits": "Requests whose adapter was in memory when they came.",
+}
+_KEY_COUNTERS = {
+    "requests": "Completions and chats that were accepted.",
+    "prompt_tokens": "Their prompt tokens.",
+    "generation_tokens": "Their generated tokens.",
 }
 _HISTOGRAMS = {
     "time_to_first_token_seconds": "From arrival to the first token.",
@@ -52,7 +60,8 @@ _HISTOGRAMS = {
 class _Counted:
     """How far a request has been counted."""
 
-    adapter_tokens: Counter | None
+    counters: list[Counter]  # Of generated tokens.
+    rate: Rate | None  # Its key's tokens a minute.
     num_tokens: int
     last_token_time: float
 
@@ -60,7 +69,10 @@ class _Counted:
 class Metrics:
     """The engine's `Observer`. Its gauges are read when they are asked for."""
 
-    def __init__(self, engine: AsyncLLMEngine, model_name: str, caches_prefixes: bool) -> None:
+    def __init__(
+        self, engine: AsyncLLMEngine, model_name: str, caches_prefixes: bool, keys: Keys
+    ) -> None:
+        self._keys = keys
         self._engine, self._labels = engine, {"model_name": model_name, "engine": "0"}
         self._caches_prefixes = caches_prefixes and engine.capacity.shares_blocks
         self._families: list[Any] = []
@@ -78,7 +90,13 @@ class Metrics:
             self._family(Counter, f"lora_{name}", f"By adapter: {_COUNTERS[name]}", "lora_name")
             for name in ("prompt_tokens", "generation_tokens")
         ]
+        self._by_key = {
+            name: self._family(Counter, f"key_{name}", f"By key: {text}", "key_name", "lora_name")
+            for name, text in _KEY_COUNTERS.items()
+        }
+        self._refusals = self._family(Counter, "key_refusals", "429s.", "key_name", "reason")
         self._adapter_labels: set[str] = set()
+        self._key_labels: set[tuple[str, str]] = set()
         self._counted: dict[Request, _Counted] = {}
         self._registry = CollectorRegistry(auto_describe=False)
         self._registry.register(self)
@@ -86,6 +104,15 @@ class Metrics:
 
     def render(self) -> bytes:
         return prometheus_client.generate_latest(self._registry)
+
+    def accepted(self, requests: Sequence[Request], caller: Caller) -> None:
+        """Count one call, whose prompts these are."""
+        labels = self._labels_of(caller, requests[0])
+        self._by_key["requests"](*labels).inc()
+        self._by_key["prompt_tokens"](*labels).inc(sum(len(r.prompt_token_ids) for r in requests))
+
+    def refused(self, caller: Caller, reason: str) -> None:
+        self._refusals(caller.name, reason).inc()
 
     def adapter_wanted(self, was_in_memory: bool) -> None:
         self._count["lora_cache_queries"].inc()
@@ -117,9 +144,10 @@ class Metrics:
             self._observe["inter_token_latency_seconds"](now - counted.last_token_time)
         num_new = metrics.num_generation_tokens - counted.num_tokens
         counted.num_tokens, counted.last_token_time = metrics.num_generation_tokens, now
-        self._count["generation_tokens"].inc(num_new)
-        if counted.adapter_tokens is not None:
-            counted.adapter_tokens.inc(num_new)
+        for counter in counted.counters:
+            counter.inc(num_new)
+        if counted.rate:
+            counted.rate.use(num_new)
 
     def ended(self, state: State) -> None:
         request, metrics, reasons = state.request, state.metrics, state.finish_reasons()
@@ -156,10 +184,15 @@ class Metrics:
         for kind, name, text, value in (
             (gauge, "num_requests_running", "Requests that hold KV blocks.", len(now.running)),
             (gauge, "num_requests_waiting", "Requests that wait for them.", len(now.waiting)),
+            (gauge, "num_sequences_running", "Their samples and beams.", now.num_running_sequences),
+            (gauge, "num_sequences_waiting", "Those that wait.", now.num_waiting_sequences),
             (gauge, "kv_cache_usage_perc", "The share of KV blocks in use, up to 1.", usage),
             (CounterMetricFamily, "num_preemptions", "Preemptions.", now.num_preemptions),
         ):
             yield _single(kind, name, text, self._labels, value)
+        if self._keys.path is not None:
+            text = "1, or 0 while the keys file is broken and its last good keys are in force."
+            yield _single(gauge, "keys_file_ok", text, self._labels, self._keys.problem is None)
         settings = {
             "block_size": capacity.block_size,
             "num_gpu_blocks": capacity.num_blocks,
@@ -181,15 +214,31 @@ class Metrics:
         if self._caches_prefixes:
             self._count["prefix_cache_queries"].inc(num_tokens)
             self._count["prefix_cache_hits"].inc(state.sequences[0].num_cached_tokens or 0)
+        counted = _Counted([self._count["generation_tokens"]], None, 0, now)
+        if request.lora_request:
+            label = self._adapter_label(request)
+            prompt_tokens, generated = (counter(label) for counter in self._adapter_counters)
+            prompt_tokens.inc(num_tokens)
+            counted.counters.append(generated)
+        if isinstance(request.tenant, Tenant):
+            labels = self._labels_of(caller := request.tenant.caller, request)
+            counted.counters.append(self._by_key["generation_tokens"](*labels))
+            counted.rate = caller.tokens
+        return counted
+
+    def _adapter_label(self, request: Request) -> str:
         if request.lora_request is None:
-            return _Counted(None, 0, now)
+            return ""
         name = request.lora_request.name
         if len(self._adapter_labels) < MAX_ADAPTER_LABELS:
             self._adapter_labels.add(name)
-        label = name if name in self._adapter_labels else OTHER_ADAPTERS
-        prompt_tokens, generated = (counter(label) for counter in self._adapter_counters)
-        prompt_tokens.inc(num_tokens)
-        return _Counted(generated, 0, now)
+        return name if name in self._adapter_labels else OTHER_ADAPTERS
+
+    def _labels_of(self, caller: Caller, request: Request) -> tuple[str, str]:
+        labels = caller.name, self._adapter_label(request)
+        if len(self._key_labels) < MAX_KEY_LABELS:
+            self._key_labels.add(labels)
+        return labels if labels in self._key_labels else (caller.name, OTHER_ADAPTERS)
 
     def _histogram(self, name: str, text: str, *label: str) -> Any:
         buckets: Sequence[float] = _SECONDS if name.endswith("_seconds") else _COUNTS

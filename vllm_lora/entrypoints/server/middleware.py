@@ -1,20 +1,28 @@
-"""What every HTTP request passes through: its key, its size, its errors, and its client leaving."""
+"""What every HTTP request passes through: its key, its errors, its log line, its client leaving."""
 
 import asyncio
+import logging
+from collections.abc import Callable
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
+from urllib.parse import quote
 
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from vllm_lora.entrypoints.server.auth import Caller, Keys
-from vllm_lora.entrypoints.server.protocol.errors import HttpError
+from vllm_lora.entrypoints.server.protocol.errors import HttpError, TooManyRequests
 from vllm_lora.entrypoints.server.protocol.requests import MAX_ID_CHARACTERS
 from vllm_lora.entrypoints.server.settings import ServerArgs
+from vllm_lora.entrypoints.server.uploads import Uploads
 from vllm_lora.utils import random_uuid
+
+access_logger = logging.getLogger("vllm_lora.access")
 
 # A client that reads nothing for this long has hung up. Until then, it holds its queue places.
 _STALL_SECONDS = 300.0
+_PROBES = "/health", "/ready"  # They need no key.
+_HUNG_UP = 499  # nginx's status for a client that left before its answer began.
 
 
 @dataclass
@@ -22,60 +30,86 @@ class Call:
     """One authenticated HTTP request. Routes find it in `scope["call"]`."""
 
     caller: Caller
-    body: bytes
+    body: bytes  # Empty once it is parsed.
+    body_size: int
     request_id: str | None  # From the X-Request-Id header.
     # Left when the answer is complete, has failed or has lost its client.
     held: AsyncExitStack
+    num_bytes: int = 0  # The memory that the queue has counted for it.
+    has_ended: bool = False  # Work on a thread may stop.
 
 
 class RequestMiddleware:
-    def __init__(self, app: ASGIApp, keys: Keys, settings: ServerArgs) -> None:
-        self._app, self._keys, self._settings = app, keys, settings
+    def __init__(
+        self,
+        app: ASGIApp,
+        keys: Keys,
+        settings: ServerArgs,
+        on_refusal: Callable[[Caller, str], None],
+    ) -> None:
+        """Wrap the routes. `on_refusal` is given the caller and the reason of each 429."""
+        self._app, self._keys, self._settings, self._on_refusal = app, keys, settings, on_refusal
+        self._uploads = Uploads(settings.max_body_bytes)
+        self._quiet_paths = settings.disable_access_log_for_endpoints.replace(" ", "").split(",")
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         scope["root_path"] = self._settings.root_path  # Routes match with it or without.
-        if scope["path"].removeprefix(self._settings.root_path) == "/health":
-            return await self._app(scope, receive, send)
-        headers, has_started = Headers(scope=scope), False
-        request_id = headers.get("x-request-id", "")[:MAX_ID_CHARACTERS].strip()
-        request_id = request_id if request_id.isascii() and request_id.isprintable() else ""
+        headers, route = Headers(scope=scope), scope["path"].removeprefix(self._settings.root_path)
+        given_id = headers.get("x-request-id", "")[:MAX_ID_CHARACTERS].strip()
+        request_id = given_id if given_id.isascii() and given_id.isprintable() else ""
         if self._settings.enable_request_id_headers:
             request_id = request_id or random_uuid()
+        caller = self._keys.identify(headers.get("authorization", "").encode("latin-1"))
+        has_started = False
 
         async def send_with_id(message: Message) -> None:
             nonlocal has_started
-            if not has_started and self._settings.enable_request_id_headers:
-                MutableHeaders(scope=message)["X-Request-Id"] = request_id
+            if not has_started:
+                self._log(scope, route, message["status"], caller, request_id or given_id)
+                if self._settings.enable_request_id_headers:
+                    MutableHeaders(scope=message)["X-Request-Id"] = request_id
             has_started = True
             await send(message)
 
         try:
-            caller = self._keys.identify(headers.get("authorization", "").encode("latin-1"))
+            if route in _PROBES:
+                return await self._app(scope, receive, send_with_id)
             if caller is None:
                 advice = "Send it in the header 'Authorization: Bearer KEY'."
                 raise HttpError(401, f"The API key is missing or wrong. {advice}")
-            if (body := await self._read_body(headers, receive)) is not None:
+            if caller.is_metrics_only and route != "/metrics":
+                raise HttpError(403, "This key may only read /metrics.")
+            declared = int(headers.get("content-length", 0))  # The HTTP parser has checked it.
+            if (body := await self._uploads.read(caller.number, declared, receive)) is not None:
                 async with AsyncExitStack() as held:
-                    scope["call"] = Call(caller, body, request_id or None, held)
+                    scope["call"] = call = Call(caller, body, len(body), request_id or None, held)
+                    del body
+                    held.callback(setattr, call, "has_ended", True)
                     await self._until_hang_up(scope, receive, send_with_id)
         except Exception as error:
             if has_started:
                 raise
+            if caller and isinstance(error, TooManyRequests):
+                self._on_refusal(caller, error.reason)
             await HttpError.of(error).response()(scope, receive, send_with_id)
+        if not has_started:
+            self._log(scope, route, _HUNG_UP, caller, request_id or given_id)
 
-    async def _read_body(self, headers: Headers, receive: Receive) -> bytes | None:
-        """The body, within its size limit, or None if the client has left."""
-        limit, body = self._settings.max_body_bytes, bytearray()
-        declared = int(headers.get("content-length", 0))  # The HTTP parser has checked it.
-        while max(declared, len(body)) <= limit:
-            message = await receive()
-            if message["type"] == "http.disconnect":
-                return None
-            body += message.get("body", b"")
-            if not message.get("more_body") and len(body) <= limit:
-                return bytes(body)
-        advice = "Send less, or raise the server's --max-body-bytes."
-        raise HttpError(413, f"The request's body is larger than {limit} bytes. {advice}")
+    def _log(
+        self, scope: Scope, route: str, status: int, caller: Caller | None, request_id: str
+    ) -> None:
+        """Write the access log's line, without the query string, which may hold a key."""
+        if route not in self._quiet_paths and scope["path"] not in self._quiet_paths:
+            access_logger.info(
+                '%s - "%s %s HTTP/%s" %d key=%a request_id=%a',
+                ":".join(map(str, scope.get("client") or ())),
+                scope["method"],
+                quote(scope["path"]),
+                scope["http_version"],
+                status,
+                caller.name if caller else "",
+                request_id,
+            )
 
     async def _until_hang_up(self, scope: Scope, receive: Receive, send: Send) -> None:
         def cancel() -> None:

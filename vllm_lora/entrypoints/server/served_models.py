@@ -82,6 +82,9 @@ class ServedModels:
         self._versions.close()
         self._state.close()
 
+    def is_base(self, name: str) -> bool:
+        return not name or name in self._base.names
+
     @asynccontextmanager
     async def use(self, name: str, caller: Caller) -> AsyncIterator[ServedModel]:
         """Lease a model. An empty name is the base; one that the caller may not use is a 404."""

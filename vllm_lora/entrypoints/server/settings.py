@@ -37,7 +37,7 @@ class ServerArgs:
         None, "Disk for copies of adapters. Default: half of what is free at start."
     )
     api_key: list[str] | None = option(None, "Administrators' keys.", repr=False)
-    api_keys_file: str | None = option(None, "A TOML file of keys, each with its models.")
+    api_keys_file: str | None = option(None, "A TOML file of keys, each with its limits.")
     allowed_origins: list[str] | None = option(None, "Web origins that may call (default: none).")
     allowed_methods: list[str] | None = option(None, "Methods that they may use (default: all).")
     allowed_headers: list[str] | None = option(None, "Headers that they may send (default: all).")
@@ -45,6 +45,9 @@ class ServerArgs:
 
     max_body_bytes: int = option(8 * 2**20, "Larger requests get a 413. Default: 8 MiB.")
     max_num_queued_reqs: int = option(2048, "Unfinished choices before a 429. Default: 2048.")
+    max_queued_bytes: int | None = option(None, "Their memory (default: a quarter of the free).")
+    max_answer_logprobs: int = option(2**21, "Most logprobs in an answer. Default: 2097152.")
+    max_step_seconds: float = option(60, "A longer step fails /health. Default: 60.")
     shutdown_timeout: float = option(120, "Seconds that requests get after SIGTERM. Default: 120.")
 
     chat_template: str | None = option(None, "A Jinja template or its file, for every model.")
@@ -77,6 +80,9 @@ class ServerArgs:
         checks.optional_integer("--max-state-bytes", self.max_state_bytes, 0)
         if self.state_dir is not None:
             checks.text("--state-dir", self.state_dir)
+        checks.optional_integer("--max-queued-bytes", self.max_queued_bytes, 1)
+        checks.integer("--max-answer-logprobs", self.max_answer_logprobs, 1)
+        checks.positive("--max-step-seconds", self.max_step_seconds)
         checks.number("--shutdown-timeout", self.shutdown_timeout, 0)
         checks.choice("--uvicorn-log-level", self.uvicorn_log_level, _LOG_LEVELS)
         content_format = self.chat_template_content_format

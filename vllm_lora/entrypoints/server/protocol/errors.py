@@ -33,7 +33,7 @@ _FIELDS: dict[str | None, str] = {
     "prompt_token_ids": "prompt",
     "beam_width": "n",
 }
-_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+_HEADERS = {401: {"WWW-Authenticate": "Bearer"}}
 
 
 class JsonResponse(Response):
@@ -69,3 +69,14 @@ class HttpError(Exception):
 
     def response(self) -> Response:
         return JsonResponse(self.body(), self.status, _HEADERS.get(self.status))
+
+
+class TooManyRequests(HttpError):
+    """A 429. `reason` labels it in the metrics."""
+
+    def __init__(self, reason: str, problem: str, seconds: int = 1) -> None:
+        super().__init__(429, f"{problem} Try again in {seconds} s.")
+        self.reason, self._seconds = reason, seconds
+
+    def response(self) -> Response:
+        return JsonResponse(self.body(), self.status, {"Retry-After": str(self._seconds)})
