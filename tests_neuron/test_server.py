@@ -31,3 +31,14 @@ def test_lora_dir_is_refused(nxdi, model, adapters, tmp_path):
     flags = *lora_flags(adapters), "--lora-dir", tmp_path, *SMALL
     with pytest.raises(ValueError, match="--lora-dir"), on_a_thread(model, *flags, device="neuron"):
         pass
+
+
+def test_records_that_cannot_be_honoured_stop_the_start(nxdi, model, adapters, tmp_path):
+    flags = *lora_flags(adapters), "--state-dir", tmp_path / "state", *SMALL
+    with on_a_thread(model, *flags, device="neuron"):
+        assert not list(tmp_path.glob("state/adapters/*"))
+    with on_a_thread(model, *flags) as server:
+        assert server.unload("rank3").status == 200
+    starting = on_a_thread(model, *flags, device="neuron")
+    with pytest.raises(ValueError, match=r"--lora-modules only.*--state-dir"), starting:
+        pass
