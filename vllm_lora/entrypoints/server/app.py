@@ -186,7 +186,7 @@ def build_app(generation: Generation, keys: Keys, allows_updating: bool) -> Fast
     async def detokenize_route(request: Request) -> Response:
         body = _body(request, DetokenizeBody)
         encoder = await encoder_for(request, body.model)
-        tenant, long_texts = _call(request).caller.number, generation.templates.long_texts
+        tenant, long_texts = current_tenant.get(), generation.templates.long_texts
         run = long_texts.runner([body.tokens], tenant, engine.run_in_thread)
         return JsonResponse(await run(detokenize, body, encoder))
 
