@@ -38,8 +38,8 @@ class Client:
 
     route = "/v1/completions"
 
-    def __init__(self, port: int) -> None:
-        self._port = port
+    def __init__(self, port: int, key: str = "none") -> None:
+        self.port, self._key = port, key
 
     def generate(self, job: Job) -> list[list[int]]:
         return [reply.token_ids for reply in self.replies(job)]
@@ -79,19 +79,20 @@ class Client:
                     reply.logprobs += logprobs
                     reply.times += [time.perf_counter()] * len(token_ids)
 
-    async def _tell(self, path: str, body: dict[str, Any]) -> None:
+    async def tell(self, path: str, body: dict[str, Any]) -> None:
         async with self._post(path, body) as reader:
             await reader.read()
 
     @asynccontextmanager
     async def _post(self, path: str, body: dict[str, Any]) -> AsyncIterator[asyncio.StreamReader]:
         content = json.dumps(body).encode()
-        reader, writer = await asyncio.open_connection("127.0.0.1", self._port)
+        reader, writer = await asyncio.open_connection("127.0.0.1", self.port)
         with closing(writer):
             writer.write(
                 b"POST %s HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n"
+                b"Authorization: Bearer %s\r\n"
                 b"Content-Type: application/json\r\nContent-Length: %d\r\n\r\n%s"
-                % (path.encode(), len(content), content)
+                % (path.encode(), self._key.encode(), len(content), content)
             )
             if b" 200 " not in await reader.readline():
                 raise RuntimeError(f"{path} failed:\n{(await reader.read()).decode()}")
@@ -147,10 +148,10 @@ class Served(Client):
         folder = folders[turn % len(folders)]
         await asyncio.sleep(_SETTLING_SECONDS)
         start = time.perf_counter()
-        await self._tell("/v1/load_lora_adapter", {"lora_name": "cold", "lora_path": folder})
+        await self.tell("/v1/load_lora_adapter", {"lora_name": "cold", "lora_path": folder})
         end = time.perf_counter()
         await asyncio.sleep(_SETTLING_SECONDS)
         later = time.perf_counter()
         await asyncio.sleep(end - start + _SETTLING_SECONDS)
-        await self._tell("/v1/unload_lora_adapter", {"lora_name": "cold"})
+        await self.tell("/v1/unload_lora_adapter", {"lora_name": "cold"})
         return Load((start, end), (later, later + end - start))

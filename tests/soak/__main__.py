@@ -9,11 +9,12 @@ from pathlib import Path
 import torch
 from transformers.utils.logging import disable_progress_bar
 
-from tests.soak import rounds
+from tests.soak import latency, rounds
 from tests.soak.resources import MAX_ADAPTER_LABELS
 from tests.support import save_model
 
 JOBS_IN_A_ROUND = 500
+KILLING_SHARE = 0.2  # Of the time. It comes first, since only one long life can show a leak.
 
 
 def main():
@@ -25,11 +26,13 @@ def main():
     disable_progress_bar()
     folder = Path(tempfile.mkdtemp(prefix="soak-"))
     print(f"Seed {arguments.seed}. A failure leaves the log and adapters in {folder}.", flush=True)
-    with rounds.start(save_model(folder / "model"), folder, arguments.seed) as soak:
+    model = save_model(folder / "model")
+    with rounds.start(model, folder, arguments.seed) as soak:
         try:
             _run(soak, arguments.minutes * 60)
         finally:
             print(soak.summary(), flush=True)
+    latency.report(model, folder)
     shutil.rmtree(folder)
     print("The soak passed.")
 
@@ -38,6 +41,9 @@ def _run(soak, seconds):
     """The warm-up lasts until the metrics have all the adapter labels that they may keep."""
     began, num_rounds, next_report = time.monotonic(), 0, 0
     is_warm = has_checked = False
+    while time.monotonic() - began < seconds * KILLING_SHARE:
+        soak.run_round(JOBS_IN_A_ROUND // 5)
+        soak.kill_and_restart()
     while time.monotonic() - began < seconds or not has_checked:
         soak.run_round(JOBS_IN_A_ROUND)
         num_rounds, has_checked = num_rounds + 1, is_warm

@@ -1,9 +1,13 @@
 """What each of the server's names may mean at a moment, and the calls that change it."""
 
 import threading
+import time
 from contextlib import contextmanager
 
+from vllm_lora.entrypoints.server.names.folders import STILL_SECONDS
+
 GONE = "gone"
+SETTLING_SECONDS = STILL_SECONDS + 0.2  # After it, a changed folder must be served.
 
 
 class Name:
@@ -52,13 +56,21 @@ class FolderName(Name):
 
     def __init__(self, link):
         super().__init__(link.name)
-        self._link = link
+        self._link, self._settling = link, []  # When each version must be served, and its place.
+
+    def watch(self):
+        settled = [place for moment, place in self._settling[:] if moment < time.monotonic()]
+        start = max([self._num_past, *settled])
+        return lambda: self._history[start:]
 
     def set(self, server, version):
-        hidden = self._link.with_name(f".{self.text}")
+        hidden, is_new = self._link.with_name(f".{self.text}"), self.meaning == GONE
         hidden.symlink_to(version.folder)
-        with self._becoming(version):
-            hidden.replace(self._link)
+        self.expect(version)
+        hidden.replace(self._link)
+        self._settling.append((time.monotonic() + SETTLING_SECONDS, len(self._history) - 1))
+        if is_new:  # With no earlier version, a request waits for this one.
+            self._num_past = len(self._history) - 1
 
     def remove(self, server):
         with self._becoming(GONE):

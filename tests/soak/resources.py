@@ -14,7 +14,7 @@ MAX_NEW_BYTES = 8 * MIB
 MAX_NEW_OBJECTS = 10_000  # Far sharper than bytes: a full run has several times as many jobs.
 TRIM_SECONDS = 6  # As documented, the server returns freed memory every five.
 MAX_NEW_THREADS = 8  # Pools start their threads on demand, and a warm-up may not need them all.
-MAX_ADAPTER_LABELS = 513  # As documented: 512 names, and one for the others.
+MAX_ADAPTER_LABELS = 514  # As documented: 512 names, one for the others and one for the base.
 
 
 class Reading(NamedTuple):

@@ -3,61 +3,93 @@
 import random
 import re
 from collections import Counter
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
-from tests.soak import resources
+from tests.soak import kills, resources
 from tests.soak.judge import Judge
 from tests.soak.mistakes import MAX_BODY_BYTES
-from tests.soak.names import Name
-from tests.soak.questions import MAX_CHOICES
-from tests.soak.traffic import Traffic
+from tests.soak.names import GONE, Name
+from tests.soak.traffic import TENANTS, Traffic
 from tests.soak.versions import Versions
 from tests.support.brakes import wait_until
-from tests.support.serving import as_a_process
+from tests.support.serving import Endpoint, as_a_process
 
 KEY = "soak"
 # So few blocks and places for adapters that requests are preempted and wait for room.
 _LIMITS = "--num-gpu-blocks-override=40", "--max-loras=3", "--max-cpu-loras=6"
+_LIMITS += ("--max-num-queued-reqs=2900", f"--max-body-bytes={MAX_BODY_BYTES}")
 _VARIABLES = {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "True", "OMP_WAIT_POLICY": "PASSIVE"}
 _GAUGES = "num_requests_running", "num_requests_waiting", "kv_cache_usage_perc"
 _LEAST = {"aborts": 20, "preemptions": 1, "adapters replaced": 2, "adapters removed": 2}
 _LEAST |= {f"{kind} answers": 20 for kind in ("greedy", "sampled", "beam")}
+_LEAST |= {"floods": 1, "half uploads": 1, "kills": 1}
 
 
 @contextmanager
 def start(model, folder, seed):
-    lora_dir, log, rng = folder / "adapters", folder / "server.log", random.Random(f"{seed}/fixed")
-    versions = Versions(model, lora_dir / ".versions")  # A link may not lead out of --lora-dir.
-    fixed = [Name(f"fixed-{number}", versions.write(rng)) for number in range(3)]
-    words = "-m", "tests.soak.counted", "serve", model, "--served-model-name=base", "--api-key", KEY
-    words += "--enable-lora", f"--lora-dir={lora_dir}", f"--max-body-bytes={MAX_BODY_BYTES}"
-    words += "--lora-modules", *(f"{name.text}={name.meaning.folder}" for name in fixed)
-    count_file = folder.resolve() / "objects"
-    variables = _VARIABLES | {"SOAK_COUNT_FILE": str(count_file)}
-    with as_a_process(log, *words, *_LIMITS, key=KEY, **variables) as server:
-        traffic = Traffic(server, versions, [Name("base", None), *fixed], lora_dir, seed)
-        with log.open() as lines:
-            yield Soak(server, traffic, versions, Judge(model, versions), lines, count_file)
+    with ExitStack() as running:
+        yield Soak(model, folder, seed, running)
 
 
 class Soak:
-    def __init__(self, server, traffic, versions, judge, log, count_file):
-        self._server, self._traffic, self._versions = server, traffic, versions
-        self._judge, self._log, self._count_file = judge, log, count_file
-        self._failures, self._server_counts = [], {}
+    def __init__(self, model, folder, seed, running):
+        lora_dir, self._rng = folder / "adapters", random.Random(f"{seed}/fixed")
+        self._versions = Versions(model, lora_dir / ".versions")  # No link leads out of --lora-dir.
+        *fixed, self._flagged = (
+            Name(f"fixed-{n}", self._versions.write(self._rng)) for n in range(4)
+        )
+        self._flag_version, self._folder, self._running = self._flagged.meaning, folder, running
+        entries = (f'[[keys]]\nkey = "{key}"\nmodels = "*"\n' for key in (*TENANTS, "flood"))
+        (folder / "keys.toml").write_text("".join(entries))
+        words = "-m", "tests.soak.counted", "serve", model, "--served-model-name=base", *_LIMITS
+        words += "--api-key", KEY, "--api-keys-file", folder / "keys.toml", "--enable-lora"
+        words += "--lora-dir", lora_dir, "--state-dir", folder / "state", "--lora-modules"
+        self._words = *words, *(f"{n.text}={n.meaning.folder}" for n in (*fixed, self._flagged))
+        self._count_file, self._server = folder.resolve() / "objects", Endpoint(None, KEY)
+        self._start_server()
+        names = [Name("base", None), *fixed]
+        self._traffic = Traffic(self._server, self._versions, names, lora_dir, seed)
+        self._judge, self._failures, self._server_counts = Judge(model, self._versions), [], {}
         self._warm = self.last = None
 
+    def kill_and_restart(self):
+        """Kill the server amid loads, unloads and half uploads. Each name must then mean what was
+        last answered with a 200, or what was being asked for."""
+        rng, traffic, server = self._rng, self._traffic, self._server
+        names = [self._flagged, *(Name(f"killed-{number}") for number in range(3))]
+        for upload in traffic.uploads:
+            upload.wait_until_settled()
+            traffic.ask(rng, upload.name)
+            upload.begin(rng, self._versions.write(rng), is_broken=True)
+        with kills.changing(server, names, self._versions, rng):
+            self._check_failures()
+            self._running.close()
+        self._start_server()
+        for name in *names, *(upload.name for upload in traffic.uploads):
+            traffic.ask(rng, name)
+        for upload in traffic.uploads:
+            upload.finish(self._versions.write(rng))
+        for name in names:
+            assert server.unload(name.text).status in (200, 404)
+        self._flagged = Name(self._flagged.text)
+        traffic.counts["kills"] += 1
+
     def run_round(self, num_jobs):
-        server, answers = self._server, self._traffic.run(num_jobs)
+        server, traffic = self._server, self._traffic
+        traffic.run(num_jobs)
         self._check_idle()
-        names, cards = self._traffic.names(), server.call("/v1/models").json["data"]
-        listed, expected = sorted(card["id"] for card in cards), sorted(n.text for n in names)
+        names = [*traffic.names(), *(upload.name for upload in traffic.uploads), self._flagged]
+        names = [name for name in names if name.meaning != GONE]
+        listed = sorted(card["id"] for card in server.call("/v1/models").json["data"])
+        expected = sorted(name.text for name in names)
         assert listed == expected, f"/v1/models has {listed}, not {expected}"
-        for answer in sorted(answers, key=lambda answer: str(answer.versions)):  # Fewer reloads.
+        for answer in sorted(traffic.take_answers(), key=lambda a: str(a.versions)):  # Fewer loads.
             self._judge.check(answer)
         for name in names[1:]:
             self._judge.check_effect(name.meaning)
-        self._versions.delete_all_but({name.meaning for name in names})
+        possible = {version for name in names for version in name.watch()()}
+        self._versions.delete_all_but(possible | {self._flag_version})
+        self._check_copies(len(names))
         self._check_failures()
         self._server_counts = {
             "aborts": int(server.metric("request_success_total", finished_reason="abort")),
@@ -85,6 +117,20 @@ class Soak:
         lines = [f"{count:>8} {event}" for event, count in counts.items()]
         return "\n".join([*lines, f"warm: {self._warm}", f"last: {self.last}"])
 
+    def _start_server(self):
+        log, variables = (
+            self._folder / "server.log",
+            _VARIABLES | {"SOAK_COUNT_FILE": str(self._count_file)},
+        )
+        started = self._running.enter_context(as_a_process(log, *self._words, **variables))
+        self._server.port, self._server.process = started.port, started.process
+        self._log = self._running.enter_context(log.open())
+
+    def _check_copies(self, num_names):
+        """Deleted folders' copies are looked for only when the names have doubled, or are 32."""
+        copies, most = self._folder / "state" / "adapters", num_names + 32
+        wait_until(lambda: len(list(copies.iterdir())) <= most)
+
     def _check_idle(self):
         def held():
             return {gauge: value for gauge in _GAUGES if (value := self._server.metric(gauge))}
@@ -102,7 +148,6 @@ class Soak:
         others = [cause for cause in self._failures if "finite" not in cause]
         num_meant = self._traffic.counts["meant to fail in a step"]
         assert len(self._failures) - len(others) == num_meant, f"not {num_meant} overflows"
-        # The one other excuse: an entry of --lora-dir changed while its adapter was out of memory.
-        assert all(re.search(r"/adapter-\d+' has left memory", cause) for cause in others), others
+        assert not others, others
         num_samples = self._server.metric("request_success_total", finished_reason="error")
-        assert num_samples <= num_meant + len(others) * MAX_CHOICES, f"{num_samples} errors"
+        assert num_samples <= num_meant, f"{num_samples} errors"
