@@ -78,6 +78,14 @@ def test_a_stream_in_pieces_adds_up_to_the_whole_answer(server, in_the_smallest_
             assert found == choice["logprobs"][name]
 
 
+def test_a_stream_of_many_small_chunks_has_them_all(server):
+    body = TALK | {"n": 300, "max_tokens": 2, "logprobs": False}
+    whole, texts = server.call(CHAT, body).json["choices"], [""] * 300
+    for event in events(server.call(CHAT, body | {"stream": True}).text):
+        texts[event["choices"][0]["index"]] += event["choices"][0]["delta"]["content"]
+    assert texts == [choice["message"]["content"] for choice in whole]
+
+
 @pytest.mark.parametrize("stream", [False, True])
 def test_others_are_served_while_a_large_answer_is_encoded(server, peft, stream):
     with Brake(LogprobWriter, "_by_text") as encoding:

@@ -18,7 +18,7 @@ from vllm_lora.entrypoints.server.protocol.responses import Answer, Json
 from vllm_lora.outputs import RequestOutput
 
 _STREAM_HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-_MAX_INLINE_COST = 2000  # Of `Answer.cost`.
+_MAX_INLINE_COST = 2000  # Of `Answer.costs`.
 _PIECE_SECONDS = 0.002
 # A step gives up Python's lock at every kernel, and a busy thread would keep it each time. So a
 # piece is followed by a rest as long as it took, which grows with the replies that compete.
@@ -42,7 +42,7 @@ async def reply(
         events = _events(answer, outputs, encoder)
         return StreamingResponse(events, 200, _STREAM_HEADERS, "text/event-stream")
     finished = [output async for output in outputs]
-    if answer.cost(finished) <= _MAX_INLINE_COST:
+    if sum(answer.costs(finished)) <= _MAX_INLINE_COST:
         return JsonResponse(answer.whole(finished))
     pieces, start = encoder.pieces(_body_parts(answer, finished)), b""
     async for piece in pieces:
@@ -85,7 +85,7 @@ async def _events(
     is_in_event = False
     try:
         async for batch in _batches(outputs):
-            if answer.cost(batch) > _MAX_INLINE_COST:
+            if sum(answer.costs(batch)) > _MAX_INLINE_COST:
                 async for piece in encoder.pieces(_event_parts(answer, batch)):
                     is_in_event = not piece.endswith(b"\n\n")
                     yield piece
@@ -110,10 +110,11 @@ def _lines(chunks: Iterable[Json]) -> str:
 
 
 def _event_parts(answer: Answer, outputs: Sequence[RequestOutput]) -> Iterator[str]:
+    are_small = max(answer.costs(outputs)) <= _MAX_INLINE_COST  # Then there are only many.
     yield from answer.spell_out_beams(outputs)
     for chunk in answer.chunks(outputs):
         yield "data: "
-        yield from json_parts(chunk)
+        yield from [to_json(chunk)] if are_small else json_parts(chunk)
         yield "\n\n"
 
 

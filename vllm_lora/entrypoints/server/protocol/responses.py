@@ -20,7 +20,7 @@ from vllm_lora.request import Request
 
 Json = dict[str, Any]
 
-# For `Answer.cost`, in logprobs.
+# For `Answer.costs`, in logprobs.
 _CHOICE_COST, _POSITION_COST, _CHARACTERS_PER_COST = 8, 4, 256
 
 
@@ -32,6 +32,7 @@ class Answer:
 
     id_prefix: str
     kinds: tuple[str, str]  # Of the whole answer, and of a chunk.
+    _num_echoed_characters = 0  # Of a chat's last message, which its prompt may have lost.
 
     def __init__(
         self, body: GenerationBody, settings: ServerArgs, num_logprobs: int | None
@@ -62,24 +63,24 @@ class Answer:
         if self.num_logprobs is not None:
             self._writer = LogprobWriter(requests[0].tokenizer, self.num_logprobs, as_ids)
 
-    def cost(self, outputs: Sequence[RequestOutput]) -> float:
-        """Roughly how long these outputs take to encode, counted in logprobs. A search's cannot be
-        encoded before `spell_out_beams`, so they count as infinite."""
-        body, cost = self.body, 0.0
-        if body.use_beam_search:
-            return math.inf if outputs else 0
+    def costs(self, outputs: Sequence[RequestOutput]) -> Iterator[float]:
+        """Roughly how long each choice of these outputs takes to encode, counted in logprobs. A
+        search's cannot be encoded before `spell_out_beams`, so it counts as infinite."""
+        if (body := self.body).use_beam_search and outputs:
+            yield math.inf
         per_token, per_prompt_token = _token_cost(self.num_logprobs), 0.0
         if body.echo or body.return_token_ids or body.prompt_logprobs is not None:
             per_prompt_token = _token_cost(body.prompt_logprobs) + (per_token if body.echo else 0)
         for output in outputs:
             first_index = self._numbers[output.request_id] * body.n
             for sample in output.outputs:
-                cost += _CHOICE_COST + len(sample.text) / _CHARACTERS_PER_COST
+                cost = _CHOICE_COST + len(sample.text) / _CHARACTERS_PER_COST
                 if sample.token_ids:
                     cost += per_token * len(sample.token_ids)
                 if first_index + sample.index not in self._begun:
                     cost += per_prompt_token * len(output.prompt_token_ids)
-        return cost
+                    cost += self._num_echoed_characters / _CHARACTERS_PER_COST
+                yield cost
 
     def spell_out_beams(self, outputs: Sequence[RequestOutput]) -> Iterator[str]:
         """Finish the outputs of searches. It yields empty parts, at which its caller may pause."""
@@ -201,6 +202,7 @@ class ChatAnswer(Answer):
         is_new_turn = body.adds_generation_prompt
         self._role = self._settings.response_role if is_new_turn else last["role"]
         self._echo = last["content"] if body.echo and last["role"] == self._role else ""
+        self._num_echoed_characters = len(self._echo)
         self._prompt = {"prompt_token_ids": requests[0].prompt_token_ids}
         self._prompt = self._prompt if body.return_token_ids else {}
 
@@ -208,12 +210,11 @@ class ChatAnswer(Answer):
         places = prompt_logprobs(outputs[0].prompt_logprobs)
         return super().whole(outputs) | self._prompt | {"prompt_logprobs": places}
 
-    def cost(self, outputs: Sequence[RequestOutput]) -> float:
+    def costs(self, outputs: Sequence[RequestOutput]) -> Iterator[float]:
         if outputs:
-            num_new = sum(sample.index not in self._begun for sample in outputs[0].outputs)
-            return super().cost(outputs) + num_new * len(self._echo) / _CHARACTERS_PER_COST
+            return super().costs(outputs)
         num_token_ids = len(self._prompt.get("prompt_token_ids", ()))
-        return _CHOICE_COST * self.body.n + _token_cost(None) * num_token_ids
+        return iter([_token_cost(None) * num_token_ids, *[_CHOICE_COST] * self.body.n])
 
     def _first_chunks(self) -> Iterator[Json]:
         # A search may end with fewer than n beams, so each is opened when it comes.
