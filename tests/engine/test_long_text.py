@@ -4,7 +4,7 @@ import random
 
 import pytest
 from tokenizers import AddedToken, Regex, Tokenizer, models, pre_tokenizers, processors, trainers
-from transformers import AutoTokenizer, PreTrainedTokenizerFast
+from transformers import AutoTokenizer, ByT5Tokenizer, PreTrainedTokenizerFast
 
 from tests.support import CORPUS, byte_fallback_tokenizer, byte_level_tokenizer
 from vllm_lora.engine.inputs import long_text
@@ -129,3 +129,10 @@ def test_text_with_no_place_to_split_it_has_a_limit(monkeypatch):
     with pytest.raises(ValueError, match="at most 131072 characters"):
         encoder.encode(" " * 1_000_000, {})
     assert max(sizes) == 2**17
+
+
+def test_a_slow_tokenizer_takes_text_whole_up_to_a_limit():
+    tokenizer, text = ByT5Tokenizer(), "the 1 " * 12_000
+    assert long_text.last_tokens(tokenizer, text, 9, True) == tokenizer.encode(text)
+    with pytest.raises(ValueError, match=r"slow tokenizer.* at most 1048576 characters"):
+        long_text.first_tokens(tokenizer, text * 20, 9, True)

@@ -33,7 +33,7 @@ def is_long(text: Any) -> bool:
 
 def first_tokens(tokenizer: Any, text: str, count: int, add_special_tokens: bool) -> list[int]:
     """The start of `tokenizer.encode(text)`: at least `count` tokens, or all of them."""
-    if not is_long(text):
+    if _goes_whole(tokenizer, text):
         return _encode(tokenizer, text, add_special_tokens)
     token_ids, after = _special_tokens(tokenizer, add_special_tokens)
     for piece in _pieces(tokenizer, text, 0):
@@ -45,7 +45,7 @@ def first_tokens(tokenizer: Any, text: str, count: int, add_special_tokens: bool
 
 def last_tokens(tokenizer: Any, text: str, count: int, add_special_tokens: bool) -> list[int]:
     """The end of `tokenizer.encode(text)`: at least `count` tokens, or all of them."""
-    if not is_long(text):
+    if _goes_whole(tokenizer, text):
         return _encode(tokenizer, text, add_special_tokens)
     before, after = _special_tokens(tokenizer, add_special_tokens)
     size = 2 * count + WINDOW
@@ -62,9 +62,24 @@ def last_tokens(tokenizer: Any, text: str, count: int, add_special_tokens: bool)
             return token_ids[num_unsure:] + after
 
 
+def _goes_whole(tokenizer: Any, text: str) -> bool:
+    """Whether to do without windows. SentencePiece's own tokens depend on all that came before."""
+    if len(text) > MAX_WINDOW and not tokenizer.is_fast:
+        raise _cannot_split("a slow tokenizer cannot take it in parts")
+    return not (is_long(text) and tokenizer.is_fast)
+
+
+def _cannot_split(cause: str) -> VLLMValidationError:
+    return VLLMValidationError(
+        f"The text is too long: {cause}, and at most {MAX_WINDOW} characters are tokenised at "
+        "once. Shorten it.",
+        parameter="prompt",
+    )
+
+
 def _pieces(tokenizer: Any, text: str, start: int) -> Iterator[list[int]]:
     """The token ids of `text[start:]`, without special tokens, some thousands at a time."""
-    # Such a token swallows the white space beside it, however far that goes.
+    # An added token may swallow the white space beside it, however far that goes.
     strips = any(one.lstrip or one.rstrip for one in tokenizer.added_tokens_decoder.values())
     size, num_given, tokens = WINDOW, 0, _split(tokenizer, text[start : start + WINDOW])
     while (end := start + size) < len(text):
@@ -76,11 +91,7 @@ def _pieces(tokenizer: Any, text: str, start: int) -> Iterator[list[int]]:
                 start, size, num_given, tokens = end - overlap, WINDOW, len(given), following
                 continue
         if (size := 2 * size) > MAX_WINDOW:
-            raise VLLMValidationError(
-                f"The text is too long: after character {start} it has no place to split it, and "
-                f"at most {MAX_WINDOW} characters are tokenised at once. Shorten it.",
-                parameter="prompt",
-            )
+            raise _cannot_split(f"it has no place to split it after character {start}")
         tokens = _split(tokenizer, text[start : start + size])
     yield _ids(tokens[num_given:])
 
@@ -93,7 +104,7 @@ def _join(
     if len(tokens) < 2 * _OVERLAP_TOKENS:
         return None
     # BPE works through a run from its start. Other models' tokens can depend on where it ends.
-    is_bpe = tokenizer.is_fast and isinstance(tokenizer.backend_tokenizer.model, BPE)
+    is_bpe = isinstance(tokenizer.backend_tokenizer.model, BPE)
     last_ids = _ids(tokens[-_OVERLAP_TOKENS:])
     guess = max(len(tokenizer.decode(last_ids, clean_up_tokenization_spaces=False)), 1)
     ending = tokens[-_OVERLAP_TOKENS // 2 - _AGREEING_TOKENS :]
@@ -120,9 +131,8 @@ def _num_unsure(tokenizer: Any, probe: str) -> int | None:
 
 def _split(tokenizer: Any, text: str) -> list[_Token]:
     encoded = tokenizer(text, add_special_tokens=False, return_attention_mask=False, verbose=False)
-    token_ids = encoded["input_ids"]
-    words = encoded.word_ids() if tokenizer.is_fast else [0] * len(token_ids)
-    return list(zip(token_ids, map(operator.ne, words, [None, *words]), strict=True))
+    words = encoded.word_ids()
+    return list(zip(encoded["input_ids"], map(operator.ne, words, [None, *words]), strict=True))
 
 
 def _ids(tokens: list[_Token]) -> list[int]:
