@@ -303,6 +303,18 @@ def test_files_that_change_before_they_are_copied_are_refused(start, state, adap
         assert server.names() == ["base"] and not os.listdir(state / "adapters")
 
 
+def test_a_download_that_goes_before_it_is_copied_is_fetched_again(
+    start, peft, adapters, tmp_path, hub
+):
+    hub.publish("org/a", adapters[0].path)
+    with start("--download-dir", tmp_path / "downloads") as server, ThreadPoolExecutor() as pool:
+        with Brake(Copies, "_write") as writes:
+            load = pool.submit(server.load, "a", "org/a")
+            writes.wait()
+            shutil.rmtree(tmp_path / "downloads")
+        assert load.result().status == 200 and server.text("a") == peft(adapters[0])
+
+
 def test_a_hang_up_leaves_memory_and_disk_agreeing(start, peft, adapters):
     with start() as server:
         server.load("a", adapters[0].path)

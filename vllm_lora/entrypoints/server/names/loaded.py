@@ -29,6 +29,7 @@ from vllm_lora.storage.remote import redacted
 logger = logging.getLogger(__name__)
 
 _MAX_LISTED = 100
+_MAX_DOWNLOADS = 3  # For one load. A download can leave its cache before it has been copied.
 
 
 class Stored:
@@ -99,9 +100,16 @@ class LoadedNames:
         self._engine.refuse_if_fixed("Loading an adapter")
         await self._engine.check_health()
         self._require_free(name, replaces)
-        async with self._engine.try_out(LoRARequest(name, 1, path, load_inplace=True)) as adapter:
-            commit = partial(self._commit_load, name, path, adapter, replaces)
-            await self._versions.change(name, commit)
+        lora_request = LoRARequest(name, 1, path, load_inplace=True)
+        for attempt in range(1, _MAX_DOWNLOADS + 1):
+            try:
+                async with self._engine.try_out(lora_request) as adapter:
+                    commit = partial(self._commit_load, name, path, adapter, replaces)
+                    return await self._versions.change(name, commit)
+            except FilesChangedError:
+                if attempt == _MAX_DOWNLOADS or not is_downloaded(path):
+                    with naming_the_adapter(name, path):
+                        raise
 
     async def unload(self, name: str) -> bool:
         """Forget a name, and return whether it was known. Its requests still finish."""
@@ -136,9 +144,6 @@ class LoadedNames:
             if path == self._flags.get(name):
                 self._flag_hashes[name] = version.copy
             await self._switch(name, version)
-        except FilesChangedError:
-            with naming_the_adapter(name, path):
-                raise
         except OSError as error:
             raise unwritable(name, error) from error
         finally:
