@@ -13,6 +13,7 @@ class ModelConfig:
     model: str
     revision: str | None
     download_dir: str | None
+    max_download_bytes: int | None  # For adapters from stores. None goes by the free disk.
     hf_token: str | bool | None = field(repr=False)
     hf_overrides: Mapping[str, Any] | Callable[[Any], Any]
     tokenizer: str | None  # None: run without one.

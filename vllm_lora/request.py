@@ -24,6 +24,7 @@ class Adapter:
     tokenizer: Any = field(default=None, compare=False, repr=False)
     tokenizer_key: str | None = field(default=None, compare=False)  # A hash of its files.
     source: Any = field(default=None, compare=False, repr=False)  # A `Source`, for a store's.
+    address: str | None = None  # In a remote store, for when `folder` has been evicted.
 
 
 class BadWords:

@@ -38,8 +38,11 @@ class RegisteredAdapters:
             if (first := first_names.setdefault(path, name)) != name:
                 self.by_name[name] = self.by_name[first]
                 continue
-            with naming_the_adapter(name, path), torch.autocast("cpu", enabled=False):
-                files = loader.locate(path)
+            with (
+                naming_the_adapter(name, path),
+                torch.autocast("cpu", enabled=False),
+                loader.locate(path) as files,
+            ):
                 fingerprint, checked = files.fingerprint(), loader.read(files)
                 key, tokenizer = tokenizers.load(files, checked.vocab_size) or (None, None)
                 files.require_unchanged(fingerprint)

@@ -213,7 +213,12 @@ def test_a_cache_with_no_listing_is_served_while_the_hub_is_down(
 @pytest.fixture
 def download(hub, tmp_path):
     config = EngineArgs(model="none", download_dir=str(tmp_path / "cache")).create_engine_config()
-    return lambda path: sources.download(path, config.model, SizeLimit(10**9, "the limit"))
+
+    def download(path):
+        with sources.download(path, config.model, SizeLimit(10**9, "the limit")) as folder:
+            return folder
+
+    return download
 
 
 @pytest.fixture

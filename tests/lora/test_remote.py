@@ -14,7 +14,7 @@ from fsspec.implementations.memory import MemoryFileSystem
 from s3fs import S3FileSystem
 from werkzeug import Response
 
-from tests.support import ROOT, byte_level_tokenizer, copy_adapter, edit_json, greedy
+from tests.support import ROOT, byte_level_tokenizer, copy_adapter, drain, edit_json, greedy
 from tests.support.brakes import SECONDS, wait_until
 from tests.support.object_store import ObjectStore
 from tests.support.serving import Texts, check_error, on_a_thread
@@ -23,8 +23,11 @@ from vllm_lora.engine.arg_utils import EngineArgs
 from vllm_lora.exceptions import LoRAAdapterNotFoundError, SourceUnavailableError
 from vllm_lora.lora import sources
 from vllm_lora.lora.inspection import inspect_adapter
+from vllm_lora.lora.loader import AdapterLoader
 from vllm_lora.lora.request import LoRARequest
 from vllm_lora.storage import remote as remote_storage
+from vllm_lora.storage.download_cache import DownloadCache
+from vllm_lora.storage.remote import RemoteStore
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 # Without the package's own imports, which take seconds. Says when it has listed the folder.
@@ -32,14 +35,17 @@ FETCH = f"""
 import sys, types
 sys.modules["vllm_lora"] = package = types.ModuleType("vllm_lora")
 package.__path__ = [{str(ROOT / "vllm_lora")!r}]
-from vllm_lora.storage import remote as remote_storage
+from vllm_lora.storage.download_cache import DownloadCache
+from vllm_lora.storage.remote import Download
 
 def choose(store):
     store.ls(store.root)
     print("listed", flush=True)
     return {{name: store.root + "/" + name for name in ({CONFIG!r}, {WEIGHTS!r})}}
 
-print(remote_storage.download_folder(*sys.argv[1:], choose))
+files, cache = Download(sys.argv[1], choose), DownloadCache(sys.argv[2], None)
+with cache.fetching(files.version, sum(files.sizes.values()), files.write_to) as folder:
+    print(folder)
 """
 
 
@@ -96,6 +102,33 @@ def start_fetch(s3, cache):
     for process in started:
         process.kill()
         process.communicate()
+
+
+@pytest.fixture
+def evict(cache):
+    """Does what an engine with no room would, to all copies that are not in use."""
+
+    def fill(folder):
+        (folder / "x").write_text("x")
+
+    def evict():
+        with DownloadCache(str(cache), 1).fetching(None, 1, fill):
+            return cache.parent
+
+    return evict
+
+
+def size_of(adapter):
+    return sum(os.path.getsize(f"{adapter.path}/{name}") for name in (CONFIG, WEIGHTS))
+
+
+def versions_of(adapter, folder, count):
+    """Copies of one size that differ in their scale."""
+    copies = [copy_adapter(adapter, folder / f"version-{index}") for index in range(count)]
+    for alpha, copy in enumerate(copies, 1):
+        config = Path(copy.path, CONFIG)
+        config.write_text(config.read_text().replace('"lora_alpha": 8', f'"lora_alpha": {alpha}'))
+    return copies
 
 
 def answer(llm, path, **fields):
@@ -171,8 +204,7 @@ def test_a_killed_download_is_not_taken(llm, s3, start_fetch, oracle, adapters, 
     process.kill()
     process.wait()
     release.set()
-    [left] = cache.glob("remote/*/*/")
-    assert left.name == ".partial"
+    [left] = cache.glob("remote/adapters/partial/*")
     # Even weights of the right size, and a file that the adapter does not have.
     (left / WEIGHTS).write_bytes(bytes(os.path.getsize(f"{adapters[0].path}/{WEIGHTS}")))
     (left / "tokenizer.json").write_text("{")
@@ -238,10 +270,106 @@ def test_a_cleared_cache_is_filled_again(make_llm, s3, oracle, adapters, cache):
     llm, url = make_llm(), s3.upload(adapters[0].path, "cleared")
     answer(llm, url)
     shutil.rmtree(cache)
-    oracle.check(answer(llm, url), adapters[:1])
+    oracle.check(answer(llm, url), adapters[:1])  # From memory.
+    oracle.check(answer(make_llm(), url), adapters[:1])
     next(cache.rglob(CONFIG)).unlink()
     oracle.check(answer(make_llm(), url), adapters[:1])
     assert s3.downloads.count(f"cleared/{WEIGHTS}") == 3
+
+
+def test_equal_adapters_are_kept_once(make_llm, s3, oracle, adapters, cache):
+    urls = [s3.upload(adapters[0].path, f"equal/{index}") for index in range(10)]
+    for llm in make_llm(), make_llm():
+        for url in urls:
+            oracle.check(answer(llm, url), adapters[:1])
+    assert files_in(cache) == [CONFIG, WEIGHTS]
+    assert len(s3.downloads) == len(set(s3.downloads)) == 20
+
+
+def test_an_adapter_over_the_bound_is_not_downloaded(make_llm, s3, oracle, adapters):
+    url, size = s3.upload(adapters[0].path, "over"), size_of(adapters[0])
+    with pytest.raises(ValueError, match=f"hold {size} bytes.*Raise max_download_bytes"):
+        answer(make_llm(max_download_bytes=size - 1), url)
+    assert not s3.downloads
+    oracle.check(answer(make_llm(max_download_bytes=size), url), adapters[:1])
+    with pytest.raises(ValueError, match="max_download_bytes"):
+        make_llm(max_download_bytes=0)
+
+
+def test_superseded_versions_go_and_base_models_stay(make_llm, s3, model, oracle, adapters, cache):
+    base = remote_storage.download_model(s3.upload(model, "stays"), str(cache))
+    llm = make_llm(max_download_bytes=2 * size_of(adapters[0]) + 9)
+    for version in versions_of(adapters[0], cache.parent, 4):
+        url = s3.upload(version.path, "superseded")
+        oracle.check(answer(llm, url, load_inplace=True), [version])
+    assert files_in(cache).count(WEIGHTS) == 2
+    assert files_in(base) == sorted(os.listdir(model))
+
+
+def test_an_evicted_address_keeps_its_version(make_llm, s3, oracle, adapters, evict, tmp_path):
+    old, new = versions_of(adapters[0], tmp_path, 2)
+    llm, url = make_llm(max_cpu_loras=1), s3.upload(old.path, "kept")
+    answer(llm, url)
+    answer(llm, adapters[1].path)
+    evict()
+    s3.upload(old.path, "kept")  # Another time, and the same bytes.
+    oracle.check(answer(llm, url), [old])
+
+    s3.upload(new.path, "kept")
+    evict()
+    oracle.check(answer(llm, url), [old])  # From memory.
+    answer(llm, adapters[1].path)
+    for _ in range(2):
+        with pytest.raises(ValueError, match=r"store now holds another\. Set load_inplace"):
+            answer(llm, url)
+    oracle.check(answer(llm, url, load_inplace=True), [new])
+    assert s3.downloads.count(f"kept/{WEIGHTS}") == 3
+
+
+def test_queued_requests_outlive_their_copies(make_llm, s3, oracle, adapters, evict, tmp_path):
+    engine = make_llm(max_cpu_loras=1).llm_engine
+    same, old, new = versions_of(adapters[0], tmp_path, 3)
+    requests = adapters[1], s3.upload(same.path, "queued/same"), s3.upload(old.path, "queued/old")
+    for index, request in enumerate(requests):
+        request = LoRARequest("a", index + 1, request) if index else request
+        engine.add_request(str(index), "hello", greedy(4), lora_request=request)
+    s3.upload(new.path, "queued/old")
+    evict()
+    ended = {output.request_id: output for output in drain(engine) if output.finished}
+    oracle.check([ended["0"], ended["1"]], [adapters[1], same])
+    assert s3.downloads.count(f"queued/same/{WEIGHTS}") == 2
+    [failed] = ended["2"].outputs
+    assert (failed.finish_reason, list(failed.token_ids)) == ("error", [])
+    assert requests[2] in failed.stop_reason and "files have changed" in failed.stop_reason
+
+
+def test_an_added_id_outlives_its_copy(make_llm, s3, oracle, adapters, evict):
+    llm, url = make_llm(max_cpu_lora_bytes=30_000), s3.upload(adapters[0].path, "added")
+    llm.llm_engine.add_lora(LoRARequest("a", 7, url))
+    answer(llm, versions_of(adapters[0], evict(), 1)[0].path)
+    assert 7 not in llm.llm_engine.list_loras()
+    llm.llm_engine.pin_lora(7)
+    wait_until(lambda: s3.downloads.count(f"added/{WEIGHTS}") == 2)
+    oracle.check(answer(llm, url), adapters[:1])
+    assert s3.downloads.count(f"added/{WEIGHTS}") == 2
+
+
+def test_a_copy_stays_while_it_is_read(llm, s3, oracle, adapters, evict, monkeypatch):
+    read = AdapterLoader.read
+    monkeypatch.setattr(AdapterLoader, "read", lambda *arguments: evict() and read(*arguments))
+    oracle.check(answer(llm, s3.upload(adapters[0].path, "read")), adapters[:1])
+    assert len(s3.downloads) == 2
+
+
+def test_the_least_recent_address_is_forgotten(llm, s3, oracle, adapters, tmp_path, monkeypatch):
+    monkeypatch.setattr("vllm_lora.lora.sources.versions._MAX_PATHS", 2)
+    old, new = versions_of(adapters[0], tmp_path, 2)
+    urls = [s3.upload(old.path, f"forgotten/{index}") for index in range(3)]
+    for index in 0, 1, 0, 2:
+        answer(llm, urls[index])
+    for index, expected in (0, old), (1, new):
+        s3.upload(new.path, f"forgotten/{index}")
+        oracle.check(answer(llm, urls[index]), [expected])
 
 
 def test_no_key_decides_a_local_path(llm, s3, oracle, adapters, cache, tmp_path):
@@ -354,7 +482,8 @@ def test_other_stores(llm, memory, oracle, adapters, tmp_path):
 
 
 def test_a_store_without_versions_is_never_trusted(llm, memory, adapters, cache, monkeypatch):
-    url, ls = memory(adapters[0].path), MemoryFileSystem.ls
+    url, ls, get, fetched = memory(adapters[0].path), MemoryFileSystem.ls, RemoteStore.get, []
+    monkeypatch.setattr(RemoteStore, "get", lambda *a: fetched.append(a[-1].name) or get(*a))
 
     def bare(*arguments, **options):
         entries = ls(*arguments, **options)
@@ -364,7 +493,7 @@ def test_a_store_without_versions_is_never_trusted(llm, memory, adapters, cache,
         patch.setattr(MemoryFileSystem, "ls", bare)
         for load_inplace in False, False, True:
             answer(llm, url, load_inplace=load_inplace)
-    assert files_in(cache).count(WEIGHTS) == 2
+    assert fetched.count(WEIGHTS) == 2 and files_in(cache) == [CONFIG, WEIGHTS]
 
 
 def test_a_base_model_is_mirrored(s3, model, oracle, cache):

@@ -43,7 +43,8 @@ def outcome(path, config):
     """The origin of each file that would be read, or the error."""
     try:
         if sources.is_downloaded(path):
-            path = sources.download(path, config, SizeLimit(10**6, "the limit"))
+            with sources.download(path, config, SizeLimit(10**6, "the limit")) as folder:
+                path = folder
         files = locate(path)
     except ValueError as error:
         return type(error).__name__, str(error).removeprefix("it is no folder here. In the Hub, ")

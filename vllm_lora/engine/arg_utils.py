@@ -86,6 +86,7 @@ class EngineArgs(InertArgs, RefusedArgs, SpeculativeArgs):
     max_cpu_loras: int | None = option(None, "Most adapters in host memory (default: no limit).")
     max_cpu_lora_bytes: int | None = option(None, "Most host memory for adapters.")
     max_gpu_lora_bytes: int | None = option(None, "GPU memory for adapters.")
+    max_download_bytes: int | None = option(None, "Most disk for adapters from remote stores.")
     lora_dtype: str | None = option("auto", "The adapters' type (default: the device's choice).")
 
     max_logprobs: int = option(20, "Most alternatives per position; -1 for no limit.")
@@ -157,6 +158,7 @@ class EngineArgs(InertArgs, RefusedArgs, SpeculativeArgs):
             model=model,
             revision=self.revision,
             download_dir=self.download_dir,
+            max_download_bytes=self._count("max_download_bytes"),
             hf_token=self.hf_token,
             hf_overrides=overrides if callable(overrides) else self._mapping("hf_overrides"),
             tokenizer=None if self.skip_tokenizer_init else tokenizer,

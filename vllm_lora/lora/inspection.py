@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -63,11 +64,11 @@ def inspect_adapter(path: str, config: EngineConfig, has_model: bool) -> Report:
     assert config.lora is not None
     report = Report(redacted(path), config.model.model if has_model else None)
     info = _describe(config.model, report) if has_model else None
-    limit = readable_limit()
+    limit, held = readable_limit(), ExitStack()
     try:
-        files = local.locate(
-            sources.download(path, config.model, limit) if sources.is_downloaded(path) else path
-        )
+        if sources.is_downloaded(path):
+            path = str(held.enter_context(sources.download(path, config.model, limit)))
+        files = local.locate(path)
         report.weights_file, report.file_bytes = str(files.weights), files.weights.stat().st_size
         settings = read_settings(files.config)
         tensors = read_tensors(files.weights, None, limit)
@@ -86,6 +87,8 @@ def inspect_adapter(path: str, config: EngineConfig, has_model: bool) -> Report:
         report.servable = report.problem is None
     except FAULTS as error:
         report.problem = as_sentence(error)
+    finally:
+        held.close()
     return report
 
 

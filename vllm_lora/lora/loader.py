@@ -27,9 +27,12 @@ from vllm_lora.lora.peft_format.warnings import (
     weights_warnings,
 )
 from vllm_lora.lora.sources import local
+from vllm_lora.lora.sources.versions import Versions
 from vllm_lora.model_loader.base_weights import BaseWeights
 from vllm_lora.model_loader.info import ModelInfo
-from vllm_lora.storage.remote import redacted
+from vllm_lora.request import Adapter
+from vllm_lora.storage.download_cache import DownloadCache
+from vllm_lora.storage.remote import is_remote, redacted
 from vllm_lora_kernels.ops import LoraWeights
 
 logger = logging.getLogger(__name__)
@@ -55,24 +58,62 @@ class AdapterLoader:
         self._packer = Packer(model, self.base, dtype)
         head = model.lm_head.spec
         self._spare_bytes = _HEADER_BYTES + _SPARE_TABLES * 4 * head.in_features * head.out_features
-        self._downloads: dict[str, Path] = {}
+        self.versions = Versions()
+        self._cache = DownloadCache(model_config.download_dir, model_config.max_download_bytes)
         self._base_match = BaseMatch(info)
         # Takes the adapter's folder and a warning. A file is read again after each eviction.
         self.warn: Callable[[str, str], object] = functools.lru_cache(_REMEMBERED_WARNINGS)(
             functools.partial(logger.warning, "Adapter in %r: %s")
         )
 
-    def locate(self, path: str, refresh: bool = False) -> AdapterFiles:
-        """An adapter's local files. A Hub id or an address keeps its version until a `refresh`."""
-        if not sources.is_downloaded(path):
-            return local.locate(path)
-        if refresh or self.needs_download(path):
-            self._downloads[path] = sources.download(path, self._model_config, self._file_limit)
-        return local.locate(self._downloads[path])
+    @contextmanager
+    def locate(self, path: str, refresh: bool = False) -> Iterator[AdapterFiles]:
+        """An adapter's local files, which no process evicts during the block. A Hub id or an
+        address keeps its version until a `refresh`."""
+        if not refresh or not sources.is_downloaded(path):
+            with self.locate_on_disk(path) as files:
+                if files:
+                    yield files
+                    return
+        with sources.download(path, self._model_config, self._file_limit) as folder:
+            files = local.locate(folder)
+            if self.versions.record(path, files, refresh or not is_remote(path)) == files:
+                yield files
+                return
+        with self.locate_on_disk(path) as files:  # A concurrent call may have set the version.
+            if files is None:
+                raise ValueError(
+                    "the version in use has left the download cache, and the store now holds "
+                    "another. Set load_inplace to take that one, or raise max_download_bytes"
+                )
+            yield files
 
-    def needs_download(self, path: str) -> bool:
-        known = self._downloads.get(path)
-        return sources.is_downloaded(path) and (known is None or not known.is_dir())
+    @contextmanager
+    def locate_on_disk(self, path: str) -> Iterator[AdapterFiles | None]:
+        """What `locate` gives, or None if that would take a download."""
+        if not sources.is_downloaded(path):
+            yield local.locate(path)
+        elif (files := self.versions.get(path)) and is_remote(path):
+            with self._cache.holding(files.folder) as is_whole:
+                yield files if is_whole else None
+        else:
+            yield files if files and files.weights.exists() and files.config.exists() else None
+
+    @contextmanager
+    def locate_again(self, adapter: Adapter) -> Iterator[AdapterFiles]:
+        """The files that an adapter was read from or, if those were evicted, the ones now at its
+        address. The caller must compare their digest."""
+        folder = Path(adapter.folder)
+        files = AdapterFiles(folder, folder / adapter.weights_file)
+        if not (adapter.address and self._cache.owns(folder)):
+            yield files
+            return
+        with self._cache.holding(folder) as is_whole:
+            if is_whole:
+                yield files
+                return
+        with sources.download(adapter.address, self._model_config, self._file_limit) as folder:
+            yield local.locate(folder)
 
     def read(self, files: AdapterFiles) -> CheckedAdapter:
         """Read the files, check them against the model, and log any warnings."""

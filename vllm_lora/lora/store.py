@@ -5,9 +5,8 @@ import os
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Container
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from itertools import islice
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from vllm_lora.config import EngineConfig
@@ -24,6 +23,7 @@ from vllm_lora.lora.peft_format.tokenizers import AdapterTokenizers
 from vllm_lora.lora.request import LocatedRequest, LoRARequest
 from vllm_lora.model_loader.info import ModelInfo
 from vllm_lora.request import Adapter
+from vllm_lora.storage.remote import is_remote
 from vllm_lora_kernels.ops import LoraWeights
 
 _MAX_REMEMBERED = 2**17  # Folders. One that is forgotten is read again.
@@ -38,6 +38,7 @@ class _LastRead(NamedTuple):
     vocab_size: int
     tokenizer_key: str | None
     was_settled: bool
+    is_copy: bool  # From a remote store: it never changes, and may be evicted.
 
 
 class AdapterStore:
@@ -65,18 +66,31 @@ class AdapterStore:
 
     def resolve(self, lora_request: LoRARequest) -> Adapter:
         """Check an adapter's files as they are now. Unchanged ones are not read again."""
-        with naming_the_adapter(lora_request.name, lora_request.path):
-            files = self._locate(lora_request)
-            if not lora_request.load_inplace and (known := self._recall(files)):
+        path, refresh = lora_request.path, lora_request.load_inplace
+        if is_remote(path) and (known := self.recall(lora_request)):
+            return known
+        with (
+            naming_the_adapter(lora_request.name, path),
+            self._locate(lora_request) as files,
+        ):
+            if not refresh and (known := self._recall(files, path)):
                 return known
             with self._pacer.pacing():
-                return self._load(files)
+                return self._load(files, path)
 
     def recall(self, lora_request: LoRARequest) -> Adapter | None:
-        if lora_request.load_inplace or self._loader.needs_download(lora_request.path):
+        if lora_request.load_inplace:
             return None
-        with naming_the_adapter(lora_request.name, lora_request.path):
-            return self._recall(self._locate(lora_request))
+        path = lora_request.path
+        is_located = isinstance(lora_request, LocatedRequest)
+        located = self._locate(lora_request) if is_located else self._loader.locate_on_disk(path)
+        with naming_the_adapter(lora_request.name, path), located as here:
+            if here:
+                return self._recall(here, path)
+        # Weights in memory do not need their download, which may have been evicted.
+        files = self._loader.versions.get(path) if is_remote(path) else None
+        known = self._recall(files, path, is_evicted=True) if files else None
+        return known if known and self.holds(known.digest) else None
 
     def watch_leases(self, leased: Container[str]) -> None:
         self._leased = leased
@@ -130,38 +144,40 @@ class AdapterStore:
                 self._weights.move_to_end(digest)
 
     def reload(self, adapter: Adapter) -> LoraWeights:
-        """Read a checked adapter again; `ValueError` if its folder no longer has that content."""
+        """Read a checked adapter again, downloading it if its copy was evicted. `ValueError` if
+        its folder or address no longer has that content."""
         try:
-            folder = Path(adapter.folder)
-            with self._pacer.pacing():
-                checked = self._loader.read(AdapterFiles(folder, folder / adapter.weights_file))
+            with self._loader.locate_again(adapter) as files, self._pacer.pacing():
+                checked = self._loader.read(files)
                 if checked.digest == adapter.digest:
                     return self._keep(adapter.digest, self._loader.pack(checked))
             cause = "its files have changed."
         except FAULTS as error:
             cause = as_sentence(error)
+        source = adapter.address or adapter.folder
+        how = " with load_inplace" if adapter.address else ""
         raise ValueError(
-            f"The adapter in {adapter.folder!r} has left memory, and cannot be read back: {cause} "
-            "Send the request again; if a server loaded it under a name, load that again first."
+            f"The adapter in {source!r} has left memory, and cannot be read back: {cause} Send the "
+            f"request again{how}; if a server loaded it under a name, load that again first."
         )
 
-    def _locate(self, lora_request: LoRARequest) -> AdapterFiles:
+    def _locate(self, lora_request: LoRARequest) -> AbstractContextManager[AdapterFiles]:
         if isinstance(lora_request, LocatedRequest):
-            return lora_request.files
+            return nullcontext(lora_request.files)
         return self._loader.locate(lora_request.path, lora_request.load_inplace)
 
-    def _recall(self, files: AdapterFiles) -> Adapter | None:
+    def _recall(self, files: AdapterFiles, path: str, is_evicted: bool = False) -> Adapter | None:
         known = self._last_reads.get(files)
-        if known is None or known.fingerprint != files.fingerprint():
+        if known is None or not (is_evicted or known.fingerprint == files.fingerprint()):
             return None
         tokenizer = self._tokenizers.find(known.tokenizer_key) if known.tokenizer_key else None
         if known.tokenizer_key and tokenizer is None:
             return None
-        return _as_adapter(known, files, tokenizer)
+        return _as_adapter(known, files, path, tokenizer)
 
-    def _load(self, files: AdapterFiles) -> Adapter:
-        fingerprint = files.fingerprint()
-        can_be_recalled = is_settled(fingerprint)
+    def _load(self, files: AdapterFiles, path: str) -> Adapter:
+        fingerprint, is_copy = files.fingerprint(), is_remote(path)
+        can_be_recalled = is_copy or is_settled(fingerprint)
         try:  # Meanwhile, other requests may still recall these files.
             checked = self._loader.read(files)
             key, tokenizer = self._tokenizers.load(files, checked.vocab_size) or (None, None)
@@ -172,24 +188,30 @@ class AdapterStore:
                 self._last_reads.pop(files, None)
         num_bytes = self.measure(weights)
         known = _LastRead(
-            fingerprint, checked.digest, num_bytes, checked.vocab_size, key, can_be_recalled
+            fingerprint,
+            checked.digest,
+            num_bytes,
+            checked.vocab_size,
+            key,
+            can_be_recalled,
+            is_copy,
         )
         if can_be_recalled:
             self._remember(files, known)
         self._keep(known.digest, weights)
-        return _as_adapter(known, files, tokenizer)
+        return _as_adapter(known, files, path, tokenizer)
 
     def _remember(self, files: AdapterFiles, known: _LastRead) -> None:
         """Record a read, and check two older records, so that deleted folders cannot pile up."""
         with self._lock:
-            older = list(islice(self._last_reads, 2))
+            older = dict(islice(self._last_reads.items(), 2))
             for entry in older:
                 self._last_reads.move_to_end(entry)
             self._last_reads[files] = known
             if len(self._last_reads) > _MAX_REMEMBERED:
                 self._last_reads.popitem(last=False)
-        for entry in older:
-            if not os.path.exists(entry.weights):
+        for entry, read in older.items():
+            if not ((read.is_copy and self.holds(read.digest)) or os.path.exists(entry.weights)):
                 with self._lock:
                     self._last_reads.pop(entry, None)
 
@@ -219,7 +241,7 @@ class AdapterStore:
         return len(self._weights) > self._max_count or self._num_bytes > self.max_bytes
 
 
-def _as_adapter(known: _LastRead, files: AdapterFiles, tokenizer: Any) -> Adapter:
+def _as_adapter(known: _LastRead, files: AdapterFiles, path: str, tokenizer: Any) -> Adapter:
     return Adapter(
         digest=known.digest,
         num_bytes=known.num_bytes,
@@ -229,4 +251,5 @@ def _as_adapter(known: _LastRead, files: AdapterFiles, tokenizer: Any) -> Adapte
         tokenizer=tokenizer,
         tokenizer_key=known.tokenizer_key,
         source=Source(files, known.fingerprint, known.was_settled),
+        address=path if is_remote(path) else None,
     )

@@ -1,7 +1,5 @@
 """Copy files from `s3://` or another fsspec store to this node: once, and whole or not at all."""
 
-import hashlib
-import os
 import posixpath
 import re
 import uuid
@@ -14,6 +12,7 @@ from urllib.parse import urlsplit
 
 from vllm_lora.exceptions import SourceUnavailableError, VLLMValidationError
 from vllm_lora.storage.atomic import atomic_folder, has_files
+from vllm_lora.storage.download_cache import cache_root, short_digest
 from vllm_lora.storage.file_names import MODEL_CONFIG_FILE, WEIGHTS_FILES
 from vllm_lora.storage.tree import FileTree, Listing
 
@@ -124,57 +123,70 @@ class RemoteStore(FileTree):
             ) from error
 
 
-def download_folder(
-    url: str,
-    download_dir: str | None,
-    choose: Callable[[RemoteStore], Mapping[str, str]],
-    check: Callable[[Path], object] = lambda _: None,
-) -> Path:
-    """Return a local folder with the current version of the files that `choose` picks.
+class Download:
+    """The current version of the files that `choose` picks at an address.
 
     `choose` maps the name of each copy to its path in the store. They are fetched in that order,
     and `check` sees each on arrival, so it can refuse before the next.
     """
-    from filelock import FileLock
 
-    def chosen(store: RemoteStore) -> dict[str, RemoteFile]:
-        return {name: store.files[path] for name, path in choose(store).items()}
+    def __init__(
+        self,
+        url: str,
+        choose: Callable[[RemoteStore], Mapping[str, str]],
+        check: Callable[[Path], object] = lambda _: None,
+    ) -> None:
+        self._url, self._choose, self._check = url, choose, check
+        self._store = RemoteStore(url)
+        self._files = files = self._chosen(self._store)
+        for name in files:
+            if not all(map(_PLAIN_NAME.fullmatch, name.split("/"))):
+                raise ValueError(f"{name!r} is not a plain file name. Rename it")
+        self.sizes = {name: file.size for name, file in files.items()}
+        # <address>/<its files' versions>, as digests. None if the store tells no versions.
+        self.version: str | None = None
+        if all(file.version for file in files.values()):
+            parts = url.rstrip("/"), repr(sorted(files.items()))
+            self.version = "/".join(map(short_digest, parts))
 
-    files = chosen(store := RemoteStore(url))
-    for name in files:
-        if not all(map(_PLAIN_NAME.fullmatch, name.split("/"))):
-            raise ValueError(f"{name!r} is not a plain file name. Rename it")
-    home = _cache_root(download_dir) / _digest(url.rstrip("/"))
-    is_versioned = all(file.version for file in files.values())
-    copy = home / (_digest(repr(sorted(files.items()))) if is_versioned else uuid.uuid4().hex)
-    is_whole = partial(has_files, copy, {name: file.size for name, file in files.items()})
-    if is_whole():
-        return copy
-    home.mkdir(parents=True, exist_ok=True)
-    with FileLock(home / ".lock"):
-        if is_whole():  # The lock's last holder fetched it.
-            return copy
-        with atomic_folder(copy, draft := home / ".partial", is_whole):
-            for name, file in files.items():
-                (draft / name).parent.mkdir(exist_ok=True)
-                store.get(file, draft / name)
-                check(draft / name)
-            if chosen(RemoteStore(url)) != files:
-                raise ValueError(
-                    "its files changed while they were downloaded. Try again once it is saved"
-                )
-    return copy
+    def write_to(self, folder: Path) -> None:
+        for name, file in self._files.items():
+            (folder / name).parent.mkdir(exist_ok=True)
+            self._store.get(file, folder / name)
+            self._check(folder / name)
+        if self._chosen(RemoteStore(self._url)) != self._files:
+            raise ValueError(
+                "its files changed while they were downloaded. Try again once it is saved"
+            )
+
+    def _chosen(self, store: RemoteStore) -> dict[str, RemoteFile]:
+        return {name: store.files[path] for name, path in self._choose(store).items()}
 
 
 def download_model(url: str, download_dir: str | None) -> Path:
     """A local folder with a base model's config, tokenizer and safetensors weights."""
     try:
-        return download_folder(url, download_dir, _model_files)
+        return _copy_model(url, cache_root(download_dir))
     except (ValueError, OSError) as error:
         is_outage = isinstance(error, SourceUnavailableError)
         raise (SourceUnavailableError if is_outage else VLLMValidationError)(
             f"Cannot load model {redacted(url)!r}: {error}.", parameter="model"
         ) from error
+
+
+def _copy_model(url: str, root: Path) -> Path:
+    from filelock import FileLock
+
+    download = Download(url, _model_files)
+    copy = root / (download.version or f"{short_digest(url.rstrip('/'))}/{uuid.uuid4().hex}")
+    is_whole = partial(has_files, copy, download.sizes)
+    if not is_whole():
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(copy.parent / ".lock"):
+            if not is_whole():  # The lock's last holder may have fetched it.
+                with atomic_folder(copy, draft := copy.parent / ".partial", is_whole):
+                    download.write_to(draft)
+    return copy
 
 
 def _model_files(store: RemoteStore) -> dict[str, str]:
@@ -188,15 +200,6 @@ def _model_files(store: RemoteStore) -> dict[str, str]:
         if name in WEIGHTS_FILES or (_PLAIN_NAME.fullmatch(name) and name.endswith(_MODEL_SUFFIXES))
     ] + store.named_templates(store.root)
     return {name: posixpath.join(store.root, name) for name in names}
-
-
-def _cache_root(download_dir: str | None) -> Path:
-    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "vllm-lora")
-    return Path(os.path.expanduser(download_dir or default)).absolute() / "remote"
-
-
-def _digest(text: str) -> str:
-    return hashlib.sha256(text.encode()).hexdigest()[:32]
 
 
 def _version(entry: Mapping[str, Any]) -> str:

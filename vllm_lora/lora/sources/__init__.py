@@ -3,7 +3,7 @@
 import os
 import posixpath
 import re
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
 
 from huggingface_hub import constants
@@ -13,6 +13,7 @@ from vllm_lora.exceptions import LoRAAdapterNotFoundError, SourceUnavailableErro
 from vllm_lora.lora.peft_format.files import SizeLimit
 from vllm_lora.lora.peft_format.peft_config import read_settings
 from vllm_lora.lora.sources.search import find_adapter
+from vllm_lora.storage.download_cache import DownloadCache
 from vllm_lora.storage.file_names import (
     CONFIG_FILE,
     MODEL_CONFIG_FILE,
@@ -20,7 +21,7 @@ from vllm_lora.storage.file_names import (
     WEIGHTS_SUFFIXES,
 )
 from vllm_lora.storage.hub import HubRepository
-from vllm_lora.storage.remote import RemoteStore, download_folder, is_remote
+from vllm_lora.storage.remote import Download, RemoteStore, is_remote
 
 # org/name[/subfolder][@revision]. A revision may hold slashes, as refs/pr/1 does, so it comes last.
 _HUB_ID = re.compile(
@@ -36,20 +37,21 @@ def is_downloaded(path: str) -> bool:
     return is_remote(path) or (bool(_HUB_ID.fullmatch(path)) and not os.path.lexists(path))
 
 
-def download(path: str, config: ModelConfig, limit: SizeLimit) -> Path:
-    """Fetch the latest version of an adapter's own files, and return their local folder.
+def download(path: str, config: ModelConfig, limit: SizeLimit) -> AbstractContextManager[Path]:
+    """Fetch the latest version of an adapter's own files. Their folder stays while in the block.
 
     Another method than LoRA, or a file over the limit, is refused before the large download.
     """
     if hub_id := _HUB_ID.fullmatch(path):
         repository = HubRepository(hub_id["repository"], hub_id["revision"], config)
-        return _from_hub(repository, hub_id["subfolder"].strip("/"), limit)
-    return download_folder(
+        return nullcontext(_from_hub(repository, hub_id["subfolder"].strip("/"), limit))
+    files = Download(
         path,
-        config.download_dir,
         choose=lambda store: _choose_in_store(store, limit),
         check=lambda file: file.name == CONFIG_FILE and read_settings(file),
     )
+    cache = DownloadCache(config.download_dir, config.max_download_bytes)
+    return cache.fetching(files.version, sum(files.sizes.values()), files.write_to)
 
 
 def _from_hub(repository: HubRepository, top: str, limit: SizeLimit) -> Path:

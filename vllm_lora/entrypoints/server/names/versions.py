@@ -213,7 +213,9 @@ class Versions:
 
 
 def located_at(adapter: Adapter, files: AdapterFiles) -> Adapter:
-    return dataclasses.replace(adapter, folder=str(files.folder), weights_file=files.weights.name)
+    return dataclasses.replace(
+        adapter, folder=str(files.folder), weights_file=files.weights.name, address=None
+    )
 
 
 def same_content(first: Adapter, second: Adapter | None) -> bool:
