@@ -79,13 +79,15 @@ class Client:
                     reply.logprobs += logprobs
                     reply.times += [time.perf_counter()] * len(token_ids)
 
-    async def tell(self, path: str, body: dict[str, Any]) -> None:
+    async def tell(self, path: str, body: dict[str, Any] | bytes) -> None:
         async with self._post(path, body) as reader:
             await reader.read()
 
     @asynccontextmanager
-    async def _post(self, path: str, body: dict[str, Any]) -> AsyncIterator[asyncio.StreamReader]:
-        content = json.dumps(body).encode()
+    async def _post(
+        self, path: str, body: dict[str, Any] | bytes
+    ) -> AsyncIterator[asyncio.StreamReader]:
+        content = body if isinstance(body, bytes) else json.dumps(body).encode()
         reader, writer = await asyncio.open_connection("127.0.0.1", self.port)
         with closing(writer):
             writer.write(

@@ -13,7 +13,7 @@ from benchmarks.report import print_table
 from vllm_lora.core.residency import Residency
 from vllm_lora.core.scheduler import Scheduler
 from vllm_lora.core.sequence import Sequence
-from vllm_lora.request import Adapter, Request, SamplingRules
+from vllm_lora.request import Adapter, BadWords, Request, SamplingRules
 from vllm_lora.sampling_params import SamplingParams
 from vllm_lora.step import Capacity
 
@@ -68,7 +68,7 @@ class _Load:
             max_adapters=_RUNNING,
         )
         self._traffic, self._ids, self._rng = traffic, itertools.count(), random.Random(0)
-        self._rules = SamplingRules(SamplingParams(), 0, (), None)
+        self._rules = SamplingRules(SamplingParams(), 0, (), BadWords())
         self._scheduler = Scheduler(capacity, Residency(capacity, self), prefix_caching=True)
         gc.disable()  # Only to fill the queue sooner: steps are timed with the collector on.
         for _ in range(_RUNNING + queue_length):

@@ -2,6 +2,7 @@
 
 import argparse
 import asyncio
+import json
 import multiprocessing
 import random
 import statistics
@@ -20,6 +21,7 @@ from benchmarks.workloads import MODEL, RANK, SETTINGS, Job, write_adapters
 KEYS = 'keys = [{key = "light", models = "*"}, {key = "flood", models = "*"}]'
 PROMPT_TOKENS, OUTPUT_TOKENS, MEAN_PAUSE_SECONDS = 32, 8, 0.05
 _TOKEN_IDS = range(2, 300)
+_WORDS = [f"{number:03} " * 16 for number in range(256)]
 _HEAD_START_SECONDS = 3
 
 
@@ -29,6 +31,7 @@ class Flood(NamedTuple):
     num_clients: int
     prompt_tokens: int
     fields: dict[str, Any]
+    is_refused: bool = False
 
 
 FLOODS = {
@@ -37,6 +40,10 @@ FLOODS = {
     "300 streams": Flood(300, 32, {"stream": True}),
     "prompts": Flood(16, 250, {"max_tokens": 1}),
     "echo and logprobs": Flood(4, 180, {"echo": True, "logprobs": 20, "stream": True}),
+    "long lists": Flood(4, 8, {"logit_bias": dict.fromkeys(range(300), 1), "bad_words": _WORDS}),
+    "8 MB prompts": Flood(4, 0, {"prompt": "7" * 8_000_000}, is_refused=True),
+    "8 MB of token ids": Flood(4, 0, {"prompt": [7] * 2_600_000}, is_refused=True),
+    "refused, with no pause": Flood(16, 8, {"n": 9999}, is_refused=True),
 }
 
 
@@ -94,11 +101,16 @@ def _flooding(port: int, flood: Flood) -> Iterator[None]:
 
 def _flood(port: int, flood: Flood, begin: Callable[[], None]) -> None:
     client = Client(port, key="flood")
+    # Encoding a large body again and again would take the server's core.
+    fixed = (
+        None if flood.prompt_tokens else json.dumps(client.body([], 1, 64) | flood.fields).encode()
+    )
 
     async def ask_for_ever() -> None:
         while True:
             body = client.body(random.choices(_TOKEN_IDS, k=flood.prompt_tokens), 1, 64)
-            await client.tell(client.route, body | flood.fields)
+            with suppress(*[RuntimeError] * flood.is_refused):
+                await client.tell(client.route, fixed or body | flood.fields)
 
     async def run() -> None:
         await asyncio.gather(*(ask_for_ever() for _ in range(flood.num_clients)))

@@ -27,14 +27,14 @@ class Adapter:
     address: str | None = None  # In a remote store, for when `folder` has been evicted.
 
 
-class BadWords:
-    """The token ids of `bad_words`, indexed by each one's last token but one."""
+class BadWords(tuple[tuple[int, ...], ...]):
+    """The token ids of each of `bad_words`, with an index by each one's last token but one."""
 
-    def __init__(self, words: Iterable[Sequence[int]]) -> None:
+    def __init__(self, words: Iterable[tuple[int, ...]] = ()) -> None:
         self._single_tokens: list[int] = []
         self._by_previous: dict[int, list[tuple[bytes, int]]] = {}  # Each prefix and last token.
         self._max_prefix = 0
-        for *prefix, last in words:
+        for *prefix, last in self:
             if prefix:
                 self._by_previous.setdefault(prefix[-1], []).append((_as_bytes(prefix), last))
                 self._max_prefix = max(self._max_prefix, len(prefix))
@@ -60,7 +60,7 @@ class SamplingRules:
     params: SamplingParams
     num_prompt_tokens: int
     ending_token_ids: Sequence[int]  # Masked until `min_tokens` is reached.
-    bad_words: BadWords | None
+    bad_words: BadWords
     # With a repetition penalty, the prompt's distinct tokens: too slow to list at every step.
     penalised_token_ids: Sequence[int] = ()
     # If set, scores are raw log-probabilities whatever `logprobs_mode` says, and the likeliest are
@@ -90,3 +90,5 @@ class Request:
     lora_id: int | None = None  # What `list_loras` shows the adapter as, if anything.
     tenant: Hashable = None  # Steps are shared fairly between these.
     global_priority: bool = False  # If not, `priority` orders only its own tenant's requests.
+    # For the server: outputs hold each position's logprobs packed, and beams not yet spelled out.
+    packs_logprobs: bool = False

@@ -1,6 +1,6 @@
 """Dummy runs, which measure a step's peak memory and make Triton compile its kernels."""
 
-from vllm_lora.request import SamplingRules
+from vllm_lora.request import BadWords, SamplingRules
 from vllm_lora.runtime.kv_cache import KVSpec
 from vllm_lora.sampling_params import SamplingParams
 from vllm_lora.step import SequenceStep, Step
@@ -30,7 +30,7 @@ def largest_step(
                 block_table=[0] * kv.blocks_for(stop),
                 adapter=ADAPTER if has_adapter else None,
                 lora_scale=1.0,
-                rules=SamplingRules(params, stop, (), None, [0]),
+                rules=SamplingRules(params, stop, (), BadWords(), [0]),
                 seed=0,
                 scored_positions=range(stop - count, stop - 1) if index == 0 else range(0),
             )

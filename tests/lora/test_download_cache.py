@@ -11,7 +11,6 @@ from contextlib import ExitStack
 from types import SimpleNamespace
 
 import pytest
-from filelock import FileLock
 
 from tests.support import ROOT
 from tests.support.brakes import SECONDS
@@ -159,22 +158,3 @@ def test_tiny_copies_and_links_cannot_pile_up(tmp_path, monkeypatch):
         use(cache, str(index), bytes([min(index, 5)]))
     assert audit(tmp_path) == [b"\3", b"\4", b"\5"]
     assert len(os.listdir(tmp_path / "remote/adapters/index")) == 3
-
-
-def test_an_earlier_releases_adapters_are_deleted_and_its_models_kept(tmp_path):
-    adapter = "adapter_config.json", "adapter_model.safetensors", "config.json"
-    gone = {"0" * 32: adapter, "1" * 32: ("adapter_config.json", "adapter_model.bin")}
-    stays = {
-        "2" * 32: ("config.json", "model.safetensors"),
-        "3" * 32: (*adapter, "model-00001-of-00002.safetensors"),
-        "4" * 32: ("config.json",),
-        "5" * 32: adapter,  # Being downloaded.
-        "mine": adapter,
-    }
-    for home, names in (gone | stays).items():
-        (folder := tmp_path / "remote" / home / ("f" * 32)).mkdir(parents=True)
-        for name in names:
-            (folder / name).touch()
-    with FileLock(tmp_path / "remote" / ("5" * 32) / ".lock"):
-        use(DownloadCache(str(tmp_path), None), "a", b"a")
-    assert set(os.listdir(tmp_path / "remote")) == {*stays, "adapters"}

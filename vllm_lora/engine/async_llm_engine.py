@@ -39,7 +39,6 @@ from vllm_lora.exceptions import EngineDeadError
 from vllm_lora.inputs import PromptType
 from vllm_lora.lora.request import LoRARequest
 from vllm_lora.outputs import CompletionOutput, RequestMetrics, RequestOutput
-from vllm_lora.platforms.interface import LoadPacer
 from vllm_lora.request import Adapter, Request
 from vllm_lora.sampling_params import BeamSearchParams, SamplingParams
 
@@ -246,8 +245,7 @@ class AsyncLLMEngine:
 
     def pacing(self) -> AbstractContextManager[None]:
         """Have the `paced` loops in this block make way for steps, as a load's do."""
-        cache = self._loras.cache
-        return cache.pacing() if isinstance(cache, LoadPacer) else nullcontext()
+        return getattr(self._loras.cache, "pacing", nullcontext)()  # A plug-in's may have none.
 
     async def reset_prefix_cache(self) -> bool:
         return await self._between_steps(self._engine.reset_prefix_cache)

@@ -1,7 +1,6 @@
 """What a platform provides. docs/platforms.md walks through writing one."""
 
 from collections.abc import Container
-from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
 from vllm_lora.config import EngineConfig
@@ -53,9 +52,6 @@ class LoadPacer(Protocol):
 
     def set_streaming(self, is_streaming: bool) -> None:
         """Say whether somebody now reads tokens as they come, and so would notice a slow step."""
-
-    def pacing(self) -> AbstractContextManager[None]:
-        """Have the `paced` loops in this block make way for steps, as a load's do."""
 
 
 class Worker(AdapterHost, Protocol):

@@ -18,8 +18,6 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from vllm_lora.storage.file_names import CONFIG_FILE, NEW_EMBEDDINGS_FILES, WEIGHTS_FILES
-
 _LOCK = ".lock"
 _DEFAULT_BYTES = 100 * 2**30
 _MAX_ENTRIES = 2**16  # Of copies, and of links: tiny ones take more disk than their bytes.
@@ -93,7 +91,6 @@ class DownloadCache:
         """Make room for a download, and return its lock. None if another caller came first."""
         for folder in self._copies, self._partial, self._index:
             folder.mkdir(parents=True, exist_ok=True)
-        _remove_unshared_copies(self._root.parent)
         with _locked(self._root):
             self._remove_abandoned()
             if draft.exists() or ((copy := self._linked(link)) and _is_whole(copy)):
@@ -232,22 +229,3 @@ def _seal(draft: Path) -> str:
             os.fsync(file.fileno())  # Or a power cut could keep the name, not the data.
         digests.append((os.path.relpath(path, draft), digest))
     return short_digest(repr(digests))
-
-
-def _remove_unshared_copies(root: Path) -> None:
-    """Delete the adapters that earlier releases kept beside base models, as <address>/<version>.
-
-    A base model's copy has weights under another name than an adapter's.
-    """
-    for home in root.glob("[0-9a-f]" * 32):
-        with suppress(OSError):
-            versions = [path for path in home.iterdir() if path.is_dir()]
-            if versions and all(map(_is_adapter, versions)):
-                with _locked(home, _IF_UNUSED) as lock:
-                    if lock is not None:
-                        shutil.rmtree(home)
-
-
-def _is_adapter(folder: Path) -> bool:
-    weights = {path.name for path in folder.glob("*.safetensors")}
-    return (folder / CONFIG_FILE).exists() and weights <= {*WEIGHTS_FILES, *NEW_EMBEDDINGS_FILES}

@@ -8,7 +8,7 @@ import pytest
 
 from tests.support.brakes import held_steps, wait_until
 from tests.support.serving import JSON, check_error, on_a_thread, receive
-from vllm_lora.entrypoints.server import sizes, uploads
+from vllm_lora.entrypoints.server import middleware, sizes, uploads
 
 ROUTE, CHAT = "/v1/completions", "/v1/chat/completions"
 SHORT = {"prompt": "the fox", "max_tokens": 1}
@@ -81,7 +81,7 @@ def test_an_open_length_ends_at_the_limit_of_logprobs(small, monkeypatch):
 
 
 def test_what_n_copies_of_a_prompt_echo_is_bounded(server, peft, monkeypatch):
-    monkeypatch.setattr(sizes, "MAX_ITEMS", 1000)
+    monkeypatch.setattr(sizes, "MAX_ECHOED_CHARACTERS", 1000)
     text = "the quick brown fox " * 10
     for prompt in text, peft.encode(text):
         body = SHORT | {"prompt": prompt, "n": 6}
@@ -90,7 +90,7 @@ def test_what_n_copies_of_a_prompt_echo_is_bounded(server, peft, monkeypatch):
 
 
 def test_all_answers_together_have_bounded_memory(small):
-    body = {"prompt": "a", "logprobs": 5, "max_tokens": 60}
+    body = {"prompt": [5] * 99, "n": 99, "max_tokens": 1}
     check_error(
         small.call(ROUTE, SHORT | {"prompt": [5] * 99, "n": 999}), 400, "--max-queued-bytes"
     )
@@ -113,3 +113,22 @@ def test_a_stuck_step_fails_the_probes_until_it_ends(small):
         check_error(small.call("/health"), 503, "--max-step-seconds")
     assert receive(connection).status == 200
     wait_until(lambda: statuses() == {200})
+
+
+def test_bad_words_are_bounded_in_all(server):
+    words = [f"{number:064}" for number in range(256)]
+    assert server.call(ROUTE, SHORT | {"bad_words": words}).status == 200
+    words[0] += "1"
+    check_error(server.call(ROUTE, SHORT | {"bad_words": words}), 400, "bad_words", "16384")
+
+
+def test_a_key_that_is_refused_again_and_again_is_made_to_wait(model, monkeypatch):
+    pauses, pause_for = [], middleware.RequestMiddleware._pause_for
+    monkeypatch.setattr(middleware, "_REFUSAL_MS", 500)
+    monkeypatch.setattr(
+        middleware.RequestMiddleware, "_pause_for", lambda *a: pauses.append(pause_for(*a)) or 0
+    )
+    with on_a_thread(model, "--api-key", "sk-a", "sk-b") as server:
+        for key in *["sk-a"] * 4, "sk-b", "sk-wrong":
+            assert server.with_key(key).call(ROUTE, SHORT | {"n": 0}).status in (400, 401)
+    assert pauses == [0, 0, 5, 5, 0, 0]

@@ -91,10 +91,8 @@ class InputProcessor:
         lora_request, adapter = lease.lora_request, lease.adapter
         arrival_time = time.time() if arrival_time is None else arrival_time
         prompts = self.encoder_for(adapter)
-        memo, key = (
-            {} if memo is None else memo,
-            (id(params), prompts.tokenizer, prompts.vocab_size),
-        )
+        memo = {} if memo is None else memo
+        key = id(params), prompts.tokenizer, prompts.vocab_size
         if key not in memo:
             memo[key] = self._check(params, prompts)
         checked: _Checked = memo[key]
@@ -147,7 +145,7 @@ class InputProcessor:
             params=params,
             num_prompt_tokens=0,
             ending_token_ids=array("q", [*eos_token_ids, *stop_token_ids]),
-            bad_words=_bad_words(params.bad_words, prompts) if params.bad_words else None,
+            bad_words=_bad_words(params.bad_words or [], prompts),
             beam_search=search,
             dense_bias=_dense_bias(params, prompts.vocab_size),
         )
@@ -215,7 +213,7 @@ def _bad_words(words: list[str], prompts: PromptEncoder) -> BadWords:
         prompts.require_tokenizer("bad_words").encode(spelling, add_special_tokens=False)
         for spelling in spellings
     )
-    return BadWords(prompts.check_token_ids("bad_words", ids) for ids in encoded if ids)
+    return BadWords(tuple(prompts.check_token_ids("bad_words", ids)) for ids in encoded if ids)
 
 
 def _dense_bias(params: SamplingParams, vocab_size: int) -> "array[float] | None":

@@ -9,14 +9,7 @@ from typing import Any, NamedTuple
 
 from vllm_lora.core.sequence import Sequence
 from vllm_lora.engine.outputs.detokenizer import Detokenizer
-from vllm_lora.engine.outputs.places import (
-    Place,
-    add_leftover,
-    as_reported,
-    is_packed,
-    pack,
-    unpack,
-)
+from vllm_lora.engine.outputs.places import Place, add_leftover, as_reported, pack, unpack
 from vllm_lora.engine.outputs.request_state import count_token
 from vllm_lora.outputs import CompletionOutput, RequestMetrics, RequestOutput
 from vllm_lora.request import Request
@@ -102,7 +95,7 @@ class BeamState:
         is_whole = best and len(self._live[0].token_ids) == self.request.max_tokens
         pool = self._ended + self._live if is_whole else self._ended
         self._outputs = self._describe(heapq.nlargest(width, pool, key=self._score))
-        if not is_packed(self.request):
+        if not self.request.packs_logprobs:
             for _ in spell_out(self.request, self._outputs):
                 pass
         return []

@@ -30,19 +30,9 @@ def add_leftover(place: Place, token_id: int, leftover: str, is_in_text: bool = 
     place[token_id] = logprob, rank, text
 
 
-def ask_for_packed(request: Request) -> None:
-    """Have a request that is not yet queued report packed positions, and leave any beams for its
-    reader to `spell_out`."""
-    request.rules.params.flat_logprobs = True  # It is refused in a caller's own parameters.
-
-
-def is_packed(request: Request) -> bool:
-    return request.rules.params.flat_logprobs
-
-
 def as_reported(place: Place, request: Request) -> Any:
     """A position in the form that the request's outputs hold."""
-    if is_packed(request):
+    if request.packs_logprobs:
         return pack(place)
     return {token_id: Logprob(*fields) for token_id, fields in place.items()}
 

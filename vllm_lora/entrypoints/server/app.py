@@ -232,7 +232,7 @@ def _body(request: Request, kind: type[Body]) -> Body:
     if given.partition(";")[0].strip().lower() != "application/json":
         checks.invalid("The Content-Type header", given, "'application/json'")
     content, _call(request).body = _call(request).body, b""
-    return read_body(kind, content)
+    return _call(request).timed(read_body, kind, content)
 
 
 def _require_administrator(request: Request) -> None:

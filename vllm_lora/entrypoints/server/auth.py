@@ -7,7 +7,7 @@ import itertools
 import logging
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from vllm_lora.entrypoints.server.keys_file import KeyEntry, checked_key, parse_entries
 from vllm_lora.entrypoints.server.rates import Rate
@@ -30,6 +30,7 @@ class Caller:
     is_metrics_only: bool = False
     requests: Rate = field(default_factory=Rate)
     tokens: Rate = field(default_factory=Rate)
+    refusals: Rate = field(default_factory=Rate)
 
     @property
     def is_administrator(self) -> bool:
@@ -122,15 +123,13 @@ class Keys:
         is_secret = entry.key == entry.name or (
             len(entry.key) >= _SHORTEST_SECRET and entry.key in entry.name
         )
-        return Caller(
-            number=old.number,
+        return replace(
+            old,
             name=f"unnamed-{old.number}" if is_secret else entry.name,
             patterns=entry.patterns,
             max_concurrent_sequences=entry.max_concurrent_sequences,
             global_priority=entry.global_priority,
             is_metrics_only=entry.is_metrics_only,
-            requests=old.requests,
-            tokens=old.tokens,
         )
 
 

@@ -117,12 +117,17 @@ class Generation:
         def check() -> tuple[list[Request], int]:
             is_global = call.caller.global_priority
             checked = self._check(call, body, params, prompts, model.lease, answer_id, arrival_time)
-            requests = [replace(one, tenant=tenant, global_priority=is_global) for one in checked]
+            requests = [
+                replace(one, tenant=tenant, global_priority=is_global, packs_logprobs=True)
+                for one in checked
+            ]
             requests, size = sizes.check_answer(requests, body, encoder.vocab_size, max_logprobs)
             answer.begin(answer_id, model.name, requests)
             return requests, size
 
-        requests, num_bytes = await self.templates.long_texts.runner(prompts, tenant, run)(check)
+        requests, num_bytes = await self.templates.long_texts.runner(prompts, tenant, run)(
+            call.timed, check
+        )
         num_tokens = sum(len(request.prompt_token_ids) for request in requests)
         self.queue.admit_prompts(call, tenant, num_tokens, num_bytes)
         outputs = await call.held.enter_async_context(self.engine.running(requests))

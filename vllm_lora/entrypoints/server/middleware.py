@@ -2,9 +2,11 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import Callable
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
+from typing import Any, TypeVar
 from urllib.parse import quote
 
 from starlette.datastructures import Headers, MutableHeaders
@@ -13,15 +15,20 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from vllm_lora.entrypoints.server.auth import Caller, Keys
 from vllm_lora.entrypoints.server.protocol.errors import HttpError, TooManyRequests
 from vllm_lora.entrypoints.server.protocol.requests import MAX_ID_CHARACTERS
+from vllm_lora.entrypoints.server.rates import Rate
 from vllm_lora.entrypoints.server.settings import ServerArgs
 from vllm_lora.entrypoints.server.uploads import Uploads
 from vllm_lora.utils import random_uuid
 
 access_logger = logging.getLogger("vllm_lora.access")
 
+T = TypeVar("T")
 # A client that reads nothing for this long has hung up. Until then, it holds its queue places.
 _STALL_SECONDS = 300.0
 _PROBES = "/health", "/ready"  # They need no key.
+# The CPU time that a key's refusals may take, and the least that one takes.
+_REFUSAL_MS_PER_MINUTE, _REFUSAL_MS = 1200, 0.5
+_MAX_PAUSE_SECONDS = 5
 _HUNG_UP = 499  # nginx's status for a client that left before its answer began.
 
 
@@ -37,6 +44,15 @@ class Call:
     held: AsyncExitStack
     num_bytes: int = 0  # The memory that the queue has counted for it.
     has_ended: bool = False  # Work on a thread may stop.
+    cpu_seconds: float = 0
+
+    def timed(self, work: Callable[..., T], *arguments: Any) -> T:
+        """Do work on this thread, and count its time, which a refusal will have wasted."""
+        began = time.thread_time()
+        try:
+            return work(*arguments)
+        finally:
+            self.cpu_seconds += time.thread_time() - began
 
 
 class RequestMiddleware:
@@ -49,7 +65,7 @@ class RequestMiddleware:
     ) -> None:
         """Wrap the routes. `on_refusal` is given the caller and the reason of each 429."""
         self._app, self._keys, self._settings, self._on_refusal = app, keys, settings, on_refusal
-        self._uploads = Uploads(settings.max_body_bytes)
+        self._uploads, self._keyless_refusals = Uploads(settings.max_body_bytes), Rate()
         self._quiet_paths = settings.disable_access_log_for_endpoints.replace(" ", "").split(",")
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -60,7 +76,7 @@ class RequestMiddleware:
         if self._settings.enable_request_id_headers:
             request_id = request_id or random_uuid()
         caller = self._keys.identify(headers.get("authorization", "").encode("latin-1"))
-        has_started = False
+        has_started, refusal = False, None
 
         async def send_with_id(message: Message) -> None:
             nonlocal has_started
@@ -91,9 +107,21 @@ class RequestMiddleware:
                 raise
             if caller and isinstance(error, TooManyRequests):
                 self._on_refusal(caller, error.reason)
-            await HttpError.of(error).response()(scope, receive, send_with_id)
+            refusal = HttpError.of(error).response()
+        if refusal:  # Outside the handler, whose traceback holds the parsed body.
+            if refusal.status_code < 500:
+                await asyncio.sleep(self._pause_for(caller, scope.get("call")))
+            await refusal(scope, receive, send_with_id)
         if not has_started:
             self._log(scope, route, _HUNG_UP, caller, request_id or given_id)
+
+    def _pause_for(self, caller: Caller | None, call: Call | None) -> float:
+        """How long to keep a refusal back. Nothing else paces a client that retries at once."""
+        rate = caller.refusals if caller else self._keyless_refusals
+        rate.set_limit(_REFUSAL_MS_PER_MINUTE)
+        if rate.seconds_until(0) < _MAX_PAUSE_SECONDS:
+            rate.use(_REFUSAL_MS + 1000 * (call.cpu_seconds if call else 0))
+        return min(rate.seconds_until(0), _MAX_PAUSE_SECONDS)
 
     def _log(
         self, scope: Scope, route: str, status: int, caller: Caller | None, request_id: str

@@ -1,4 +1,4 @@
-"""A key's allowance of requests or tokens a minute."""
+"""A key's allowance a minute: of requests, tokens or CPU time."""
 
 import threading
 import time
@@ -28,7 +28,7 @@ class Rate:
             self._refill()
             return max(self._used + amount - self.limit, 0) * 60 / self.limit if self.limit else 0
 
-    def use(self, amount: int) -> None:
+    def use(self, amount: float) -> None:
         if self.limit:
             with self._lock:
                 self._refill()

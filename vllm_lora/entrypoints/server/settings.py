@@ -46,7 +46,7 @@ class ServerArgs:
     max_body_bytes: int = option(8 * 2**20, "Larger requests get a 413. Default: 8 MiB.")
     max_num_queued_reqs: int = option(2048, "Unfinished choices before a 429. Default: 2048.")
     max_queued_bytes: int | None = option(None, "Their memory (default: a quarter of the free).")
-    max_answer_logprobs: int = option(2**21, "Most logprobs in an answer. Default: 2097152.")
+    max_answer_logprobs: int = option(2**22, "Most logprobs in an answer. Default: 4194304.")
     max_step_seconds: float = option(60, "A longer step fails /health. Default: 60.")
     shutdown_timeout: float = option(120, "Seconds that requests get after SIGTERM. Default: 120.")
 

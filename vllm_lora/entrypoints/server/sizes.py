@@ -3,18 +3,22 @@
 import dataclasses
 from collections.abc import Sequence
 
+from vllm_lora import checks
 from vllm_lora.entrypoints.server.protocol.requests import ChatBody, GenerationBody
 from vllm_lora.exceptions import VLLMValidationError
 from vllm_lora.request import Request
 
-MAX_ITEMS = 2**23
+MAX_ITEMS, MAX_ECHOED_CHARACTERS = 2**23, 2**25
+_MAX_BAD_WORD_CHARACTERS = 2**14  # Each word is tokenised twice.
 # An output whose length the client left open counts as this long. It may end at the limit.
 _USUAL_TOKENS = 1024
-# Peak memory, from the engine's objects to the encoded answer.
-_TOKEN_BYTES, _CHARACTER_BYTES, _LOGPROB_BYTES = 16, 8, 400
+# Peak memory, measured. Echoed text takes none, since an answer is encoded as it is sent.
+_TOKEN_BYTES, _POSITION_BYTES, _LOGPROB_BYTES = 16, 200, 64
 
 
 def check_lists(body: GenerationBody, num_choices: int) -> None:
+    if (size := sum(map(len, body.bad_words or ()))) > _MAX_BAD_WORD_CHARACTERS:
+        checks.invalid("bad_words", size, f"at most {_MAX_BAD_WORD_CHARACTERS} characters in all")
     lists = body.allowed_token_ids, body.stop_token_ids, *(body.bad_words or ()), *(body.stop or ())
     num_items = sum(len(one or ()) for one in lists)
     num_items += len(body.logit_bias) if isinstance(body.logit_bias, dict) else 0
@@ -33,7 +37,7 @@ def check_answer(
     num_tokens = body.n * sum(len(request.prompt_token_ids) for request in requests)
     _check(num_tokens, "prompt tokens", MAX_ITEMS)
     num_characters = body.n * sum(map(_echo_length, requests)) if body.echo else 0
-    _check(num_characters, "characters to echo", MAX_ITEMS)
+    _check(num_characters, "characters to echo", MAX_ECHOED_CHARACTERS)
 
     # A chat's answer has the prompt's logprobs once, and a completion's in each choice.
     for_prompts = per_prompt_token * num_tokens // (body.n if isinstance(body, ChatBody) else 1)
@@ -46,11 +50,13 @@ def check_answer(
         longest = (max_logprobs - for_prompts) // (per_output_token * num_choices)
         longest = max(longest, _USUAL_TOKENS)
         requests = [dataclasses.replace(r, max_tokens=min(r.max_tokens, longest)) for r in requests]
-    return list(requests), (
-        _TOKEN_BYTES * (num_tokens + num_usual)
-        + _CHARACTER_BYTES * num_characters
-        + _LOGPROB_BYTES * (for_prompts + per_output_token * num_usual)
-    )
+    num_bytes = _TOKEN_BYTES * (num_tokens + num_usual)
+    for num_positions, each in (
+        (num_tokens // body.n, per_prompt_token),
+        (num_usual, per_output_token),
+    ):
+        num_bytes += num_positions * (_POSITION_BYTES + _LOGPROB_BYTES * each) if each else 0
+    return list(requests), num_bytes
 
 
 def _echo_length(request: Request) -> int:

@@ -16,7 +16,13 @@ from pathlib import Path
 from vllm_lora.engine.lora_manager import Lease
 from vllm_lora.engine.thread_pools import SharedWork
 from vllm_lora.entrypoints.server.names.lora_dir import Activity, Look, LoraDir, activity_of
-from vllm_lora.entrypoints.server.names.versions import DamagedError, Version, Versions, located_at
+from vllm_lora.entrypoints.server.names.versions import (
+    DamagedError,
+    Version,
+    Versions,
+    located_at,
+    source_of,
+)
 from vllm_lora.entrypoints.server.protocol.errors import HttpError
 from vllm_lora.entrypoints.server.state.copies import FilesChangedError, hash_of
 from vllm_lora.entrypoints.server.state.records import Record, Records
@@ -186,10 +192,10 @@ class FolderNames:
             if look.fault:
                 raise look.fault
         async with self._engine.try_out(LocatedRequest(name, 1, path, files=look.files)) as adapter:
-            if adapter.source.fingerprint != look.fingerprint:
+            if source_of(adapter).fingerprint != look.fingerprint:
                 raise FilesChangedError
             with naming_the_adapter(name, path):
-                await self._versions.on_disk(require_no_holes, adapter.source.files)
+                await self._versions.on_disk(require_no_holes, source_of(adapter).files)
             try:
                 await self._versions.copy(version, adapter)
             except OSError as error:

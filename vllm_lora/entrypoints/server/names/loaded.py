@@ -15,6 +15,7 @@ from vllm_lora.entrypoints.server.names.versions import (
     Version,
     Versions,
     same_content,
+    source_of,
     unwritable,
 )
 from vllm_lora.entrypoints.server.state.copies import FilesChangedError, hash_of
@@ -189,9 +190,9 @@ class LoadedNames:
             self._versions.assign(version, adapter)
             message = "Adapter %r has no copy (%s), so its own files must stay as they are. %s"
             logger.warning(message, name, error, "See --max-state-bytes and --state-dir.")
-            with suppress(OSError):
+            with suppress(OSError, ValueError):
                 self._flag_hashes[name] = await self._versions.on_disk(
-                    hash_of, adapter.source.files
+                    hash_of, source_of(adapter).files
                 )
 
     async def _compare_flag(self, name: str) -> None:
@@ -200,7 +201,7 @@ class LoadedNames:
             try:
                 reading = self._engine.try_out(LoRARequest(name, 1, self._flags[name]))
                 adapter = await held.enter_async_context(reading)
-                hash_now = await self._versions.on_disk(hash_of, adapter.source.files)
+                hash_now = await self._versions.on_disk(hash_of, source_of(adapter).files)
             except (ValueError, OSError) as error:
                 message = "The record of %r stands, as its --lora-modules entry fails. %s"
                 logger.warning(message, name, error)

@@ -17,8 +17,9 @@ from vllm_lora.engine.lora_manager import Lease
 from vllm_lora.entrypoints.server.protocol.errors import HttpError
 from vllm_lora.entrypoints.server.state.copies import Copies, FilesChangedError, NoRoomError
 from vllm_lora.entrypoints.server.state.records import Record, Records
-from vllm_lora.lora.peft_format.files import AdapterFiles
+from vllm_lora.lora.peft_format.files import AdapterFiles, Source
 from vllm_lora.lora.request import LoRARequest
+from vllm_lora.lora.sources import local
 from vllm_lora.request import Adapter
 
 logger = logging.getLogger(__name__)
@@ -105,7 +106,7 @@ class Versions:
     async def copy(self, version: Version, adapter: Adapter) -> None:
         """Give a new version this adapter, just read, and a copy of its files. Raises
         `FilesChangedError`, or `OSError` if the copy cannot be written."""
-        files, fingerprint, was_settled = adapter.source
+        files, fingerprint, was_settled = source_of(adapter)
         while version.copy is None:
             try:
                 version.copy = await self.on_disk(self.copies.add, files, fingerprint)
@@ -210,6 +211,14 @@ class Versions:
         except ValueError as error:  # The model or its limits have changed since it was loaded.
             logger.error("%s", error)
             raise
+
+
+def source_of(adapter: Adapter) -> Source:
+    """The files that an adapter was just read from. A plug-in's resolver gives only the folder."""
+    if adapter.source:
+        return adapter.source
+    files = local.locate(adapter.folder)
+    return Source(files, files.fingerprint(), was_settled=False)
 
 
 def located_at(adapter: Adapter, files: AdapterFiles) -> Adapter:

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from vllm_lora.engine.inputs.long_text import first_tokens
+from vllm_lora.engine.inputs.long_text import MAX_WINDOW, first_tokens
 from vllm_lora.engine.outputs.detokenizer import Detokenizer
 from vllm_lora.entrypoints.server.protocol.requests import GenerationBody
 from vllm_lora.outputs import CompletionOutput
@@ -34,7 +34,8 @@ def echo_of(request: Request, body: GenerationBody, has_offsets: bool) -> Echo:
     if not has_offsets:
         return Echo(text)
     first_piece = detokenizer.peek(token_ids[0])
-    if is_as_given and tokenizer.is_fast:  # It knows what its normaliser did to the text.
+    # A fast tokenizer knows what its normaliser did to the text, if it can be given all at once.
+    if is_as_given and tokenizer.is_fast and len(text) <= MAX_WINDOW:
         spans = tokenizer(text, return_offsets_mapping=True, **options)["offset_mapping"]
         return Echo(text, _starts(spans, text), first_piece)
     lengths = [len(detokenizer.push(token_id)) for token_id in token_ids[:-1]]

@@ -8,7 +8,6 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from vllm_lora.engine.outputs.beam_state import spell_out
-from vllm_lora.engine.outputs.places import ask_for_packed
 from vllm_lora.entrypoints import chat
 from vllm_lora.entrypoints.server.protocol.json_parts import LargeItems
 from vllm_lora.entrypoints.server.protocol.logprobs import LogprobWriter, prompt_logprobs
@@ -44,10 +43,7 @@ class Answer:
         self._begun: set[int] = set()  # The choices that a chunk has had.
 
     def begin(self, answer_id: str, model: str, requests: Sequence[Request]) -> None:
-        """Set the response's id, model and requests, before they are queued. It may tokenise, so
-        not on the event loop."""
-        for request in requests:
-            ask_for_packed(request)
+        """Set the response's id, model and requests. It may tokenise, so not on the event loop."""
         self._requests = {request.request_id: request for request in requests}
         self._head = {
             "id": answer_id,
