@@ -27,7 +27,7 @@ from vllm_lora.lora.peft_format.warnings import (
     weights_warnings,
 )
 from vllm_lora.lora.sources import local
-from vllm_lora.lora.sources.versions import Versions
+from vllm_lora.lora.sources.versions import DownloadedVersions
 from vllm_lora.model_loader.base_weights import BaseWeights
 from vllm_lora.model_loader.info import ModelInfo
 from vllm_lora.request import Adapter
@@ -58,7 +58,7 @@ class AdapterLoader:
         self._packer = Packer(model, self.base, dtype)
         head = model.lm_head.spec
         self._spare_bytes = _HEADER_BYTES + _SPARE_TABLES * 4 * head.in_features * head.out_features
-        self.versions = Versions()
+        self.versions = DownloadedVersions()
         self._cache = DownloadCache(model_config.download_dir, model_config.max_download_bytes)
         self._base_match = BaseMatch(info)
         # Takes the adapter's folder and a warning. A file is read again after each eviction.

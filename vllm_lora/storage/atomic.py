@@ -21,8 +21,7 @@ def atomic_folder(folder: Path, draft: Path, is_whole: Callable[[], bool]) -> It
     try:
         yield
         for path in filter(Path.is_file, draft.rglob("*")):
-            with path.open("rb") as file:
-                os.fsync(file.fileno())  # Or a power cut could keep the name, not the data.
+            sync(path)  # Or a power cut could keep the name, not the data.
         if folder.is_dir() and not is_whole():
             shutil.rmtree(folder, ignore_errors=True)
         try:

@@ -9,7 +9,7 @@ from vllm_lora.storage.download_cache import short_digest
 _MAX_PATHS = 2**16  # One that is forgotten takes the latest version.
 
 
-class Versions:
+class DownloadedVersions:
     """A thread-safe LRU map from a path to its downloaded files, which may since have gone."""
 
     def __init__(self) -> None:
