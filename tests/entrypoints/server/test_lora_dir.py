@@ -142,6 +142,40 @@ def test_an_upload_beside_the_files_counts_and_a_log_does_not(
         assert server.text("a") == peft(adapters[0])
 
 
+@pytest.mark.parametrize("upload", [f".{WEIGHTS}.Xy12Ab", f"{WEIGHTS}.part", f"{WEIGHTS}.bak"])
+def test_a_new_config_waits_for_weights_whose_upload_has_stalled(
+    start, root, clock, peft, adapters, monkeypatch, upload
+):
+    monkeypatch.setattr(folders, "_STALLED_SECONDS", 2.5 * STILL)
+    copy_adapter(adapters[0], root / "a")
+    edit_json(Path(copy_adapter(adapters[0], root / "mixed").path, CONFIG), lora_alpha=80)
+    old, mixed = peft(adapters[0]), peft(LoRARequest("mixed", 1, root / "mixed"))
+    with start() as server:
+        assert server.text("a") == old != mixed
+        shutil.copy(root / "mixed" / CONFIG, root / "a")
+        (root / "a" / upload).write_bytes(b"half")
+        assert server.text("a") == old
+        for _ in range(2):
+            clock.pass_time()
+            assert server.text("a") == (mixed if upload.endswith(".bak") else old)
+        clock.pass_time()  # It was abandoned.
+        assert server.text("a") == mixed
+
+
+def test_a_hidden_folder_beside_a_checkpoint_leaves_its_name_served(start, root, peft, adapters):
+    copy_adapter(adapters[0], root / "run" / "checkpoint-5")
+    with start() as server:
+        assert server.text("run") == peft(adapters[0])
+        for folder in "run", "team":
+            copy_adapter(adapters[1], root / folder / ".next")
+        assert server.text("run") == peft(adapters[0]) and "team" not in server.names()
+        check_error(ask(server, "team"), 404)
+        shutil.rmtree(root / "run" / "checkpoint-5")
+        assert server.text("run") == peft(adapters[0])
+        (root / "run" / ".next").rename(root / "run" / "checkpoint-10")
+        assert server.text("run") == peft(adapters[1])
+
+
 def test_a_deleted_file_is_a_write_too(root, adapters):
     copy_adapter(adapters[0], root / "out" / "a")
     for folder, lost_files in (root / "out" / "a", False), (root / "out", True):
@@ -203,7 +237,31 @@ def test_a_folder_that_is_deleted_and_filled_again(start, root, clock, peft, ada
         assert server.text("a") == peft(adapters[1])
 
 
+@pytest.mark.parametrize("slip", ["no flag", "no mount"])
+def test_a_start_without_the_folders_keeps_their_copies_until_room_is_needed(
+    start, root, model, peft, adapters, tmp_path, slip
+):
+    flags = "--enable-lora", "--state-dir", tmp_path / "state"
+    flags += ("--lora-dir", root) if slip == "no mount" else ()
+    copy_adapter(adapters[0], root / "a")
+    with start() as server:
+        server.text("a")
+    size = sum(path.stat().st_size for path in (root / "a").iterdir())
+    (root / "a" / WEIGHTS).write_bytes(b"half")
+    (root / "a").rename(tmp_path / "away")
+    with on_a_thread(model, *flags) as server:
+        check_error(ask(server, "a"), 404)
+    (tmp_path / "away").rename(root / "a")
+    with start() as server:
+        assert server.text("a") == peft(adapters[0])
+    shutil.rmtree(root / "a")
+    edit_json(Path(copy_adapter(adapters[0], tmp_path / "b").path, CONFIG), lora_alpha=1)
+    with on_a_thread(model, *flags, f"--max-state-bytes={size}") as server:
+        assert server.load("b", tmp_path / "b").status == 200 and num_copies(root) == 1
+
+
 def test_a_deleted_folders_copy_goes_at_an_unload_or_a_start(start, root, adapters):
+    copy_adapter(adapters[2], root / "other")
     with start() as server:
         for name, adapter in zip("ab", adapters, strict=False):
             copy_adapter(adapter, root / name)

@@ -192,6 +192,20 @@ def test_a_flag_is_compared_with_what_it_held_when_the_record_was_made(
         assert server.text("rank3") == peft(adapters[2])
 
 
+def test_a_relative_flag_is_unchanged_from_another_working_directory(
+    start, peft, adapters, tmp_path, monkeypatch
+):
+    for release in "12":
+        copy_adapter(adapters[0], tmp_path / release / "flag")
+    monkeypatch.chdir(tmp_path / "1")
+    with start("--lora-modules", "a=./flag") as server:
+        assert server.load("a", adapters[1].path, load_inplace=True).status == 200
+    for folder, path in ("", tmp_path / "1" / "flag"), ("2", "./flag"), ("", "./flag"):
+        monkeypatch.chdir(tmp_path / folder)
+        with start("--lora-modules", f"a={path}") as server:
+            assert server.text("a") == peft(adapters[1])
+
+
 def test_a_hub_flag_wins_once_it_has_a_new_commit(start, peft, adapters, tmp_path, hub):
     hub.publish("org/a", adapters[0].path)
     flags = "--lora-modules", "a=org/a", "--download-dir", tmp_path / "downloads"

@@ -13,7 +13,7 @@ from vllm_lora.engine.async_llm_engine import AsyncLLMEngine
 from vllm_lora.engine.lora_manager import Lease
 from vllm_lora.entrypoints.server.auth import Caller
 from vllm_lora.entrypoints.server.fingerprint import fingerprint_of
-from vllm_lora.entrypoints.server.names.folders import FolderNames, keep_records
+from vllm_lora.entrypoints.server.names.folders import FolderNames
 from vllm_lora.entrypoints.server.names.loaded import LoadedNames, Stored
 from vllm_lora.entrypoints.server.names.versions import Versions
 from vllm_lora.entrypoints.server.protocol.errors import HttpError
@@ -64,12 +64,11 @@ class ServedModels:
             if parent in base.names and name not in stored.standing
         }
         self._state, self._versions = state, Versions(engine, state.copies)
-        self._loaded, self._folders = LoadedNames(self._versions, stored), None
+        self._loaded = LoadedNames(self._versions, stored)
         if lora_dir:
             engine.refuse_if_fixed("--lora-dir")
-            self._folders = FolderNames(lora_dir, self._versions, state.folders)
-        else:
-            keep_records(state.folders, None)
+        folders = FolderNames(lora_dir, self._versions, state.folders)
+        self._folders = folders if lora_dir else None
 
     async def start(self, stored: Stored) -> None:
         """Take over the preregistered names, restore the recorded ones, and delete spare copies."""

@@ -21,7 +21,6 @@ from vllm_lora.entrypoints.server.names.versions import (
     Version,
     Versions,
     located_at,
-    source_of,
 )
 from vllm_lora.entrypoints.server.protocol.errors import HttpError
 from vllm_lora.entrypoints.server.state.copies import FilesChangedError, hash_of
@@ -36,6 +35,7 @@ logger = logging.getLogger(__name__)
 
 STILL_SECONDS = 2.0
 _PATIENCE_SECONDS = 1.0  # Beyond that, for a request that has no version to fall back on.
+_STALLED_SECONDS = 60.0  # An unfinished upload that is still for longer counts as abandoned.
 _POLL_SECONDS = 0.05
 _RETRY_SECONDS = 60.0  # A version may have failed for want of memory, or on a bad day for its disk.
 _FIRST_SWEEP = 32  # Names.
@@ -57,17 +57,18 @@ class _Folder:
 class FolderNames:
     """Serves the subfolders of `--lora-dir`. Use it on the event loop only."""
 
-    def __init__(self, root: str, versions: Versions, records: Records) -> None:
-        self._dir, self._records = LoraDir(root, versions.copies.folder), records
+    def __init__(self, root: str | None, versions: Versions, records: Records) -> None:
+        """With no `root`, it only holds an earlier start's copies until their room is needed."""
+        self._dir, self._records = LoraDir(root or os.devnull, versions.copies.folder), records
         self._versions, self._engine = versions, versions.engine
         self._known: OrderedDict[str, _Folder] = OrderedDict()  # Least recently used first.
         self._scans = SharedWork(1, "lora-dir")  # One of thousands of folders takes seconds.
         self._next_sweep = _FIRST_SWEEP
         versions.make_room = self._make_room
-        for record in keep_records(records, root):
+        for record in _keep_records(records, root):
             good = dataclasses.replace(versions.restored(record), keeps_tokenizer=False)
             self._known[record.name] = _Folder(good)
-        if self._known:
+        if root and self._known:
             logger.info("Restored the last good versions of %d folders.", len(self._known))
 
     @asynccontextmanager
@@ -128,10 +129,12 @@ class FolderNames:
             had_tokenizer = before is not None and len(before.fingerprint) > 2
             return activity_of(files, had_tokenizer and not files.tokenizer_files())
 
-        marks, idle_seconds = await self._engine.run_in_thread(measure)
+        marks, idle_seconds, is_unfinished = await self._engine.run_in_thread(measure)
         if marks != folder.marks:
             folder.marks, folder.marked_at = marks, time.monotonic()
-        return STILL_SECONDS - max(idle_seconds, time.monotonic() - folder.marked_at)
+        # With no version to fall back on, a leftover would mean a minute of errors.
+        needed = _STALLED_SECONDS if is_unfinished and folder.good else STILL_SECONDS
+        return needed - max(idle_seconds, time.monotonic() - folder.marked_at)
 
     async def _lease_good(
         self, held: AsyncExitStack, name: str, folder: _Folder, look: Look, was_read: bool
@@ -192,16 +195,14 @@ class FolderNames:
             if look.fault:
                 raise look.fault
         async with self._engine.try_out(LocatedRequest(name, 1, path, files=look.files)) as adapter:
-            if source_of(adapter).fingerprint != look.fingerprint:
+            if adapter.source and adapter.source.fingerprint != look.fingerprint:
                 raise FilesChangedError
             with naming_the_adapter(name, path):
-                await self._versions.on_disk(require_no_holes, source_of(adapter).files)
+                await self._versions.on_disk(require_no_holes, look.files)
             try:
                 await self._versions.copy(version, adapter)
             except OSError as error:
-                message = "Adapter %r has no copy (%s), so it is served from its folder. %s"
-                logger.warning(message, name, error, "See --max-state-bytes and --state-dir.")
-                self._versions.assign(version, adapter)
+                self._versions.do_without_copy(version, adapter, error)
             if not _is_same(await self._engine.run_in_thread(self._dir.look, name), look):
                 raise FilesChangedError
 
@@ -262,16 +263,18 @@ class FolderNames:
         return True
 
 
-def keep_records(records: Records, root: str | None) -> list[Record]:
-    """The records of the folders that `root` still has. The others are deleted."""
+def _keep_records(records: Records, root: str | None) -> list[Record]:
+    """The records of the folders that `root` may still have. The others are deleted."""
     found, faults = records.read()
     for file_name, fault in faults.items():
         logger.warning("A folder's last good version is lost: %s", fault)
         assert records.folder is not None
         (records.folder / file_name).unlink()
-    kept = []
+    # A start without the flag, or before the disk is mounted, says nothing about the folders.
+    kept, is_mounted = [], root and any(Path(root).glob("*"))
     for one in found:
-        if one.copy and root and Path(one.path) == Path(root, one.name) and os.path.isdir(one.path):
+        is_elsewhere = root and Path(one.path) != Path(root, one.name)
+        if one.copy and not is_elsewhere and (os.path.isdir(one.path) or not is_mounted):
             kept.append(one)
         else:
             records.write(one.name, None)

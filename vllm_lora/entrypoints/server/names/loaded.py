@@ -7,11 +7,13 @@ import time
 from collections.abc import Mapping, Sequence
 from contextlib import AsyncExitStack, suppress
 from functools import partial
+from pathlib import Path
 
 from vllm_lora import checks
 from vllm_lora.config import LoraModule
 from vllm_lora.entrypoints.server.names.versions import (
     DamagedError,
+    UncopyableError,
     Version,
     Versions,
     same_content,
@@ -52,7 +54,10 @@ class Stored:
         then, now = record.flag_path, self.flags.get(record.name)
         if then is None or now is None:
             return then is now
-        return len({os.path.abspath(os.path.expanduser(p)) for p in (then, redacted(now))}) == 1
+        old, new = (Path(os.path.expanduser(path)) for path in (then, redacted(now)))
+        # A relative entry is the same from any working directory. Its files are compared later.
+        tail = tuple(part for part in new.parts if part != "..")
+        return os.path.abspath(old) == os.path.abspath(new) or old.parts[-len(tail) :] == tail
 
 
 class LoadedNames:
@@ -141,7 +146,10 @@ class LoadedNames:
                 raise _already_loaded(name)
         version = Version(name, redacted(path))
         try:
-            await self._versions.copy(version, adapter)
+            try:
+                await self._versions.copy(version, adapter)
+            except UncopyableError as error:
+                self._versions.do_without_copy(version, adapter, error)
             if path == self._flags.get(name):
                 self._flag_hashes[name] = version.copy
             await self._switch(name, version)
@@ -154,7 +162,7 @@ class LoadedNames:
 
     async def _switch(self, name: str, version: Version | None) -> None:
         """Record a name's new version, or that it has none, and then make it so."""
-        record = version.record() if version else None
+        record = version.record() if version and version.copy else None
         if flag := self._flags.get(name):
             record = record or Record(name, redacted(flag), int(time.time()), None)
             with suppress(ValueError, OSError):
@@ -162,7 +170,7 @@ class LoadedNames:
                     hash_now = await self._versions.on_disk(lambda: hash_of(local.locate(flag)))
                     self._flag_hashes[name] = hash_now
             record = record._replace(
-                flag_path=redacted(flag), flag_hash=self._flag_hashes.get(name)
+                flag_path=_anchored(flag), flag_hash=self._flag_hashes.get(name)
             )
         await self._versions.write(self._records, name, record)
         self._versions.drop(self.by_name.get(name))
@@ -177,9 +185,7 @@ class LoadedNames:
         await self._versions.tidy()
 
     async def _take_flag(self, name: str, adapter: Adapter) -> None:
-        path = self._flags[name]
-        path = os.path.abspath(path) if os.path.exists(path) else redacted(path)
-        self.by_name[name] = version = Version(name, path)
+        self.by_name[name] = version = Version(name, _anchored(self._flags[name]))
         self._versions.assign(version, adapter)
         if self._engine.is_fixed:  # The device never lets go of it.
             return
@@ -187,9 +193,7 @@ class LoadedNames:
             await self._versions.copy(version, adapter)
             self._flag_hashes[name] = version.copy
         except (OSError, ValueError) as error:
-            self._versions.assign(version, adapter)
-            message = "Adapter %r has no copy (%s), so its own files must stay as they are. %s"
-            logger.warning(message, name, error, "See --max-state-bytes and --state-dir.")
+            self._versions.do_without_copy(version, adapter, error)
             with suppress(OSError, ValueError):
                 self._flag_hashes[name] = await self._versions.on_disk(
                     hash_of, source_of(adapter).files
@@ -234,6 +238,10 @@ class LoadedNames:
     def _require_free(self, name: str, replaces: bool) -> None:
         if name in self.by_name and name not in self._restored and not replaces:
             raise _already_loaded(name)
+
+
+def _anchored(path: str) -> str:
+    return os.path.abspath(path) if os.path.exists(path) else redacted(path)
 
 
 def _already_loaded(name: str) -> VLLMValidationError:

@@ -25,11 +25,12 @@ _MAX_DEPTH = 4  # Parts of a name.
 _CHECKPOINT = "checkpoint-"
 # An adapter's files with anything around their names; a checkpoint's other large files, which may
 # be copied before its tokenizer; and what uploaders call an unfinished file.
+_UNFINISHED = r"\.(part|partial|filepart|tmp|temp|incomplete|crdownload|uploading)$|^\.tmp"
 _UPLOAD = re.compile(
     "|".join(map(re.escape, (CONFIG_FILE, *TOKENIZER_FILES)))
-    + r"|\.(safetensors|bin|pt|pth|distcp)\b"
-    + r"|\.(part|partial|filepart|tmp|temp|incomplete|crdownload|uploading)$|^\.tmp"
+    + rf"|\.(safetensors|bin|pt|pth|distcp)\b|{_UNFINISHED}"
 )
+_UNFINISHED_UPLOAD = re.compile(rf"{_UNFINISHED}|^\.[^_].*\.\w{{6}}$")  # The last is rsync's.
 
 
 class Look(NamedTuple):
@@ -50,6 +51,7 @@ class Activity(NamedTuple):
 
     marks: frozenset[tuple[str, int, int, int]]  # They differ after any write.
     idle_seconds: float  # By the timestamps, so below zero if those are in the future.
+    is_unfinished: bool  # Whether a file has the name of an upload that is under way.
 
 
 class LoraDir:
@@ -72,8 +74,11 @@ class LoraDir:
             return None  # A link leads back up.
         try:
             has_weights = any(os.path.lexists(folder / file) for file in WEIGHTS_FILES)
-            if not has_weights and _holds_other_names(folder):
+            others = [] if has_weights else _other_adapters(folder)
+            if any(map(_is_visible, others)):
                 return None
+            if others:
+                raise LoRAAdapterNotFoundError("a hidden folder in it has yet to be renamed")
             files = locate(folder)
             if not files.folder.is_relative_to(folder / "snapshots"):
                 if files.folder != folder and files.folder.parent != folder:
@@ -154,7 +159,9 @@ def activity_of(files: AdapterFiles, lost_files: bool) -> Activity:
                 changed_ns = stat.st_ctime_ns
             marks.add((str(path), stat.st_size, stat.st_mtime_ns, changed_ns))
     now_ns = time.time_ns()
-    return Activity(frozenset(marks), (now_ns - max((m[-1] for m in marks), default=now_ns)) / 1e9)
+    idle_seconds = (now_ns - max((mark[-1] for mark in marks), default=now_ns)) / 1e9
+    is_unfinished = any(_UNFINISHED_UPLOAD.search(path.name) for path in paths)
+    return Activity(frozenset(marks), idle_seconds, is_unfinished)
 
 
 def _is_visible(part: str) -> bool:
@@ -162,7 +169,7 @@ def _is_visible(part: str) -> bool:
     return bool(part) and not part.startswith(".") and part.isprintable() and "\\" not in part
 
 
-def _holds_other_names(folder: Path) -> bool:
-    """Whether a subfolder other than a trainer's checkpoint has an adapter, as in `team/acme`."""
+def _other_adapters(folder: Path) -> list[str]:
+    """The subfolders with an adapter, as in `team/acme`, other than a trainer's checkpoints."""
     others = (name for name in os.listdir(folder) if not name.startswith(_CHECKPOINT))
-    return any(os.path.lexists(folder / name / CONFIG_FILE) for name in others)
+    return [name for name in others if os.path.lexists(folder / name / CONFIG_FILE)]

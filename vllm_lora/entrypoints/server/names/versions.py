@@ -36,6 +36,11 @@ class DamagedError(HttpError):
         super().__init__(500, message, "model")
 
 
+class UncopyableError(OSError):
+    def __init__(self) -> None:
+        super().__init__("this platform reads it from more than the files that PEFT saves")
+
+
 @dataclass(eq=False)
 class Version:
     """One content under one name. With no `copy`, it is read back from where it came from."""
@@ -44,8 +49,8 @@ class Version:
     path: str
     created: int = field(default_factory=lambda: int(time.time()))
     copy: str | None = None
-    adapter: Adapter | None = None  # None until a restored one is first used. It has no tokenizer.
-    # Gives None once the tokenizer has left memory, which it can unless `keeps_tokenizer`.
+    adapter: Adapter | None = None  # None until a restored one is first used.
+    # Gives None once a tokenizer with a key has left memory, which it can unless `keeps_tokenizer`.
     tokenizer: Callable[[], Any] = lambda: None
     keeps_tokenizer: bool = True
     is_dropped: bool = False
@@ -126,15 +131,25 @@ class Versions:
             except ValueError:
                 is_same = False
             if not is_same:
-                raise FilesChangedError
+                raise FilesChangedError if adapter.source else UncopyableError
+
+    def do_without_copy(self, version: Version, adapter: Adapter, error: Exception) -> None:
+        """Serve a version whose `copy` has failed from its own files."""
+        message = "Adapter %r has no copy (%s), so its own files must stay as they are. %s"
+        logger.warning(message, version.name, error, "See --max-state-bytes and --state-dir.")
+        self.release(version.copy)
+        version.copy = None
+        self.assign(version, adapter)
 
     def assign(self, version: Version, adapter: Adapter) -> None:
         if not version.is_dropped:
             self.engine.add_alias(adapter)
             if version.adapter:
                 self.engine.remove_alias(version.adapter)
-        version.adapter = dataclasses.replace(adapter, tokenizer=None, source=None)
-        if (tokenizer := adapter.tokenizer) is not None:
+        version.adapter = dataclasses.replace(adapter, source=None)
+        if adapter.tokenizer_key:  # A plug-in's tokenizer has none, and stays in its adapter.
+            tokenizer = adapter.tokenizer
+            version.adapter = dataclasses.replace(version.adapter, tokenizer=None)
             keeps = version.keeps_tokenizer
             version.tokenizer = (lambda: tokenizer) if keeps else weakref.ref(tokenizer)
 
@@ -217,7 +232,10 @@ def source_of(adapter: Adapter) -> Source:
     """The files that an adapter was just read from. A plug-in's resolver gives only the folder."""
     if adapter.source:
         return adapter.source
-    files = local.locate(adapter.folder)
+    try:
+        files = local.locate(adapter.folder)
+    except ValueError as error:
+        raise UncopyableError from error
     return Source(files, files.fingerprint(), was_settled=False)
 
 
@@ -229,8 +247,9 @@ def located_at(adapter: Adapter, files: AdapterFiles) -> Adapter:
 
 def same_content(first: Adapter, second: Adapter | None) -> bool:
     """Whether two adapters have the same tensors, settings and tokenizer."""
-    content = first.digest, first.tokenizer_key
-    return second is not None and content == (second.digest, second.tokenizer_key)
+    if second is None or (first.tokenizer is None) != (second.tokenizer is None):
+        return False
+    return (first.digest, first.tokenizer_key) == (second.digest, second.tokenizer_key)
 
 
 def unwritable(name: str, error: OSError) -> HttpError:
