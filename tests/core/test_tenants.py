@@ -172,3 +172,31 @@ def test_idle_tenants_are_forgotten():
         simulation.add([1] * 30, 1, tenant=tenant)
         simulation.step()
     assert len(simulation.scheduler._tenants.queues) <= HOLD_SECONDS / STEP_SECONDS + 1
+
+
+@pytest.mark.parametrize("beams", [0, 2])
+def test_with_whole_steps_an_endless_stream_of_prompts_freezes_nobody(beams):
+    limits = {"block_size": 32, "num_blocks": 8, "max_num_seqs": 8, "max_num_batched_tokens": 256}
+    simulation = machine(**limits, **WHOLE_STEPS)
+    light = simulation.add([7], 8, beams=beams, tenant="light")
+    simulation.run_until(
+        lambda: light in simulation.finished,
+        (3 if beams else 2) * 8,
+        lambda: simulation.add([1] * 3, 1, tenant="flood"),
+    )
+
+
+@pytest.mark.parametrize(
+    ("limits", "prompt_length"),
+    [({"max_adapters": 1}, 3), ({"num_blocks": 14}, 25)],
+    ids=["adapter room", "blocks"],
+)
+def test_a_wait_for_room_ends_with_the_running_sequences_not_the_floods_backlog(
+    limits, prompt_length
+):
+    simulation = machine(**limits | {"max_num_seqs": 64})
+    for number in range(600):
+        simulation.add([1] * prompt_length, 3 if number % 20 else 30, A, tenant="flood")
+    tokens_by_tenant(simulation, 6)
+    light = simulation.add([7] * 33, 8, B, tenant="light")
+    assert steps_to_finish(simulation, light) < 2 * 30  # The backlog takes over 400.

@@ -37,6 +37,7 @@ class Scheduler:
         self.adapters = adapters
         self.num_preemptions = 0
         self._preempted: set[TenantQueue] = set()  # In this step, so they start nothing in it.
+        self._is_decode_due = False  # A tenant has stood still for a step of others' prompts.
 
     @property
     def running(self) -> list[Sequence]:
@@ -69,7 +70,7 @@ class Scheduler:
         else:
             _discard(queue.waiting, sequence)
         if not (queue.running or queue.waiting):
-            queue.is_behind, queue.waits_for = False, None
+            queue.is_behind, queue.waits_for, queue.num_steps_waited = False, None, 0
 
     def schedule(self) -> Step:
         self._drafts.settle()
@@ -77,16 +78,23 @@ class Scheduler:
         # All preemption comes first: a sequence that is in the step cannot be taken out again.
         self._preempted.clear()
         self._make_writable(queues, step.copies)
-        if len(queues) > 1:
-            self._make_way(queues, step.copies)
-        admission = Admission(capacity, self.kv, self.adapters, queues)
         budget = capacity.max_num_batched_tokens
-        for queue in queues:
-            budget -= self._serve(queue, step, budget, admission, is_alone=len(queues) == 1)
+        if self._is_decode_due:  # Nothing starts, but beams that lack a cache must come first.
+            self._continue(self.running, step, budget, only_prefill=True)
+        else:
+            if len(queues) > 1:
+                self._make_way(queues, step.copies)
+            admission = Admission(capacity, self.kv, self.adapters, queues)
+            for queue in queues:
+                num_tokens = self._serve(queue, step, budget, admission, is_alone=len(queues) == 1)
+                budget -= num_tokens
+                if queue.running and not (num_tokens or capacity.mixes_prefill_and_decode):
+                    self._is_decode_due = True
         if capacity.mixes_prefill_and_decode:
             if capacity.prompt_lookup:
                 self._drafts.propose(step, self.running, budget)
         elif not step.sequences:
+            self._is_decode_due = False
             self._decode_all(queues, step)
         for queue in queues:
             self._fork_pending(queue.running)

@@ -42,6 +42,7 @@ class TenantQueue:
     usage: float = 0  # Tokens in recent steps, with older ones counting less.
     is_behind: bool = False  # The last step left some of its work undone.
     waits_for: Wait | None = None  # In the last step.
+    num_steps_waited: int = 0  # Since it last got a token.
     held_to: int = 0
     held_until: float = -math.inf
     served_at: float = -math.inf
@@ -103,6 +104,7 @@ class Tenants:
         """Count what a tenant took of this step, once `is_behind` says whether it wanted more."""
         queue.usage, queue.served_at = queue.usage + num_tokens, self._now
         queue.credit = max(queue.credit - num_tokens, 0)
+        queue.num_steps_waited = 0 if num_tokens else queue.num_steps_waited + 1
         if queue.is_behind and queue.has_rival and num_tokens == queue.allowance < self._full_step:
             queue.held_until = self._now + HOLD_SECONDS
 
@@ -120,15 +122,20 @@ class Tenants:
 
     def _in_order(self, active: list[TenantQueue]) -> list[TenantQueue]:
         """First those that only decode within an equal share of the rows, then by usage. Any small
-        usage counts the same, so that among such tenants the earliest request goes first."""
+        usage counts the same, so that among such tenants the longest wait goes first."""
         num_rows = self._capacity.max_num_seqs
         equal_share, small = num_rows // len(active), min(num_rows, self._full_step) / 2
 
-        def place(queue: TenantQueue) -> tuple[int, float, int]:
+        def place(queue: TenantQueue) -> tuple[int, float, int, int]:
             if not (queue.is_behind or queue.waiting or len(queue.running) > equal_share):
-                return queue.priority, 0, 0
+                return queue.priority, 0, 0, 0
             first = (queue.running or queue.waiting)[0]
-            return queue.priority, max(queue.usage, small), first.sequence_id
+            return (
+                queue.priority,
+                max(queue.usage, small),
+                -queue.num_steps_waited,
+                first.sequence_id,
+            )
 
         return sorted(active, key=place)
 
