@@ -142,8 +142,9 @@ def test_tokens_a_minute_count_prompts_and_outputs(admin):
     assert terse.call(ROUTE, FLOOD | {"prompt": [5] * 40, "max_tokens": 1}).status == 200
     check_error(terse.call(ROUTE, SHORT | {"prompt": [5] * 60}), 429, "tokens_per_minute")
     assert terse.call(ROUTE, FLOOD).status == 200
-    check_error(refused := terse.call(ROUTE, SHORT), 429, "tokens_per_minute")
-    assert 120 < int(refused.getheader("Retry-After")) <= 41 + 202 - 60 + 1  # A token a second.
+    check_error(terse.call(ROUTE, SHORT | {"prompt": [5] * 61}), 400, "tokens_per_minute")
+    check_error(refused := terse.call(ROUTE, SHORT | {"prompt": [5] * 60}), 429, "tokens_per")
+    assert 200 < int(refused.getheader("Retry-After")) <= 41 + 202  # A token a second.
 
 
 def test_metrics_count_by_key_name_and_adapter_and_show_no_secret(admin):

@@ -55,7 +55,6 @@ class RequestQueue:
             if self._choices.taken[tenant] + num_choices > limit:
                 raise TooManyRequests("max_concurrent_sequences", f"Too many sequences: {own}.")
         _require(caller.requests, "requests_per_minute", 1)
-        _require(caller.tokens, "tokens_per_minute", 1)
         if not self._choices.has_room(tenant, num_choices):
             problem = f"The server's queue of {depth} (--max-num-queued-reqs) is full"
             raise TooManyRequests("queue", f"{problem}, and this tenant has its share.")
