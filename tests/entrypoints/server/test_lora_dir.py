@@ -260,6 +260,17 @@ def test_a_start_without_the_folders_keeps_their_copies_until_room_is_needed(
         assert server.load("b", tmp_path / "b").status == 200 and num_copies(root) == 1
 
 
+def test_a_start_with_a_lower_limit_keeps_the_last_good_version(start, root, peft, adapters):
+    copy_adapter(adapters[1], root / "a")
+    with start() as server:
+        server.text("a")
+    (root / "a" / WEIGHTS).write_bytes(b"half")
+    with start("--max-lora-rank=8") as server:
+        check_error(ask(server, "a"), 400, "max_lora_rank")
+    with start() as server:
+        assert server.text("a") == peft(adapters[1])
+
+
 def test_a_deleted_folders_copy_goes_at_an_unload_or_a_start(start, root, adapters):
     copy_adapter(adapters[2], root / "other")
     with start() as server:

@@ -139,10 +139,11 @@ class FolderNames:
     async def _lease_good(
         self, held: AsyncExitStack, name: str, folder: _Folder, look: Look, was_read: bool
     ) -> Lease | None:
-        """Lease the last good version, or forget it if it can no longer be read."""
+        """Lease the last good version, or forget it if its files are lost. A whole copy that
+        this server's limits refuse raises `ValueError`, and stays for a start that allows it."""
         good = folder.good
         assert good is not None
-        with suppress(DamagedError, ValueError):
+        with suppress(DamagedError):
             async with AsyncExitStack() as own:
                 lease = await own.enter_async_context(self._versions.lease(good, was_read))
                 if was_read or lease.was_in_memory or await self._is_on_disk(folder, good, look):
