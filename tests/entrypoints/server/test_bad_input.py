@@ -105,6 +105,11 @@ def test_a_bad_value_is_named(server, fields, name):
         (CHAT, {"messages": [{"role": "user", "content": ["a"] * 200}] * 2}, "400 parts"),
         (COMPLETE, {"prompt": "a", "notes": [{}] * 5000}, "unknown fields"),
         (COMPLETE, {"prompt": "a"} | dict.fromkeys(map(str, range(5000)), 1), "unknown fields"),
+        (COMPLETE, {"prompt": [[[]] * 2**19]}, "524288 strings, lists and objects"),
+        (CHAT, {"messages": ["a"] * 2**19}, "524288 strings, lists and objects"),
+        # The length is refused before any entry is looked at.
+        (COMPLETE, {"prompt": "a", "stop_token_ids": [-1] * (2**19 + 1)}, "524289 entries"),
+        (CHAT, {"messages": MESSAGES, "allowed_token_ids": [-1] * (2**19 + 1)}, "524289 entries"),
         (CHAT, {}, "messages"),
         (CHAT, {"messages": []}, "messages"),
         (CHAT, {"messages": MESSAGES, "top_logprobs": 2}, "top_logprobs"),

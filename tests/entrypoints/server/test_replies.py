@@ -28,6 +28,18 @@ def in_the_smallest_pieces(monkeypatch):
     return switch_on
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+@pytest.mark.parametrize("text", ["", "[{" * 9, '"[', "\\", '\\"{\\\\', "\u225b\u5c22"])
+def test_the_limit_on_a_bodys_objects_skips_what_is_in_strings(text, encoding, monkeypatch):
+    value = {text: [text, [], {}, 1.5, None, text]}  # Three strings, two lists and two objects.
+    content = json.dumps(value, ensure_ascii=False).encode(encoding)
+    monkeypatch.setattr(parts, "_MAX_OBJECTS", 7)
+    assert parts.from_json(content) == value
+    monkeypatch.setattr(parts, "_MAX_OBJECTS", 6)
+    with pytest.raises(ValueError, match="more than 6 strings, lists and objects"):
+        parts.from_json(content)
+
+
 def test_parts_are_short_and_join_to_what_json_writes():
     plain = {"a": 'é"🙂\n' * 20_000, "b": list(range(50_000)), "c": [{"d": [], "e": {}}, None] * 2}
 

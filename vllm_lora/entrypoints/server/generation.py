@@ -64,9 +64,10 @@ class Generation:
                 checks.unsupported("echo with logprobs", "A beam search does not score its prompt.")
             counts = body.logprobs, body.prompt_logprobs or 0
             changes["prompt_logprobs"] = min(counts) if min(counts) < 0 else max(counts)
+        sizes.check_lists(body, len(prompts := _prompts(body.prompt)) * body.n)
         params = self.sampling.params(body.model_copy(update=changes), body.logprobs)
         answer = CompletionAnswer(body, self.settings, body.logprobs)
-        return await self._answer(call, answer, params, _prompts(body.prompt))
+        return await self._answer(call, answer, params, prompts)
 
     async def chat(self, call: Call, body: ChatBody) -> Response:
         if body.top_logprobs and not body.logprobs:
@@ -75,6 +76,7 @@ class Generation:
             body.max_tokens = checks.integer("max_completion_tokens", body.max_completion_tokens, 1)
         answer = ChatAnswer(body, self.settings, body.top_logprobs if body.logprobs else None)
         try:
+            sizes.check_lists(body, body.n)
             params = self.sampling.params(body, answer.num_logprobs)
             return await self._answer(call, answer, params, [body])
         except VLLMValidationError as error:  # Name the field as the client did.
@@ -100,7 +102,6 @@ class Generation:
             )
         await self.engine.check_health()
         arrival_time, num_choices = time.time(), len(prompts) * body.n
-        sizes.check_lists(body, num_choices)
         tenant = self.admit(call, body.model, num_choices)
         answer_id = f"{answer.id_prefix}-{call.request_id or body.request_id or random_uuid()}"
 

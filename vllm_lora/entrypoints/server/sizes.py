@@ -10,6 +10,7 @@ from vllm_lora.request import Request
 
 MAX_ITEMS, MAX_ECHOED_CHARACTERS = 2**23, 2**25
 _MAX_BAD_WORD_CHARACTERS = 2**14  # Each word is tokenised twice.
+_MAX_LISTED_TOKENS = 2**19  # About twice the largest vocabularies.
 # An output whose length the client left open counts as this long. It may end at the limit.
 _USUAL_TOKENS = 1024
 # Peak memory, measured. Echoed text takes none, since an answer is encoded as it is sent.
@@ -17,11 +18,17 @@ _TOKEN_BYTES, _POSITION_BYTES, _LOGPROB_BYTES = 16, 200, 64
 
 
 def check_lists(body: GenerationBody, num_choices: int) -> None:
+    """Refuse long sampling fields. Call it before their entries are checked on the event loop."""
     if (size := sum(map(len, body.bad_words or ()))) > _MAX_BAD_WORD_CHARACTERS:
         checks.invalid("bad_words", size, f"at most {_MAX_BAD_WORD_CHARACTERS} characters in all")
-    lists = body.allowed_token_ids, body.stop_token_ids, *(body.bad_words or ()), *(body.stop or ())
-    num_items = sum(len(one or ()) for one in lists)
+    num_items = len(body.allowed_token_ids or ()) + len(body.stop_token_ids or ())
     num_items += len(body.logit_bias) if isinstance(body.logit_bias, dict) else 0
+    if num_items > _MAX_LISTED_TOKENS:
+        raise VLLMValidationError(
+            f"allowed_token_ids, stop_token_ids and logit_bias have {num_items} entries, and the "
+            f"limit is {_MAX_LISTED_TOKENS}. List each token once."
+        )
+    num_items += size + sum(map(len, body.stop or ()))
     _check(num_choices * num_items, "token ids and characters in their sampling fields", MAX_ITEMS)
 
 

@@ -1,4 +1,4 @@
-"""JSON in short parts. One call of the encoder holds Python's lock until it returns.
+"""JSON, written in short parts and read within a limit, since each call holds Python's lock.
 
 A long list may be given as an iterator, and a value that depends on earlier ones as a function, so
 that neither is built before its turn.
@@ -10,7 +10,15 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
+import numpy as np
+import pydantic_core
+
+from vllm_lora.exceptions import VLLMValidationError
+from vllm_lora.storage.text import decode
+
 _PART_CHARACTERS = 8192
+# Strings, lists and objects in a body. Two bytes make one, and it takes some 80 once it is parsed.
+_MAX_OBJECTS = 2**19
 
 
 @dataclass
@@ -64,3 +72,25 @@ def _list_parts(items: Iterator[Any]) -> Iterator[str]:
         yield separator + text
         count, separator = min(count * _PART_CHARACTERS // len(text) + 1, 4 * count, 64), ","
     yield "]"
+
+
+def from_json(content: bytes) -> Any:
+    """Parse a request's body, unless it would take far more memory than its size."""
+    try:
+        content = decode(content).encode()
+        if len(content) <= _MAX_OBJECTS or _count_objects(content) <= _MAX_OBJECTS:
+            # The parser's cache would keep thousands of clients' short strings for good.
+            return pydantic_core.from_json(content, cache_strings=False)
+    except ValueError as error:
+        raise VLLMValidationError(f"The body is not valid JSON: {error}.") from None
+    raise VLLMValidationError(
+        f"The body holds more than {_MAX_OBJECTS} strings, lists and objects. Send fewer."
+    )
+
+
+def _count_objects(content: bytes) -> int:
+    """How many strings, lists and objects there are in UTF-8 JSON, without parsing it."""
+    marks = content.replace(b"\\\\", b"").replace(b'\\"', b"")  # Escapes end no string.
+    codes = np.frombuffer(marks.translate(None, bytes(set(range(256)) - set(b'"[{'))), np.uint8)
+    # What is not inside a string is a bracket or a closing quote.
+    return len(codes) - int(np.count_nonzero(np.logical_xor.accumulate(codes == ord('"'))))

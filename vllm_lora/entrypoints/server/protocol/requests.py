@@ -9,14 +9,13 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import Annotated, Any, Literal, TypeVar
 
-import pydantic_core
 from pydantic import BaseModel, Field, StrictInt, ValidationError
 
 from vllm_lora import checks
 from vllm_lora.config import SamplingConfig
+from vllm_lora.entrypoints.server.protocol.json_parts import from_json
 from vllm_lora.exceptions import VLLMValidationError
 from vllm_lora.sampling_params import BeamSearchParams, RequestOutputKind, SamplingParams
-from vllm_lora.storage.text import decode
 
 MAX_NAME_CHARACTERS, MAX_ID_CHARACTERS = 1024, 256
 # Every stop string and bad word is looked for at every token, while all other requests wait.
@@ -181,10 +180,7 @@ Body = TypeVar("Body", bound=JsonBody)
 def read_body(kind: type[Body], content: bytes) -> Body:
     """Parse and check a body. Null stands for a field's default. As in vLLM, an unknown field is
     ignored, unless it reads as choosing an adapter."""
-    try:  # The parser's cache would keep thousands of clients' short strings for good.
-        fields = pydantic_core.from_json(decode(content).encode(), cache_strings=False)
-    except ValueError as error:
-        raise VLLMValidationError(f"The body is not valid JSON: {error}.") from None
+    fields = from_json(content)
     if not isinstance(fields, dict):
         raise VLLMValidationError(f"The body must be a JSON object, got {reprlib.repr(fields)}.")
     # But a null max_tokens is no limit.
