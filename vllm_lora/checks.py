@@ -20,7 +20,8 @@ def unsupported(name: str, advice: str = "Leave it unset.") -> NoReturn:
 
 
 def integer(name: str, value: Any, low: float = -math.inf, high: float = math.inf) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+    # The plain types come first: asking the abstract ones is slow, and lists can be long.
+    if isinstance(value, bool) or not isinstance(value, (int, numbers.Integral)):
         invalid(name, value, "an integer")
     if not low <= int(value) <= high:
         invalid(name, value, _range(low, high))
@@ -33,7 +34,7 @@ def optional_integer(name: str, value: Any, low: float = -math.inf) -> int | Non
 
 def number(name: str, value: Any, low: float = -math.inf, high: float = math.inf) -> float:
     """A real number that fp32 can hold."""
-    is_real = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    is_real = isinstance(value, (float, int, numbers.Real)) and not isinstance(value, bool)
     if not is_real or not abs(value) < 3e38:
         invalid(name, value, "a finite number")
     if not low <= float(value) <= high:

@@ -1,6 +1,7 @@
 import psutil
 import pytest
 
+from tests.support import run_python
 from vllm_lora.host.memory import available_host_bytes
 
 V2 = {
@@ -31,3 +32,14 @@ def test_without_cgroups_the_machine_decides(tmp_path):
     assert available_host_bytes(tmp_path) == pytest.approx(
         psutil.virtual_memory().available, rel=0.2
     )
+
+
+@pytest.mark.parametrize(("kind", "field"), [("RLIMIT_AS", "vms"), ("RLIMIT_DATA", "data")])
+def test_a_ulimit_binds(kind, field):
+    script = f"""
+import psutil, resource
+from vllm_lora.host.memory import available_host_bytes
+cap = psutil.Process().memory_info().{field} + 2**26
+resource.setrlimit(resource.{kind}, (cap, cap))
+print(available_host_bytes())"""
+    assert int(run_python("-c", script)) == pytest.approx(2**26, rel=0.1)

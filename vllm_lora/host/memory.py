@@ -1,6 +1,7 @@
 """How much host memory this process can still take, and giving back what it has freed."""
 
 import ctypes
+import resource
 import sys
 from pathlib import Path
 
@@ -12,8 +13,11 @@ _CGROUP_V1 = "memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_
 
 
 def available_host_bytes(root: Path = Path("/")) -> int:
-    """The machine's free memory, or less under a limit of this cgroup or one above it."""
-    room = [psutil.virtual_memory().available]
+    """The machine's free memory, or less under a `ulimit` or a limit of this process's cgroups."""
+    room, used = [psutil.virtual_memory().available], psutil.Process().memory_info()
+    for kind, field in (resource.RLIMIT_AS, "vms"), (resource.RLIMIT_DATA, "data"):
+        if (cap := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
+            room.append(cap - getattr(used, field, 0))
     for line in _read(root / "proc/self/cgroup").splitlines():
         _, controllers, group = line.split(":", 2)
         if controllers and "memory" not in controllers.split(","):

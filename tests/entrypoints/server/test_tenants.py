@@ -256,4 +256,12 @@ def test_shared_room_is_bounded_and_always_has_a_place_for_a_newcomer(seed):
             room.take(tenant, amount)
             held.append((tenant, amount))
         assert room.has_room("newcomer", 10) and max(room.taken.values(), default=0) <= 60
-        assert room.total == sum(amount for _, amount in held) <= 60 + 30 + 20 + 15 + 12
+        assert room.total == sum(amount for _, amount in held) <= 60 + 30 + 20 + 15 + 12 + 60 // 8
+
+
+def test_a_trickle_keeps_no_large_request_out():
+    room = SharedRoom(2048)
+    room.take("light", 3)
+    assert room.has_room("large", 2048)
+    room.take("large", 2048)
+    assert room.has_room("light", 1) and not room.has_room("large", 1)

@@ -65,7 +65,7 @@ class Generation:
             counts = body.logprobs, body.prompt_logprobs or 0
             changes["prompt_logprobs"] = min(counts) if min(counts) < 0 else max(counts)
         sizes.check_lists(body, len(prompts := _prompts(body.prompt)) * body.n)
-        params = self.sampling.params(body.model_copy(update=changes), body.logprobs)
+        params = call.timed(self.sampling.params, body.model_copy(update=changes), body.logprobs)
         answer = CompletionAnswer(body, self.settings, body.logprobs)
         return await self._answer(call, answer, params, prompts)
 
@@ -77,7 +77,7 @@ class Generation:
         answer = ChatAnswer(body, self.settings, body.top_logprobs if body.logprobs else None)
         try:
             sizes.check_lists(body, body.n)
-            params = self.sampling.params(body, answer.num_logprobs)
+            params = call.timed(self.sampling.params, body, answer.num_logprobs)
             return await self._answer(call, answer, params, [body])
         except VLLMValidationError as error:  # Name the field as the client did.
             names = {"logprobs": "top_logprobs"}

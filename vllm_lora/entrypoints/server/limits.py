@@ -14,13 +14,15 @@ _BYTES_PER_BODY_BYTE = 24
 
 class SharedRoom:
     """Room that a lone tenant may fill. Once it is full, the others may still take an equal share
-    each, so with k tenants it holds at most 1 + 1/2 + ... + 1/k times its size."""
+    each, so with k tenants it holds about 1 + 1/2 + ... + 1/k times its size at most."""
 
     def __init__(self, size: int) -> None:
         self.size, self.total = size, 0
         self.taken: Counter[Tenant] = Counter()
 
     def has_room(self, tenant: Tenant, amount: int) -> bool:
+        if tenant not in self.taken and self.total <= self.size // 8:
+            return amount <= self.size  # Or a trickle would keep a large request out for good.
         equal_share = self.size // (len(self.taken) + (tenant not in self.taken))
         return self.total + amount <= self.size or self.taken[tenant] + amount <= equal_share
 

@@ -210,7 +210,7 @@ class LoadedNames:
                 message = "The record of %r stands, as its --lora-modules entry fails. %s"
                 logger.warning(message, name, error)
                 return
-            if hash_now != self._flag_hashes[name]:
+            if self._flag_hashes[name] not in (None, hash_now):  # None if it could not be read.
                 await self._forget(name)
                 await self._take_flag(name, adapter)
 
