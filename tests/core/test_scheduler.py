@@ -41,7 +41,8 @@ def random_traffic(simulation, rng):
 
 
 @pytest.mark.parametrize("seed", range(200))
-def test_random_traffic_ends_with_no_leak_and_no_foreign_block(seed):
+def test_random_traffic_ends_with_no_leak_and_no_foreign_block(seed, monkeypatch):
+    monkeypatch.setattr("vllm_lora.core.tenants._MAX_CONTENDERS", [1, 64][seed % 2])
     rng = random.Random(seed)
     block_size = rng.choice([1, 2, 4, 7])
     simulation = Simulation(

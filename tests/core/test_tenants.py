@@ -200,3 +200,14 @@ def test_a_wait_for_room_ends_with_the_running_sequences_not_the_floods_backlog(
     tokens_by_tenant(simulation, 6)
     light = simulation.add([7] * 33, 8, B, tenant="light")
     assert steps_to_finish(simulation, light) < 2 * 30  # The backlog takes over 400.
+
+
+def test_with_far_more_busy_tenants_than_rows_few_are_planned_and_each_gets_its_turns():
+    simulation = machine()
+    for tenant in [*range(400)] * 4:
+        simulation.add([1], 4, tenant=tenant)
+    assert tokens_by_tenant(simulation, 2).total() == 2 * ROWS
+    assert len(simulation.scheduler._tenants.plan()) <= ROWS + 64
+    counts = tokens_by_tenant(simulation, 110)
+    assert counts.total() == 110 * ROWS and len(counts) == 400 and min(counts.values()) >= 4
+    simulation.run_until(lambda: not simulation.live, 100)

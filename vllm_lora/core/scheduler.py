@@ -46,7 +46,8 @@ class Scheduler:
 
     @property
     def waiting(self) -> list[Sequence]:
-        return [one for queue in self._tenants.queues.values() for one in queue.waiting]
+        queues = *self._tenants.queues.values(), *self._tenants.line.values()
+        return [one for queue in queues for one in queue.waiting]
 
     def add(self, sequences: list[Sequence]) -> None:
         """Queue one request. Each sample, or all the beams together, must fit an empty pool."""

@@ -7,6 +7,7 @@ light ones take. Nobody is held back for a tenant that is behind too.
 
 import math
 import time
+from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -19,6 +20,8 @@ from vllm_lora.step import Capacity
 # and would otherwise have to wait for a full step.
 HOLD_SECONDS = 2.0
 _USAGE_DECAY = 7 / 8
+# Tenants that wait to start anything, beyond this many, stand in a line that costs a step no time.
+_MAX_CONTENDERS = 64
 
 
 class Wait(Enum):
@@ -67,24 +70,22 @@ class Tenants:
         self._full_step, self._now = capacity.max_num_batched_tokens, clock()
         self._can_hold = capacity.chunks_prefill and capacity.mixes_prefill_and_decode
         self.queues: dict[tuple[Hashable, int], TenantQueue] = {}
+        self.line: OrderedDict[tuple[Hashable, int], TenantQueue] = OrderedDict()
 
     def find(self, request: Request) -> TenantQueue | None:
-        return self.queues.get(_key(request))
+        return self.queues.get(key := _key(request)) or self.line.get(key)
 
     def queue_for(self, request: Request) -> TenantQueue:
-        queue = self.queues.get(key := _key(request))
+        queue, key = self.find(request), _key(request)
         if queue is None or self._is_forgotten(queue, self._clock()):
+            self.line.pop(key, None)
             queue = self.queues[key] = TenantQueue(key[1], self._full_step)
         return queue
 
     def plan(self) -> list[TenantQueue]:
         """Set each tenant's allowance, and return those with work in the order to serve them."""
-        self._now, active = self._clock(), []
-        for key, queue in list(self.queues.items()):
-            if queue.running or queue.waiting:
-                active.append(queue)
-            elif self._is_forgotten(queue, self._now):
-                del self.queues[key]
+        self._now = self._clock()
+        active = self._active()
         light, share = self._light(active)
         cheap, full_step = self._capacity.cheap_tokens, self._full_step
         for queue in self.queues.values():
@@ -107,6 +108,30 @@ class Tenants:
         queue.num_steps_waited = 0 if num_tokens else queue.num_steps_waited + 1
         if queue.is_behind and queue.has_rival and num_tokens == queue.allowance < self._full_step:
             queue.held_until = self._now + HOLD_SECONDS
+
+    def _active(self) -> list[TenantQueue]:
+        """The tenants with work that are not in the line, once it has moved up."""
+        active, num_contenders = [], 0
+        for key, queue in list(self.queues.items()):
+            if queue.running:
+                active.append(queue)
+            elif not queue.waiting:
+                if self._is_forgotten(queue, self._now):
+                    del self.queues[key]
+            elif (self.line or num_contenders >= _MAX_CONTENDERS) and (
+                queue.num_steps_waited == 1 and queue.is_behind and queue.priority >= 0
+            ):
+                self.line[key] = self.queues.pop(key)
+                queue.num_steps_waited += 1  # It joins once for each wait.
+            else:
+                active.append(queue)
+                num_contenders += queue.is_behind
+        while self.line and num_contenders < _MAX_CONTENDERS:
+            key, queue = self.line.popitem(last=False)
+            if queue.waiting:
+                active.append(self.queues.setdefault(key, queue))
+                num_contenders += 1
+        return active
 
     def _light(self, active: list[TenantQueue]) -> tuple[set[TenantQueue], int]:
         """The light tenants, and the tokens that any other may take beside them. Counting up from
