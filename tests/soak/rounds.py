@@ -127,7 +127,7 @@ class Soak:
         self._log = self._running.enter_context(log.open())
 
     def _check_copies(self, num_names):
-        """Deleted folders' copies are looked for only when the names have doubled, or are 32."""
+        """Deleted folders' copies stay for some seconds, in which a round makes up to 32."""
         copies, most = self._folder / "state" / "adapters", num_names + 32
         wait_until(lambda: len(list(copies.iterdir())) <= most)
 

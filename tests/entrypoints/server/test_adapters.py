@@ -5,6 +5,7 @@ import random
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from pathlib import Path
 
 import huggingface_hub
 import openai
@@ -245,7 +246,7 @@ def test_lora_dir_follows_its_folders(model, peft, adapters, tmp_path, monkeypat
 
 
 def test_the_names_of_deleted_folders_are_forgotten(model, peft, adapters, tmp_path, monkeypatch):
-    monkeypatch.setattr(folders, "_FIRST_SWEEP", 4)
+    monkeypatch.setattr(folders, "_SWEEP_SECONDS", 0.01)
     copy_adapter(adapters[0], tmp_path / "stays")
     flags = f"--lora-dir={tmp_path}", "--state-dir", tmp_path / ".state"
     with on_a_thread(model, "--enable-lora", *flags) as server:
@@ -254,8 +255,11 @@ def test_the_names_of_deleted_folders_are_forgotten(model, peft, adapters, tmp_p
             passing = copy_adapter(adapters[1], tmp_path / str(number)).path
             assert server.text(str(number)) == peft(adapters[1])
             shutil.rmtree(passing)
-        records = [json.loads(path.read_text()) for path in tmp_path.glob(".state/folders/*")]
-        assert "stays" in [record["name"] for record in records] and len(records) <= 4
+        wait_until(lambda: len(list(tmp_path.glob(".state/adapters/*"))) == 1)
+        [record] = tmp_path.glob(".state/folders/*")
+        assert json.loads(record.read_text())["name"] == "stays"
+        edit_json(Path(copy_adapter(adapters[2], tmp_path / "0").path, "adapter_config.json"), r=5)
+        check_error(server.call("/v1/completions", REQUEST | {"model": "0"}), 400, "rank")
 
 
 def test_a_link_that_goes_while_it_is_followed_names_no_model(adapters, tmp_path, monkeypatch):

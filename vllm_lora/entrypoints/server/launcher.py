@@ -107,6 +107,7 @@ class Server(uvicorn.Server):
         logging.getLogger("uvicorn.asgi").disabled = True  # Its trace has the query string.
         super().__init__(config)
         self._engine, self._app, self._settings = service.engine, service.app, settings
+        self._models = service.models
         self._down_since: float | None = None
         self._is_hurried = False  # By a second Ctrl-C.
 
@@ -117,6 +118,11 @@ class Server(uvicorn.Server):
             raise cannot_listen(self._settings, error) from None
         for bound in sockets or ():
             logger.info("Serving at %s", describe(bound, self._settings))
+
+    async def main_loop(self) -> None:
+        tidying = asyncio.create_task(self._models.keep_tidy())
+        await super().main_loop()
+        tidying.cancel()
 
     async def on_tick(self, counter: int) -> bool:
         if counter and counter % _TRIM_TICKS == 0:

@@ -81,6 +81,11 @@ class ServedModels:
         self._versions.close()
         self._state.close()
 
+    async def keep_tidy(self) -> None:
+        """Run for as long as the server does."""
+        if self._folders:
+            await self._folders.sweep_for_ever()
+
     def is_base(self, name: str) -> bool:
         return not name or name in self._base.names
 

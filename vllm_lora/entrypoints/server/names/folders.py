@@ -38,7 +38,7 @@ _PATIENCE_SECONDS = 1.0  # Beyond that, for a request that has no version to fal
 _STALLED_SECONDS = 60.0  # An unfinished upload that is still for longer counts as abandoned.
 _POLL_SECONDS = 0.05
 _RETRY_SECONDS = 60.0  # A version may have failed for want of memory, or on a bad day for its disk.
-_FIRST_SWEEP = 32  # Names.
+_SWEEP_SECONDS = 10.0
 
 
 @dataclass
@@ -63,7 +63,6 @@ class FolderNames:
         self._versions, self._engine = versions, versions.engine
         self._known: OrderedDict[str, _Folder] = OrderedDict()  # Least recently used first.
         self._scans = SharedWork(1, "lora-dir")  # One of thousands of folders takes seconds.
-        self._next_sweep = _FIRST_SWEEP
         versions.make_room = self._make_room
         for record in _keep_records(records, root):
             good = dataclasses.replace(versions.restored(record), keeps_tokenizer=False)
@@ -87,7 +86,6 @@ class FolderNames:
                     if wait <= 0:
                         take = partial(self._take, name, look)
                         was_read = await self._versions.change(name, take)
-                    await self._sweep()
                 if folder.good:
                     lease = await self._lease_good(held, name, folder, look, was_read)
                 elif _is_same(folder.bad_look, look):
@@ -115,6 +113,17 @@ class FolderNames:
             self._engine.remove_alias(good.adapter)
             good.adapter = folder.good_look = None
         return True
+
+    async def sweep_for_ever(self) -> None:
+        """Forget the folders that two looks in a row find deleted. Their weights must not linger,
+        nor answer for a later folder of the same name."""
+        missing: set[str] = set()
+        while True:
+            await asyncio.sleep(_SWEEP_SECONDS)
+            before = missing
+            missing = await self._engine.run_in_thread(self._dir.missing, list(self._known))
+            for name in before & missing:
+                await self._forget(name)
 
     async def _look(self, name: str) -> Look | None:
         look = await self._engine.run_in_thread(self._dir.look, name)
@@ -225,15 +234,6 @@ class FolderNames:
             return bool(good)
 
         return await self._versions.change(name, forget)
-
-    async def _sweep(self) -> None:
-        """Forget the names of deleted folders. Nothing announces those, so look whenever the number
-        of names has doubled."""
-        if len(self._known) >= self._next_sweep:
-            self._next_sweep = 2 * len(self._known)
-            for name in await self._engine.run_in_thread(self._dir.missing, list(self._known)):
-                await self._forget(name)
-            self._next_sweep = max(_FIRST_SWEEP, 2 * len(self._known))
 
     async def _make_room(self, num_bytes: int) -> bool:
         """Give up copies whose folders are unchanged or gone, least recently used first."""

@@ -102,7 +102,11 @@ class LoraDir:
             return {}
 
     def missing(self, names: Iterable[str]) -> set[str]:
-        return {name for name in names if not os.path.isdir(self.root / name)}
+        """The names with no folder. An empty root says nothing: its disk may not be mounted."""
+        with suppress(OSError), os.scandir(self.root) as entries:
+            if any(entries):
+                return {name for name in names if not os.path.isdir(self.root / name)}
+        return set()
 
     def _list_below(
         self, prefix: str, served: Container[str], has_adapter: bool
