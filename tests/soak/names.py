@@ -56,23 +56,26 @@ class FolderName(Name):
 
     def __init__(self, link):
         super().__init__(link.name)
-        self._link, self._settling = link, []  # When each version must be served, and its place.
+        self._link, self._settled_at = link, 0
 
     def watch(self):
-        settled = [place for moment, place in self._settling[:] if moment < time.monotonic()]
-        start = max([self._num_past, *settled])
-        return lambda: self._history[start:]
+        """A version is certain only if a request finds it settled, and ends before the next."""
+        length, is_settled = len(self._history), self._settled_at < time.monotonic()
+        everything = super().watch()
+        return lambda: everything()[-1 if is_settled and len(self._history) == length else 0 :]
 
     def set(self, server, version):
         hidden, is_new = self._link.with_name(f".{self.text}"), self.meaning == GONE
         hidden.symlink_to(version.folder)
+        self._settled_at = float("inf")
         self.expect(version)
         hidden.replace(self._link)
-        self._settling.append((time.monotonic() + SETTLING_SECONDS, len(self._history) - 1))
+        self._settled_at = time.monotonic() + SETTLING_SECONDS
         if is_new:  # With no earlier version, a request waits for this one.
             self._num_past = len(self._history) - 1
 
     def remove(self, server):
+        self._settled_at = float("inf")
         with self._becoming(GONE):
             self._link.unlink()
 

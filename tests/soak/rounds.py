@@ -87,7 +87,7 @@ class Soak:
             self._judge.check(answer)
         for name in names[1:]:
             self._judge.check_effect(name.meaning)
-        possible = {version for name in names for version in name.watch()()}
+        possible = {version for name in names for version in Name.watch(name)()}
         self._versions.delete_all_but(possible | {self._flag_version})
         self._check_copies(len(names))
         self._check_failures()

@@ -24,5 +24,6 @@ def server(model, adapters):
 
 @pytest.fixture(autouse=True)
 def no_wait_for_stillness(monkeypatch):
-    """`--lora-dir` takes a folder at once. The tests of that wait set their own."""
+    """`--lora-dir` takes a folder at once, and only for a request. Some tests set their own."""
+    monkeypatch.setattr("vllm_lora.entrypoints.server.served_models._SWEEP_SECONDS", 1000)
     monkeypatch.setattr("vllm_lora.entrypoints.server.names.folders.STILL_SECONDS", 0)

@@ -246,7 +246,8 @@ def test_lora_dir_follows_its_folders(model, peft, adapters, tmp_path, monkeypat
 
 
 def test_the_names_of_deleted_folders_are_forgotten(model, peft, adapters, tmp_path, monkeypatch):
-    monkeypatch.setattr(folders, "_SWEEP_SECONDS", 0.01)
+    monkeypatch.setattr("vllm_lora.entrypoints.server.served_models._SWEEP_SECONDS", 0.01)
+    monkeypatch.setattr(folders, "_GONE_SECONDS", 0.02)
     copy_adapter(adapters[0], tmp_path / "stays")
     flags = f"--lora-dir={tmp_path}", "--state-dir", tmp_path / ".state"
     with on_a_thread(model, "--enable-lora", *flags) as server:

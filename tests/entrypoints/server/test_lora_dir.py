@@ -4,6 +4,7 @@ import asyncio
 import os
 import shutil
 import time
+from contextlib import ExitStack
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -106,6 +107,32 @@ def test_a_changed_folder_is_taken_once_it_is_still(start, root, clock, peft, ad
         clock.disk_lag = STILL  # Old timestamps need no watching.
         assert server.text("a") == peft(adapters[2])
         wait_until(lambda: num_copies(root) == 1)
+
+
+@pytest.mark.parametrize("restarts", [False, True])
+def test_a_version_that_nobody_asked_for_is_the_one_to_fall_back_on(
+    start, root, peft, adapters, monkeypatch, reads, restarts
+):
+    def recorded():
+        return {path.read_text() for path in root.parent.glob("state/folders/*.json")}
+
+    monkeypatch.setattr("vllm_lora.entrypoints.server.served_models._SWEEP_SECONDS", 0.01)
+    with ExitStack() as running:
+        server = running.enter_context(start())
+        for name in "unchanged", "a":
+            copy_adapter(adapters[0], root / name)
+            assert server.text(name) == peft(adapters[0])
+        before = recorded()
+        if restarts:
+            running.close()
+            time.sleep(1)  # A record's time is in whole seconds.
+        reads.clear()
+        copy_adapter(adapters[1], root / "a")
+        server = running.enter_context(start()) if restarts else server
+        wait_until(lambda: recorded() != before)
+        (root / "a" / WEIGHTS).write_bytes(b"half")
+        assert server.text("a") == peft(adapters[1])
+        assert root / "unchanged" not in reads
 
 
 def test_timestamps_from_the_future_do_not_hold_a_folder_back(start, root, clock, peft, adapters):

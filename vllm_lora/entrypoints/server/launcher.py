@@ -120,9 +120,9 @@ class Server(uvicorn.Server):
             logger.info("Serving at %s", describe(bound, self._settings))
 
     async def main_loop(self) -> None:
-        tidying = asyncio.create_task(self._models.keep_tidy())
+        following = asyncio.create_task(self._models.follow_folders())
         await super().main_loop()
-        tidying.cancel()
+        following.cancel()
 
     async def on_tick(self, counter: int) -> bool:
         if counter and counter % _TRIM_TICKS == 0:

@@ -1,5 +1,6 @@
 """The names that requests choose between: the base model's, loaded adapters and `--lora-dir`."""
 
+import asyncio
 import logging
 import re
 import time
@@ -24,6 +25,8 @@ from vllm_lora.storage.remote import redacted
 
 logger = logging.getLogger(__name__)
 
+_SWEEP_SECONDS = 0.5
+_SWEEP_SECONDS_A_FOLDER = 0.01  # A look at one takes about a fiftieth of that.
 # How the loader and the store say where an adapter is.
 _PLACE = re.compile(r""" (from|in) ('[^']*/[^']*'|"[^"]*/[^"]*")(?=:| has left memory)""")
 
@@ -81,10 +84,15 @@ class ServedModels:
         self._versions.close()
         self._state.close()
 
-    async def keep_tidy(self) -> None:
-        """Run for as long as the server does."""
-        if self._folders:
-            await self._folders.sweep_for_ever()
+    async def follow_folders(self) -> None:
+        """Sweep `--lora-dir` for as long as the server runs."""
+        while self._folders:
+            num_known = self._folders.num_known
+            await asyncio.sleep(max(_SWEEP_SECONDS, num_known * _SWEEP_SECONDS_A_FOLDER))
+            try:
+                await self._folders.sweep()
+            except Exception:
+                logger.exception("A sweep of --lora-dir failed.")
 
     def is_base(self, name: str) -> bool:
         return not name or name in self._base.names

@@ -38,7 +38,7 @@ _PATIENCE_SECONDS = 1.0  # Beyond that, for a request that has no version to fal
 _STALLED_SECONDS = 60.0  # An unfinished upload that is still for longer counts as abandoned.
 _POLL_SECONDS = 0.05
 _RETRY_SECONDS = 60.0  # A version may have failed for want of memory, or on a bad day for its disk.
-_SWEEP_SECONDS = 10.0
+_GONE_SECONDS = 10.0  # A folder may be deleted only to be filled again.
 
 
 @dataclass
@@ -52,6 +52,7 @@ class _Folder:
     failed_at: float = -math.inf
     marks: object = None  # Of the last writes that were seen,
     marked_at: float = math.inf  # and when they first were.
+    gone_at: float = math.inf
 
 
 class FolderNames:
@@ -70,6 +71,10 @@ class FolderNames:
         if root and self._known:
             logger.info("Restored the last good versions of %d folders.", len(self._known))
 
+    @property
+    def num_known(self) -> int:
+        return len(self._known)
+
     @asynccontextmanager
     async def lease(self, name: str) -> AsyncIterator[Lease | None]:
         """Lease the version that a name means now, or give None if it has no folder."""
@@ -79,7 +84,7 @@ class FolderNames:
             while lease is None and (look := await self._look(name)):
                 folder = self._known.setdefault(name, _Folder())
                 self._known.move_to_end(name)
-                was_read, wait = False, 0.0
+                was_read, wait, folder.gone_at = False, 0.0, math.inf
                 if not _is_settled(folder, look):
                     if look.files:
                         wait = await self._seconds_to_wait(folder, look.files)
@@ -114,16 +119,20 @@ class FolderNames:
             good.adapter = folder.good_look = None
         return True
 
-    async def sweep_for_ever(self) -> None:
-        """Forget the folders that two looks in a row find deleted. Their weights must not linger,
-        nor answer for a later folder of the same name."""
-        missing: set[str] = set()
-        while True:
-            await asyncio.sleep(_SWEEP_SECONDS)
-            before = missing
-            missing = await self._engine.run_in_thread(self._dir.missing, list(self._known))
-            for name in before & missing:
+    async def sweep(self) -> None:
+        """Follow the known folders between requests. A version that nobody asked for is still the
+        one to fall back on, and a deleted folder's must not answer for a later one."""
+        looks = await self._engine.run_in_thread(self._dir.look_at_all, list(self._known))
+        for name, look in looks.items():
+            if not (folder := self._known.get(name)):
+                continue
+            folder.gone_at = math.inf if look else min(folder.gone_at, time.monotonic())
+            if time.monotonic() >= folder.gone_at + _GONE_SECONDS:
                 await self._forget(name)
+            if not (look and look.files and _has_changed(folder, look)):
+                continue
+            if await self._seconds_to_wait(folder, look.files) <= 0:
+                await self._versions.change(name, partial(self._take, name, look))
 
     async def _look(self, name: str) -> Look | None:
         look = await self._engine.run_in_thread(self._dir.look, name)
@@ -291,3 +300,13 @@ def _is_settled(folder: _Folder, look: Look) -> bool:
     if folder.good and _is_same(folder.good_look, look):
         return True
     return _is_same(folder.bad_look, look) and time.monotonic() < folder.failed_at + _RETRY_SECONDS
+
+
+def _has_changed(folder: _Folder, look: Look) -> bool:
+    """Whether a folder may hold a newer version than its last good one, and has not been tried."""
+    if folder.good is None or _is_same(folder.bad_look, look):
+        return False
+    if folder.good_look:
+        return not _is_same(folder.good_look, look)
+    # Restored or freed. Reading all of those would fill the memory with adapters that nobody wants.
+    return max(file[-1] for file in look.fingerprint) // 10**9 > folder.good.created

@@ -101,12 +101,12 @@ class LoraDir:
             logger.warning("--lora-dir cannot be listed: %s", error)
             return {}
 
-    def missing(self, names: Iterable[str]) -> set[str]:
-        """The names with no folder. An empty root says nothing: its disk may not be mounted."""
+    def look_at_all(self, names: Iterable[str]) -> dict[str, Look | None]:
+        """Each name's `look`. An empty root says nothing: its disk may not be mounted."""
         with suppress(OSError), os.scandir(self.root) as entries:
             if any(entries):
-                return {name for name in names if not os.path.isdir(self.root / name)}
-        return set()
+                return {name: self.look(name) for name in names}
+        return {}
 
     def _list_below(
         self, prefix: str, served: Container[str], has_adapter: bool
