@@ -45,7 +45,7 @@ def read(server, count_file):
     process.send_signal(signal.SIGUSR2)
     objects = int(wait_until(count_file.read_text))
     wait_until(lambda: str(count_file) not in [file.path for file in process.open_files()])
-    held = own_bytes, objects, process.num_threads(), process.num_fds()
+    held = own_bytes, objects, process.num_threads(), _lasting_handles(process)
     return Reading(*held, labels.count(None), len(set(labels) - {None}))
 
 
@@ -70,3 +70,12 @@ def check_flat(warm, now):
 
 def _has_no_clients(process):
     return all(one.status == psutil.CONN_LISTEN for one in process.net_connections("tcp"))
+
+
+def _lasting_handles(process):
+    """Even an idle server opens files for a moment, to follow its keys and `--lora-dir`."""
+    counts = []
+    for _ in range(5):
+        counts.append(process.num_fds())
+        time.sleep(0.05)
+    return min(counts)

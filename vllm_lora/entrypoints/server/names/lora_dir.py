@@ -103,10 +103,10 @@ class LoraDir:
 
     def look_at_all(self, names: Iterable[str]) -> dict[str, Look | None]:
         """Each name's `look`. An empty root says nothing: its disk may not be mounted."""
+        is_mounted = False
         with suppress(OSError), os.scandir(self.root) as entries:
-            if any(entries):
-                return {name: self.look(name) for name in names}
-        return {}
+            is_mounted = any(entries)
+        return {name: self.look(name) for name in names if is_mounted}
 
     def _list_below(
         self, prefix: str, served: Container[str], has_adapter: bool
