@@ -32,7 +32,7 @@ _CUDA_KERNELS = "kernels/vllm_lora_kernels/cuda"
 _CUDA = f"platforms/vllm_lora_cuda {_CUDA_KERNELS}"
 GROUPS = {
     "server": Group(
-        60, "tests/entrypoints tests/engine", "vllm_lora/entrypoints vllm_lora/engine tests/soak"
+        80, "tests/entrypoints tests/engine", "vllm_lora/entrypoints vllm_lora/engine tests/soak"
     ),
     "ranks": Group(25, "tests/parallel", f"vllm_lora/parallel vllm_lora/runtime {_MODELS}"),
     "models": Group(
