@@ -65,7 +65,7 @@ class FolderNames:
         self._known: OrderedDict[str, _Folder] = OrderedDict()  # Least recently used first.
         self._scans = SharedWork(1, "lora-dir")  # One of thousands of folders takes seconds.
         versions.make_room = self._make_room
-        for record in _keep_records(records, root):
+        for record in _keep_records(records, root, self._dir.is_mounted()):
             good = dataclasses.replace(versions.restored(record), keeps_tokenizer=False)
             self._known[record.name] = _Folder(good)
         if root and self._known:
@@ -273,7 +273,7 @@ class FolderNames:
         return True
 
 
-def _keep_records(records: Records, root: str | None) -> list[Record]:
+def _keep_records(records: Records, root: str | None, is_mounted: bool) -> list[Record]:
     """The records of the folders that `root` may still have. The others are deleted."""
     found, faults = records.read()
     for file_name, fault in faults.items():
@@ -281,7 +281,7 @@ def _keep_records(records: Records, root: str | None) -> list[Record]:
         assert records.folder is not None
         (records.folder / file_name).unlink()
     # A start without the flag, or before the disk is mounted, says nothing about the folders.
-    kept, is_mounted = [], root and any(Path(root).glob("*"))
+    kept = []
     for one in found:
         is_elsewhere = root and Path(one.path) != Path(root, one.name)
         if one.copy and not is_elsewhere and (os.path.isdir(one.path) or not is_mounted):

@@ -102,11 +102,13 @@ class LoraDir:
             return {}
 
     def look_at_all(self, names: Iterable[str]) -> dict[str, Look | None]:
-        """Each name's `look`. An empty root says nothing: its disk may not be mounted."""
-        is_mounted = False
+        return {name: self.look(name) for name in names} if self.is_mounted() else {}
+
+    def is_mounted(self) -> bool:
+        """Whether the root holds anything. An empty one says nothing about its folders."""
         with suppress(OSError), os.scandir(self.root) as entries:
-            is_mounted = any(entries)
-        return {name: self.look(name) for name in names if is_mounted}
+            return any(entries)
+        return False
 
     def _list_below(
         self, prefix: str, served: Container[str], has_adapter: bool
