@@ -8,7 +8,8 @@ CPU is half as fast. Other OpenMP libraries are left alone: there, ending a team
 import ctypes
 import functools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -33,6 +34,22 @@ def beside_steps(work: Callable[..., T], *arguments: Any) -> T:
         return work(*arguments)
     finally:
         release_team()  # BLAS has a thread count of its own.
+
+
+@contextmanager
+def at_most(num_threads: int) -> Iterator[None]:
+    """Hold torch's operations on the calling thread to so many threads."""
+    import torch
+
+    before = torch.get_num_threads()
+    if before <= num_threads or (gomp := _gnu_openmp()) is None:
+        yield
+        return
+    gomp.omp_set_num_threads(num_threads)
+    try:
+        yield
+    finally:
+        gomp.omp_set_num_threads(before)
 
 
 @functools.cache

@@ -9,6 +9,7 @@ import torch
 
 from vllm_lora.config import EngineConfig
 from vllm_lora.exceptions import EngineDeadError
+from vllm_lora.host.cores import usable_cores
 from vllm_lora.layers.shard import TPGroup
 from vllm_lora.lora.packing.shard import Sharder
 from vllm_lora.lora.peft_format.files import SizeLimit
@@ -112,7 +113,7 @@ class ParallelWorker:
         config, count, build = self._config, self._count, self._build
         if not config.model.dummy_weights:
             self._info.files.tensors  # noqa: B018 (fetches the weights once, for all ranks)
-        num_threads = max(torch.get_num_threads() // count, 1)
+        num_threads = max(min(torch.get_num_threads(), usable_cores()) // count, 1)
         rendezvous_file = self._ranks.start(count, num_threads)
         adapter_bytes = 0
         if self._store and config.lora:
