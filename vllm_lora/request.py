@@ -5,7 +5,7 @@ from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from vllm_lora.sampling_params import BeamSearchParams, SamplingParams
+from vllm_lora.sampling_params import BeamSearchParams, RequestOutputKind, SamplingParams
 
 if TYPE_CHECKING:
     from vllm_lora.lora.request import LoRARequest
@@ -92,3 +92,9 @@ class Request:
     global_priority: bool = False  # If not, `priority` orders only its own tenant's requests.
     # For the server: outputs hold each position's logprobs packed, and beams not yet spelled out.
     packs_logprobs: bool = False
+
+    @property
+    def is_streamed(self) -> bool:
+        """Whether somebody waits for each token."""
+        is_whole = self.rules.params.output_kind is RequestOutputKind.FINAL_ONLY
+        return not (is_whole or self.rules.beam_search)

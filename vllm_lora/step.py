@@ -18,6 +18,8 @@ class Capacity:
     # This many tokens make the smallest step less than twice as long. A heavy tenant keeps at least
     # these beside a light one. The default suits a GPU, whose arithmetic far outruns its memory.
     cheap_tokens: int = 512
+    # If set, prompts are cut so that a step takes about this long while any output is streamed.
+    stream_step_seconds: float | None = None
     # A longer sequence could not be computed again, so it is never preempted for another tenant.
     max_prefill_tokens: int | None = None
     max_adapters: int | None = None

@@ -23,6 +23,7 @@ def random_traffic(simulation, rng):
                 cache_salt=rng.choice([None, None, "salt"]),
                 priority=rng.choice([0, 0, 0, -1, 1]),
                 tenant=rng.choice(tenants),
+                is_streamed=True,
                 global_priority=len(tenants) > 1 and rng.random() < 0.3,
                 **rng.choice(
                     [{}, {}, {"n": 2}, {"n": 5}, {"beams": widest}, {"beams": min(widest, 2)}]
@@ -43,11 +44,14 @@ def random_traffic(simulation, rng):
 @pytest.mark.parametrize("seed", range(200))
 def test_random_traffic_ends_with_no_leak_and_no_foreign_block(seed, monkeypatch):
     monkeypatch.setattr("vllm_lora.core.tenants._MAX_CONTENDERS", [1, 64][seed % 2])
+    monkeypatch.setattr("vllm_lora.core.prompt_chunks._MIN_TOKENS", 2)
+    monkeypatch.setattr("vllm_lora.core.prompt_chunks._TIMES_A_DECODE", 1)
     rng = random.Random(seed)
     block_size = rng.choice([1, 2, 4, 7])
     simulation = Simulation(
         seed,
         prefix_caching=rng.random() < 0.8,
+        stream_step_seconds=[None, 0.001][seed // 2 % 2],
         block_size=block_size,
         num_blocks=-(-23 // block_size) * rng.choice([1, 2, 3, 4, 10]),
         max_num_seqs=rng.choice([1, 3, 16]),

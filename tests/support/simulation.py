@@ -28,6 +28,9 @@ class Simulation:
         self.live, self.finished, self.blocks = {}, [], {}
         self.resident, self.loading, self.scored = {}, set(), set()
 
+    def seconds_of(self, step):
+        return 0.01 + 0.001 * sum(s.stop - s.start for s in step.sequences)
+
     def prepare(self, adapter):
         assert adapter.digest not in self.resident
         self.resident[adapter.digest] = adapter.num_bytes
@@ -43,7 +46,7 @@ class Simulation:
 
     def add(self, prompt, max_tokens, adapter=None, n=1, beams=0, **fields):
         defaults = {"lora_scale": 1.0, "cache_salt": None, "rules": None, "seed": 0}
-        defaults |= {"priority": 0, "tenant": None, "global_priority": False}
+        defaults |= {"priority": 0, "tenant": None, "global_priority": False, "is_streamed": False}
         request = SimpleNamespace(
             prompt_token_ids=prompt, max_tokens=max_tokens, adapter=adapter, **defaults | fields
         )
@@ -63,6 +66,8 @@ class Simulation:
         self.now += STEP_SECONDS
         step = self.scheduler.schedule()
         self._check_limits(step)
+        if chunks := self.scheduler.prompt_chunks:
+            chunks.record(step, self.seconds_of(step))
         stops = {item.sequence_id: item.stop for item in step.sequences}
         for sequence in self.scheduler.running:  # No block outlasts a rejected draft.
             longest = max(len(sequence.token_ids), stops.get(sequence.sequence_id, 0))

@@ -10,6 +10,7 @@ from vllm_lora.core import preemption
 from vllm_lora.core.admission import Admission
 from vllm_lora.core.drafts import DraftProposer
 from vllm_lora.core.kv_manager import KVManager
+from vllm_lora.core.prompt_chunks import PromptChunks
 from vllm_lora.core.residency import Residency
 from vllm_lora.core.sequence import ORDER, Sequence
 from vllm_lora.core.tenants import TenantQueue, Tenants, Wait
@@ -34,6 +35,8 @@ class Scheduler:
         self._capacity, self._tenants = capacity, Tenants(capacity, clock)
         self.kv = KVManager(capacity, prefix_caching)
         self._drafts = DraftProposer(capacity.prompt_lookup, self.kv)
+        seconds = capacity.stream_step_seconds if capacity.chunks_prefill else None
+        self.prompt_chunks = PromptChunks(seconds) if seconds else None
         self.adapters = adapters
         self.num_preemptions = 0
         self._preempted: set[TenantQueue] = set()  # In this step, so they start nothing in it.
@@ -79,7 +82,7 @@ class Scheduler:
         # All preemption comes first: a sequence that is in the step cannot be taken out again.
         self._preempted.clear()
         self._make_writable(queues, step.copies)
-        budget = capacity.max_num_batched_tokens
+        budget = self._budget(queues)
         if self._is_decode_due:  # Nothing starts, but beams that lack a cache must come first.
             self._continue(self.running, step, budget, only_prefill=True)
         else:
@@ -106,6 +109,13 @@ class Scheduler:
         queued = [*self.running, *self.waiting]
         assert live == {one for first in queued for one in (first, *first.pending_forks)}
         self.kv.pool.audit(Counter(block for one in self.running for block in one.block_table))
+
+    def _budget(self, queues: list[TenantQueue]) -> int:
+        budget, chunks = self._capacity.max_num_batched_tokens, self.prompt_chunks
+        decoding = [s for q in queues for s in q.running if s.num_generated] if chunks else []
+        if chunks and any(sequence.is_streamed for sequence in decoding):
+            return int(min(budget, len(decoding) + chunks.max_tokens(len(decoding))))
+        return budget
 
     def _make_writable(self, queues: list[TenantQueue], copies: list[tuple[int, int]]) -> None:
         """Give the running sequences the blocks for their next tokens, preempting for them."""

@@ -30,11 +30,13 @@ class Sequence:
     pending_forks: list["Sequence"] = field(default_factory=list)  # To fork once this is computed.
     search_text: str = ""  # The tokens seen so far, a character each, for the n-gram search.
 
-    # These two never change, and every step reads them.
+    # These never change, and every step reads them.
+    is_streamed: bool = field(init=False)
     digest: str | None = field(init=False)
     order: tuple[int, int] = field(init=False)  # Within its tenant, lower is served sooner.
 
     def __post_init__(self) -> None:
+        self.is_streamed = self.request.is_streamed
         self.digest = self.request.adapter.digest if self.request.adapter else None
         self.order = self.request.priority, self.sequence_id
 

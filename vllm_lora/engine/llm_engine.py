@@ -254,10 +254,12 @@ class LLMEngine:
             metrics = self._state_of(self._sequences[scheduled.sequence_id]).metrics
             metrics.first_scheduled_time = metrics.first_scheduled_time or now
         try:
-            deferral.is_breakable = True
+            deferral.is_breakable, began = True, time.monotonic()
             result, now = self._worker.execute(step), time.time()
         finally:
             deferral.is_breakable = False
+        if chunks := self._scheduler.prompt_chunks:
+            chunks.record(step, time.monotonic() - began)
         if self.observer:
             self.observer.stepped(step, result)
         touched = {self._record(s.sequence_id, result, now): None for s in step.sequences}

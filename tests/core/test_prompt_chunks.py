@@ -1,0 +1,51 @@
+"""Prompts are cut by time while a stream runs."""
+
+import pytest
+
+from tests.support.simulation import Simulation
+
+LIMITS = {"num_blocks": 999, "max_num_batched_tokens": 256, "max_num_seqs": 64}
+
+
+def prompt_steps(simulation, is_streamed=True, num_running=1):
+    """The seconds of each step that a long prompt takes, beside requests that are decoding."""
+    for first in range(num_running):
+        simulation.add([first + 2] * 20, 999, is_streamed=is_streamed)
+    for _ in range(60):
+        simulation.step()
+    long, seconds = simulation.add([1] * 600, 1), []
+    while long not in simulation.finished:
+        step = simulation.step()
+        assert len(step.sequences) == num_running + 1
+        seconds.append(simulation.seconds_of(step))
+    return seconds
+
+
+def test_a_step_beside_a_stream_takes_about_the_time_allowed():
+    seconds = prompt_steps(Simulation(stream_step_seconds=0.06, **LIMITS))
+    assert max(seconds) == pytest.approx(0.06, abs=0.0011) == seconds[-2]
+
+
+@pytest.mark.parametrize(("allowed", "is_streamed"), [(None, True), (0.06, False)])
+def test_steps_are_full_if_nobody_waits_for_tokens(allowed, is_streamed):
+    seconds = prompt_steps(Simulation(stream_step_seconds=allowed, **LIMITS), is_streamed)
+    assert seconds[:2] == [pytest.approx(0.266)] * 2
+
+
+def test_a_slow_model_still_gives_prompts_most_of_the_time():
+    seconds = prompt_steps(Simulation(stream_step_seconds=0.001, **LIMITS))
+    assert seconds[-2] == pytest.approx(2.5 * 0.011, abs=0.0015)
+
+
+def test_many_streams_cannot_keep_prompts_out():
+    simulation = Simulation(stream_step_seconds=0.001, **LIMITS | {"num_blocks": 9999})
+    simulation.seconds_of = lambda step: 0.01 + sum(s.stop - s.start - 1 for s in step.sequences)
+    assert len(prompt_steps(simulation, num_running=30)) == 20
+
+
+def test_one_stalled_step_is_forgotten():
+    simulation = Simulation(stream_step_seconds=0.06, **LIMITS)
+    usual, stalls = simulation.seconds_of, iter([0] * 63 + [5])
+    record = simulation.scheduler.prompt_chunks.record
+    simulation.scheduler.prompt_chunks.record = lambda s, _: record(s, usual(s) + next(stalls, 0))
+    assert min(prompt_steps(simulation)[2:-1]) > 0.055
