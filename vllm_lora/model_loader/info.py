@@ -8,6 +8,7 @@ from transformers import CONFIG_MAPPING, AutoConfig, PretrainedConfig
 
 from vllm_lora import checks
 from vllm_lora.config import ModelConfig
+from vllm_lora.host.imports import import_config_validators
 from vllm_lora.layers.rotary import Rotary
 from vllm_lora.model_loader.files import ModelFiles
 from vllm_lora.model_loader.tokenizer import load_tokenizer
@@ -82,6 +83,7 @@ def _read_config(files: ModelFiles, overrides: Any) -> tuple[type[CausalLM], Any
         checks.unsupported("is_causal=False", "Only causal attention is implemented.")
     if settings.get("per_layer_config"):
         checks.unsupported("per_layer_config", "All layers must share one configuration.")
+    import_config_validators()
     try:
         if model_type in CONFIG_MAPPING:
             hf_config = AutoConfig.for_model(model_type, **settings)

@@ -11,6 +11,7 @@ from typing import Any
 
 import numba
 from numba.core import caching, serialize
+from numba.core.runtime import rtsys
 
 from vllm_lora_kernels.cache_files import write_atomically
 
@@ -35,7 +36,9 @@ class _FunctionCache(caching.FunctionCache):
 
     def load_overload(self, signature: Any, context: Any) -> Any:
         try:
-            return super().load_overload(signature, context)
+            # Numba's own method first imports all that a compile needs: a fifth of a second.
+            rtsys.initialize(context)
+            return self._load_overload(signature, context)
         except Exception as error:  # Unpickling can raise anything. The save replaces the file.
             logger.debug("Compiling %s: %r", self._impl.filename_base, error)
             return None
