@@ -7,7 +7,7 @@ key/value heads, and D for the head size. Our kernels all accumulate in fp32.
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import Any, Generic, Literal, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,6 +15,7 @@ from torch import Tensor, dtype, uint8
 
 NO_WINDOW = 2**30  # An attention window that no context fills.
 
+T = TypeVar("T")
 Nonlinearity = Literal["silu", "gelu", "gelu_tanh"]
 
 
@@ -40,7 +41,8 @@ class LoraWeights:
 
     Module `m` starts at `offsets[m]` with A as [rank, in], followed by B transposed, as
     [rank, out]. A module that the adapter leaves alone has rank 0. After the modules come any
-    values that `overrides` describes, which the model's layers apply and the kernels ignore.
+    values that `overrides` describes. Of those the kernels read only `overrides.vectors`, an int64
+    [layer, field of `Vectors`] with the byte at which each starts, or -1.
     """
 
     data: Tensor
@@ -67,6 +69,26 @@ class LoraWeights:
             self.data[start:middle].view(rank, in_features),
             self.data[middle : middle + rank * out_features].view(rank, out_features),
         )
+
+
+class Vectors(NamedTuple, Generic[T]):
+    """An adapter's own fp32 vectors for one layer, each over all its outputs. With λ the segment's
+    scale, a product p without its bias becomes gain(λ) ⊙ p + bias + λ lora_bias."""
+
+    gain: T  # DoRA's gain(λ) is this over √(1 + p (λ - 1) + q (λ - 1)²),
+    gain_terms: T  # and this is p, followed by q.
+    bias: T  # In place of the base model's, also for a norm.
+    lora_bias: T
+    norm_weight: T
+
+
+class NormWeights(NamedTuple):
+    """A layer norm's fp32 vectors or, with no bias, an RMS norm's."""
+
+    weight: Tensor
+    bias: Tensor | None
+    eps: float
+    layer: int = 0  # Its row in an adapter's `vectors`.
 
 
 class Segment(NamedTuple):
@@ -130,16 +152,21 @@ class Ops(Protocol):
     ) -> Tensor:
         """x Wᵀ + bias, plus for each segment and slice: segment scale * module scale * x Aᵀ Bᵀ."""
 
-    def rms_norm(self, x: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> Tensor:
-        """Add `update` to the residual stream `x` in place; return x / rms(x) * weight.
+    def plan_vectors(self, segments: Sequence[Segment]) -> Any:
+        """Prepare the segments that have `Vectors`, in order, for the three operations below."""
+
+    def apply_vectors(self, y: Tensor, bias: Tensor | None, layer: int, plan: Any) -> None:
+        """Apply each segment's gain and biases, in place, to a product that includes `bias`."""
+
+    def norm(self, x: Tensor, update: Tensor | None, weights: NormWeights, plan: Any) -> Tensor:
+        """Add `update` to the residual stream `x` in place, and return the norm of the sum. A
+        segment's own weight and bias replace those given.
 
         With no `update`, `x` is only read, and may be any activation.
         """
 
-    def layer_norm(
-        self, x: Tensor, update: Tensor | None, weight: Tensor, bias: Tensor, eps: float
-    ) -> Tensor:
-        """Add `update` as `rms_norm` does; return the layer norm of `x`. `bias` is fp32."""
+    def norm_heads(self, qkv: Tensor, columns: range, weights: NormWeights, plan: Any) -> None:
+        """Replace each head among `columns` with its norm."""
 
     def activate(self, x: Tensor, function: Nonlinearity, is_gated: bool) -> Tensor:
         """function(x) or, if gated, function(left half of x) * right half of x."""

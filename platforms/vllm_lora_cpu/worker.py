@@ -1,13 +1,17 @@
 """The CPU worker."""
 
 import logging
+from typing import Any
 
 import psutil
 import torch
 
 from vllm_lora.config import EngineConfig
 from vllm_lora.exceptions import VLLMValidationError
+from vllm_lora.host.cores import ThreadCount, usable_cores
+from vllm_lora.host.imports import quick_imports
 from vllm_lora.host.memory import available_host_bytes
+from vllm_lora.host.openmp import at_most
 from vllm_lora.layers.shard import SINGLE_RANK, TPGroup
 from vllm_lora.model_loader.info import ModelInfo
 from vllm_lora.model_loader.weights import load_model, serving_type
@@ -16,9 +20,8 @@ from vllm_lora.runtime.adapters import AdapterSource, HostAdapters
 from vllm_lora.runtime.kv_cache import KVSpec
 from vllm_lora.runtime.runner import ModelRunner
 from vllm_lora.runtime.worker import TorchWorker
-from vllm_lora.step import Capacity
+from vllm_lora.step import Capacity, Step, StepResult
 from vllm_lora_cpu.replay import Replayer
-from vllm_lora_kernels.ops import Ops
 from vllm_lora_kernels.reference import ReferenceOps
 from vllm_lora_kernels.transfers import Transfers
 
@@ -29,6 +32,7 @@ _MAX_NUM_SEQS = 256
 _MAX_NUM_BATCHED_TOKENS = 512
 # On two Zen 5 cores, 8 rows take 1.4 times as long as one, and give 57% of a full batch's rate.
 _CHEAP_TOKENS = 6
+_STREAM_STEP_SECONDS = 0.025
 # By default the KV cache takes this part of the memory left after the weights, up to a cap.
 _KV_FRACTION, _KV_CAP_BYTES = 0.25, 4 * 2**30
 
@@ -49,16 +53,30 @@ class CpuWorker(TorchWorker):
             self._adapters = HostAdapters(store, config.lora.max_loras)
 
     def load(self) -> Capacity:
-        config, ops, device = self._config, _choose_ops(self._config.kernels), torch.device("cpu")
+        num_threads = min(torch.get_num_threads(), usable_cores())
+        with at_most(num_threads), quick_imports():
+            capacity = self._load(num_threads)
+        self._threads = ThreadCount(num_threads)
+        return capacity
+
+    def execute(self, step: Step) -> StepResult:
+        self._ops.num_threads = num_threads = self._threads.now()
+        with at_most(num_threads):
+            return super().execute(step)
+
+    def _load(self, num_threads: int) -> Capacity:
+        config, device = self._config, torch.device("cpu")
         dtype = serving_type(self._info, config.model)
+        # Whoever pays for a float32 cache wants no rounding at all.
+        may_round = config.cache.dtype != "float32"
+        self._ops = ops = _choose_ops(config.kernels, num_threads, may_round)
         model = load_model(self._info, config.model, dtype, ops, device, self._group)
         # fp16, not bf16: its three extra bits cut the error in log-probabilities fivefold.
         kv = KVSpec(model, config.cache, torch.float32 if dtype == torch.float32 else torch.float16)
         max_num_seqs = config.scheduler.max_num_seqs or _MAX_NUM_SEQS
         num_blocks = self._num_blocks(kv, max_num_seqs)
         cache = kv.allocate(ops, num_blocks)
-        is_eager = isinstance(ops, ReferenceOps) or self._group.world_size > 1
-        replayer = None if is_eager else Replayer()
+        replayer = None if isinstance(ops, ReferenceOps) else Replayer()
         self._runner = ModelRunner(model, ops, cache, Transfers(device), config.sampling, replayer)
         return Capacity(
             block_size=kv.block_size,
@@ -67,6 +85,7 @@ class CpuWorker(TorchWorker):
             max_num_batched_tokens=config.scheduler.max_num_batched_tokens
             or _MAX_NUM_BATCHED_TOKENS,
             cheap_tokens=_CHEAP_TOKENS,
+            stream_step_seconds=_STREAM_STEP_SECONDS,
             searches_beams=True,
             prompt_lookup=read_prompt_lookup(config.speculative),
             **self._adapters.limits if self._adapters else {},
@@ -95,12 +114,12 @@ class CpuWorker(TorchWorker):
         return num_blocks
 
 
-def _choose_ops(kernels: str) -> Ops:
+def _choose_ops(kernels: str, num_threads: int, may_round: bool) -> Any:
     if kernels == "auto":
         try:
             from vllm_lora_kernels.cpu import CpuOps
         except ImportError as error:
             logger.warning("Using the slow reference kernels: %s.", error)
         else:
-            return CpuOps(torch.get_num_threads())
+            return CpuOps(num_threads, may_round)
     return ReferenceOps()

@@ -18,6 +18,7 @@ from tests.support import (
 )
 from vllm_lora import LLM
 from vllm_lora.exceptions import GenerationError
+from vllm_lora.runtime.runner import ModelRunner
 from vllm_lora_cpu import worker
 
 BLOCK_BYTES = 16 * 2 * 2 * 2 * 12 * 4  # Tokens, layers, keys and values, heads, head size, fp32.
@@ -58,6 +59,32 @@ def test_results_repeat_bit_for_bit_whatever_shares_the_batch(make_llm, adapters
     for prompt, adapter, expected in zip(prompts, chosen, together, strict=True):
         [alone] = chunked.generate(prompt, greedy(), lora_request=adapter)
         assert alone.outputs == expected.outputs
+
+
+@pytest.mark.parametrize("settings", [{"dtype": "float32"}, {"kv_cache_dtype": "float32"}], ids=str)
+def test_float32_rounds_no_product(tmp_path, adapters, settings):
+    model, chosen = save_model(tmp_path, torch.bfloat16), [adapters[0], None]
+    llm = LLM(model, enable_lora=True, device="cpu", **settings)
+    outputs = llm.generate(random_prompts([20, 9]), greedy(), lora_request=chosen)
+    Oracle(model).check(outputs, chosen, tolerance=3e-5)
+
+
+def test_threads_follow_the_quota_and_the_free_cores(make_llm, oracle, monkeypatch):
+    def noting(runner, *arguments):
+        seen.append((runner._ops.num_threads, torch.get_num_threads()))
+        return run(runner, *arguments)
+
+    seen, run, before = [], ModelRunner.run, torch.get_num_threads()
+    monkeypatch.setattr(ModelRunner, "run", noting)
+    monkeypatch.setattr(worker, "usable_cores", lambda: 3)
+    monkeypatch.setattr(worker.ThreadCount, "now", lambda self: self._max - len(seen) % 3)
+    torch.set_num_threads(4)
+    try:
+        oracle.check(make_llm().generate("hello", greedy(4)), [None])
+        assert torch.get_num_threads() == 4
+    finally:
+        torch.set_num_threads(before)
+    assert seen == [(3, 3), (2, 2), (1, 1), (3, 3)]
 
 
 @pytest.mark.parametrize("kernels", ["auto", "reference"])

@@ -4,6 +4,7 @@ import json
 
 import pytest
 from huggingface_hub import hf_hub_download
+from transformers import AutoModelForCausalLM
 
 from tests.support import ROOT, Oracle, greedy, run_python, save_adapter
 from vllm_lora import LLM
@@ -41,7 +42,7 @@ def mixed(tmp_path_factory):
     [
         ({"dtype": "float32"}, 1e-3),
         ({"dtype": "float32", "kernels": "reference"}, 1e-3),
-        ({}, 0.05),
+        ({}, 0.02),
     ],
     ids=str,
 )
@@ -61,3 +62,22 @@ def test_the_demo_runs_offline_from_the_cache():
     assert json.loads(answers["json"]) == {"intent": "wrong_charge", "order": 1042, "amount": 49}
     assert answers["route"] == "team=billing priority=high"
     assert len(set(answers.values())) == 4
+
+
+def test_strong_outliers_stay_within_the_tolerance(tmp_path):
+    """Some inputs of each block are 1,024 times as large, and their weights as much smaller."""
+    model, loud = AutoModelForCausalLM.from_pretrained(MODEL), slice(5, None, 97)
+    for block in model.model.layers:
+        attention, mlp = block.self_attn, block.mlp
+        for source, readers in (
+            (block.input_layernorm, (attention.q_proj, attention.k_proj, attention.v_proj)),
+            (block.post_attention_layernorm, (mlp.gate_proj, mlp.up_proj)),
+            (mlp.up_proj, (mlp.down_proj,)),
+        ):
+            source.weight.data[loud] *= 1024
+            for reader in readers:
+                reader.weight.data[:, loud] /= 1024
+    model.save_pretrained(tmp_path)
+    llm = LLM(str(tmp_path), tokenizer=MODEL, device="cpu")
+    outputs = llm.generate([MESSAGE, "def fibonacci(n):", "1 2 3 4"], greedy(48))
+    Oracle(tmp_path).check(outputs, [None] * 3, 0.02)

@@ -3,10 +3,13 @@
 import pytest
 import torch
 
+from tests.parallel.threads import ThreadRanks
 from tests.support import greedy, random_prompts
-from tests.support.families import save_family
+from tests.support.families import FAMILIES, save_family
+from tests.support.features import GROUPS, prompt_for, save_group
 from tests.support.internals import worker_of
 from vllm_lora import LLM
+from vllm_lora.models import registry
 from vllm_lora.models.llama import LlamaBlock, LlamaModel
 from vllm_lora_cpu import replay
 from vllm_lora_kernels.cpu import program
@@ -19,9 +22,9 @@ def replays(monkeypatch):
     """The number of rows of each replay."""
     seen, run = [], Program.run
 
-    def counted(self, inputs, tables):
-        seen.append(len(inputs[0]))
-        return run(self, inputs, tables)
+    def counted(self, num_rows, *rest):
+        seen.append(num_rows)
+        return run(self, num_rows, *rest)
 
     monkeypatch.setattr(Program, "run", counted)
     return seen
@@ -57,10 +60,76 @@ def test_scratch_memory_is_taken_once_for_each_512_rows(make_llm, oracle, replay
     assert second == 2 * first
 
 
-@pytest.mark.parametrize("family", ["llama", "mistral", "qwen2", "gemma2", "phi3", "gpt2"])
-def test_these_families_are_replayed(family, tmp_path, replays):
-    LLM(save_family(family, tmp_path), device="cpu").generate(random_prompts([5]), greedy())
-    assert replays[:2] == [5, 1]
+@pytest.fixture
+def python_calls(monkeypatch):
+    """The names of the functions that replays have stopped for."""
+    seen, call = set(), Program._call
+    monkeypatch.setattr(
+        Program, "_call", lambda s, c, v: seen.add(c.function.__name__) or call(s, c, v)
+    )
+    return seen
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_family_is_replayed(family, ranks, tmp_path, replays, python_calls, monkeypatch):
+    assert set(FAMILIES) == set(registry._BUILT_IN.values())
+    ThreadRanks(monkeypatch)
+    heads = {"n_head": 4} if family == "gpt2" else {}
+    llm = LLM(save_family(family, tmp_path, **heads), device="cpu", tensor_parallel_size=ranks)
+    llm.generate(random_prompts([5]), greedy(2))
+    llm.llm_engine.close()
+    assert sorted(replays) == [1] * ranks + [5] * ranks
+    assert python_calls - {"_cos_sin"} == {"_look_up", *["all_reduce"] * (ranks > 1)}
+
+
+@pytest.mark.parametrize("group", GROUPS)
+def test_every_adapter_feature_is_replayed(group, tmp_path, replays, python_calls, steps):
+    model, _, features = save_group(group, tmp_path)
+    llm, stopping = LLM(model, enable_lora=True, device="cpu"), set()
+    for name, adapter in features.items():
+        python_calls.clear()
+        llm.generate([prompt_for(GROUPS[group][name], 5)], greedy(2), lora_request=adapter)
+        stopping |= {name} if python_calls - {"_look_up", "_cos_sin"} else set()
+    assert len(replays) == len(steps) > 0
+    assert stopping <= {
+        "saved linears",
+        "tokens by module",
+        "saved",
+    }  # These replace a linear's rows.
+
+
+def test_activations_can_be_added_and_scaled(make_llm, oracle, replays, monkeypatch):
+    def roundabout(block, residual, update, cos_sin, batch):
+        update = forward(block, residual, update, cos_sin, batch)
+        half = 0.25 * update + update * 0.25
+        half *= 3
+        return half.add_(update, alpha=-0.5)
+
+    forward = LlamaBlock.forward
+    monkeypatch.setattr(LlamaBlock, "forward", roundabout)
+    oracle.check(make_llm().generate(random_prompts([9, 4]), greedy()), [None, None])
+    assert replays
+
+
+def test_blocks_are_replayed_if_only_their_surroundings_use_torch(
+    llm, oracle, replays, monkeypatch
+):
+    def forward(model, batch):
+        residual = model.embed_tokens(batch.token_ids, batch).clone()
+        return batch.replay(model.blocks, residual, model.rotary.cos_sin(batch.positions))
+
+    monkeypatch.setattr(LlamaModel, "blocks", blocks, raising=False)
+    monkeypatch.setattr(LlamaModel, "forward", forward)
+    oracle.check(llm.generate(random_prompts([9, 4]), greedy()), [None, None])
+    assert replays[:2] == [13, 2]
+
+
+def blocks(model, residual, cos_sin, batch):
+    update = None
+    for block in model.layers:
+        update = block(residual, update, cos_sin, batch)
+    return model.norm(residual, update, batch)
 
 
 @pytest.mark.parametrize("uses", ["activations", "positions"])
@@ -74,7 +143,7 @@ def test_blocks_that_use_torch_run_in_python(make_llm, oracle, replays, monkeypa
     def with_torch(block, residual, update, cos_sin, batch):
         if uses == "positions":
             return forward(block, residual, update, tables[0][batch.positions], batch)
-        return forward(block, residual, update, cos_sin, batch) * 1
+        return forward(block, residual, update, cos_sin, batch).clone()
 
     monkeypatch.setattr(LlamaModel, "forward", with_a_table)
     monkeypatch.setattr(LlamaBlock, "forward", with_torch)
@@ -85,19 +154,20 @@ def test_blocks_that_use_torch_run_in_python(make_llm, oracle, replays, monkeypa
 @pytest.mark.parametrize("cos_sin", ["kept", "float64", "captured"])
 def test_inputs_that_a_recording_would_misread(llm, oracle, replays, monkeypatch, cos_sin):
     def with_kept(model, residual, batch):
-        return model._blocks(residual, model.kept, batch)
+        return blocks(model, residual, model.kept, batch)
 
     def forward(model, batch):
         residual = model.embed_tokens(batch.token_ids, batch)
-        angles = model.kept = model.rotary.cos_sin(batch.positions)
+        angles = model.kept = model.rotary.cos_sin(batch.positions).clone()
         if cos_sin == "float64":
-            return batch.replay(model._blocks, residual, angles.double())
+            return batch.replay(model.blocks, residual, angles.double())
         if cos_sin == "kept":
             return batch.replay(model.with_kept, residual)
-        return batch.replay(lambda rows, batch: model._blocks(rows, angles, batch), residual)
+        return batch.replay(lambda rows, batch: blocks(model, rows, angles, batch), residual)
 
+    monkeypatch.setattr(LlamaModel, "blocks", blocks, raising=False)
     monkeypatch.setattr(LlamaModel, "with_kept", with_kept, raising=False)
     monkeypatch.setattr(LlamaModel, "forward", forward)
     oracle.check(llm.generate(random_prompts([9, 4]), greedy()), [None, None])
     assert not replays
-    assert len(worker_of(llm)._runner._replayer._programs) <= 8
+    assert len(worker_of(llm)._runner._replayer._programs) <= replay._MAX_PROGRAMS

@@ -27,7 +27,7 @@ from tests.support import greedy
 from vllm_lora_kernels.cuda.gpu import Gpu
 from vllm_lora_kernels.cuda.ops import CudaOps
 from vllm_lora_kernels.cuda.pool import AdapterPool, PooledAdapter, PoolShape
-from vllm_lora_kernels.ops import Nonlinearity, PagedLayout, Segment, Slices
+from vllm_lora_kernels.ops import Nonlinearity, NormWeights, PagedLayout, Segment, Slices
 
 FP16, BF16, FP32 = torch.float16, torch.bfloat16, torch.float32
 # Activations, then the cache and adapters. Every other mixed pair takes the last one's path.
@@ -114,11 +114,11 @@ def launch_everything(compiler, gpu, dtype, stored):
     for width in 576, 4096, 8192:
         stream, vector = empty(3, width, dtype=FP32), empty(width, dtype=FP32)
         for x, update in (stream, None), (stream, empty(3, width)), (empty(3, width), None):
-            ops.rms_norm(x, update, vector, 1e-5)
-            ops.layer_norm(x, update, vector, vector, 1e-5)
+            for bias in None, vector:
+                ops.norm(x, update, NormWeights(vector, bias, 1e-5), ())
         ops.activate(empty(3, 2 * width), "silu", True)
-    ops.rms_norm(empty(3, 128), None, empty(128, dtype=FP32), 1e-5)  # Of heads.
-    ops.layer_norm(empty(3, 80), None, empty(80, dtype=FP32), empty(80, dtype=FP32), 1e-5)
+    ops.norm(empty(3, 128), None, NormWeights(empty(128, dtype=FP32), None, 1e-5), ())  # Of heads.
+    ops.norm(empty(3, 80), None, NormWeights(*[empty(80, dtype=FP32)] * 2, 1e-5), ())
     for function in get_args(Nonlinearity):
         for is_gated in False, True:
             ops.activate(empty(3, 4096 * (1 + is_gated)), function, is_gated)

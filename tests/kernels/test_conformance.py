@@ -13,7 +13,7 @@ from tests.kernels.backends import (
     lora_problem,
     rows_of,
 )
-from vllm_lora_kernels.ops import Slices
+from vllm_lora_kernels.ops import NormWeights, Slices
 from vllm_lora_kernels.reference import ReferenceOps
 
 FP32, BF16, FP16 = DTYPES = [torch.float32, torch.bfloat16, torch.float16]
@@ -106,15 +106,33 @@ def test_lora_with_mixed_ranks_types_and_base_rows(backend, in_features, widths)
 def test_norm(backend, kind, width):
     """Of an activation, of the residual stream, and of the stream with an update."""
     weight, bias = torch.randn(2, width)
-    vectors = [backend.put(weight)] + [backend.put(bias)] * (kind == "layer_norm")
+    weights = NormWeights(
+        backend.put(weight), backend.put(bias) if kind == "layer_norm" else None, 1e-2
+    )
     stream, other = backend.put(torch.randn(5, width) + 3), backend.randn(5, width)
     for x, update in (backend.put(other), None), (stream, None), (stream, other):
         total = x.cpu().double() + (0 if update is None else update)
         centred = total - total.mean(-1, keepdim=True) if kind == "layer_norm" else total
         expected = centred / (centred.square().mean(-1, keepdim=True) + 1e-2).sqrt() * weight
-        normed = getattr(backend.ops, kind)(x, backend.put(update), *vectors, 1e-2)
+        normed = backend.ops.norm(x, backend.put(update), weights, backend.ops.plan_vectors([]))
         backend.check(normed, expected + bias if kind == "layer_norm" else expected)
         backend.check(x, total, x.dtype)
+
+
+@pytest.mark.parametrize("has_bias", [False, True])
+def test_heads_are_normalised_in_place(backend, has_bias):
+    qkv, (weight, bias) = backend.randn(7, 6 * 20), torch.randn(2, 20)
+    expected = qkv.double().view(7, 6, 20)
+    heads = expected[:, 3:5]
+    centred = heads - heads.mean(-1, keepdim=True) * has_bias
+    heads.copy_(
+        centred / (centred.square().mean(-1, keepdim=True) + 1e-2).sqrt() * weight + bias * has_bias
+    )
+    weights = NormWeights(backend.put(weight), backend.put(bias) if has_bias else None, 1e-2)
+    backend.ops.norm_heads(
+        qkv := backend.put(qkv), range(60, 100), weights, backend.ops.plan_vectors([])
+    )
+    backend.check(qkv, expected.flatten(1))
 
 
 FORMULAS = {

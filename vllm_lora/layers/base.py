@@ -43,7 +43,8 @@ class Layer(nn.Module):
     """A layer with weights. It is built with shapes only, and `load` fills it. Its place in the
     module tree is its name in the checkpoint."""
 
-    path: str  # Set when the model loads.
+    path: str  # Set when the model loads,
+    number: int  # as is its place among the model's layers.
     shard: Shard = WHOLE  # What this rank holds. `module_specs` always describes the whole.
 
     def module_specs(self, path: str) -> dict[str, ModuleSpec]:

@@ -19,10 +19,22 @@ class Batch:
     kv_caches: Sequence[KVCache]  # One for each layer.
     attention_plan: Any
     lora_plan: Any
+    vector_plan: Any = ()
     overridden: tuple[Segment, ...] = ()  # Those whose adapters do more than plain LoRA.
+    # Whether any of those has a `ModelOverrides` field of the same name.
+    has_own_vectors: bool = False
+    has_own_matrices: bool = False
     replayer: Callable[..., Tensor] | None = None
 
     def replay(self, blocks: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
         """Call `blocks(*inputs, batch)`, from and to tensors with a row for each token. If it does
         nothing but call layers, a platform may record their kernels once and run those instead."""
         return self.replayer(blocks, inputs, self) if self.replayer else blocks(*inputs, self)
+
+
+def in_torch(function: Callable[..., Any], first: Any, *rest: Any, width: int = 0) -> Any:
+    """Call a layer's torch code, which returns `width` fp32 columns or changes `first` in place.
+    While a platform records the model, `first` is its placeholder, and the call is only noted."""
+    if isinstance(first, Tensor):
+        return function(first, *rest)
+    return first.recorder.defer(function, (first, *rest), width)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from vllm_lora.layers.base import Layer, ModuleSpec
-from vllm_lora.layers.batch import Batch
+from vllm_lora.layers.batch import Batch, in_torch
 from vllm_lora.layers.overrides import (
     HEAD,
     LayerOverride,
@@ -16,6 +16,7 @@ from vllm_lora.layers.overrides import (
     overrides_of,
 )
 from vllm_lora_kernels.ops import Ops, Segment
+from vllm_lora_kernels.own_vectors import finish_product, vectors_of
 
 
 class Embedding(Layer):
@@ -31,12 +32,16 @@ class Embedding(Layer):
         return {path: ModuleSpec(path, "embedding", *self.shape, is_transposed=True)}
 
     def forward(self, ids: Tensor, batch: Batch) -> Tensor:
+        return in_torch(self._look_up, ids, batch, width=self.shape[1])
+
+    def _look_up(self, ids: Tensor, batch: Batch) -> Tensor:
         # An adapter's added tokens lie past the table.
         base_ids = ids.clamp(max=self.shape[0] - 1) if batch.overridden else ids
         y = batch.ops.embed(base_ids, self.weight)
         for segment, override in overrides_of(self.path, batch.overridden):
             rows = slice(segment.start, segment.stop)
             override_lookup(y[rows], ids[rows], override, segment)
+            finish_product(y[rows], None, vectors_of(segment, self.number, y), segment.scale)
         if self.shard.outputs:
             [own] = self.shard.outputs
             y = nn.functional.pad(y, (own.start, self.shape[1] - own.stop))
@@ -100,7 +105,8 @@ class Head(Layer):
                 own = nn.functional.pad(own, (0, size - base_size)).contiguous()
                 runs += logits[run_start:start], own
                 run_start = stop
-            override_product(own, hidden[start:stop], self.bias, override, segment, ops)
+            override_product(own, hidden[start:stop], override, segment, ops)
+            finish_product(own, self.bias, vectors_of(segment, self.number, own), segment.scale)
             self._add_bias(logits[unbiased:start])
             unbiased = stop
         self._add_bias(logits[unbiased:])

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from vllm_lora.layers.base import Layer, ModuleSpec, WeightSource
-from vllm_lora.layers.batch import Batch
+from vllm_lora.layers.batch import Batch, in_torch
 from vllm_lora.layers.overrides import override_product, overrides_of
 from vllm_lora_kernels.ops import Ops, Slices
 
@@ -55,13 +55,20 @@ class Linear(Layer):
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         y = batch.ops.project(x, self._weight, self._bias, self._slices, batch.lora_plan)
-        if batch.overridden:
-            for segment, override in overrides_of(self.path, batch.overridden):
-                rows = slice(segment.start, segment.stop)
-                own, bias = y[rows], self._bias if override.needs_bare_product else None
-                if bias is not None:
-                    own.sub_(bias)
-                override_product(own, x[rows], bias, override, segment, batch.ops)
+        if batch.has_own_matrices:
+            in_torch(self._apply_own_matrices, y, x, batch)
+        if batch.has_own_vectors:
+            batch.ops.apply_vectors(y, self._bias, self.number, batch.vector_plan)
         if self.shard.inputs:
-            self.shard.group.all_reduce(y)
+            in_torch(self.shard.group.all_reduce, y)
         return y
+
+    def _apply_own_matrices(self, y: Tensor, x: Tensor, batch: Batch) -> None:
+        for segment, override in overrides_of(self.path, batch.overridden):
+            rows = slice(segment.start, segment.stop)
+            bias = self._bias if override.rows else None  # Replaced outputs would lose it.
+            if bias is not None:
+                y[rows].sub_(bias)
+            override_product(y[rows], x[rows], override, segment, batch.ops)
+            if bias is not None:
+                y[rows].add_(bias)

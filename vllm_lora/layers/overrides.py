@@ -4,13 +4,16 @@ The values lie in the adapter's buffer, after its LoRA factors, so they share it
 bounds on every device. Throughout, λ is the request's `lora_scale`.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from vllm_lora_kernels.ops import Ops, Segment, Stored
+from vllm_lora.layers.base import ModuleSpec
+from vllm_lora_kernels.ops import Ops, Segment, Stored, Vectors
 
 HEAD = "lm_head"
 # These bound the temporaries: a matrix may have to be copied out of a pool's pages, or widened.
@@ -37,27 +40,41 @@ class LowRank(NamedTuple):
 class LayerOverride(NamedTuple):
     """One adapter's overrides of one layer. Vectors are fp32 and cover all its outputs.
 
-    The layer gives gain(λ) ⊙ (x Wᵀ + low-rank terms) + bias + λ lora_bias, with `rows` in W.
+    The layer's product is x Wᵀ + the low-rank terms, with `rows` in W. `Vectors` gives the rest.
     """
 
     rows: Rows | None = None
     low_ranks: tuple[LowRank, ...] = ()
-    # DoRA's gain is g / √(1 + p (λ - 1) + q (λ - 1)²). These are g, and p stacked on q.
     gain: Stored | None = None
     gain_terms: Stored | None = None
     bias: Stored | None = None
     lora_bias: Stored | None = None
     norm_weight: Stored | None = None
 
-    @property
-    def needs_bare_product(self) -> bool:
-        """Whether the override needs the layer's product before the base bias is added."""
-        return bool(self.rows or self.gain or self.bias)
-
 
 class ModelOverrides(NamedTuple):
     layers: Mapping[str, LayerOverride]  # By the layer's path.
     vocab_size: int
+    vectors: NDArray[np.int64]  # As `LoraWeights` describes, by the layer's number.
+    # Between the embedding and the head:
+    has_own_vectors: bool
+    has_own_matrices: bool
+
+    @classmethod
+    def of(
+        cls, layers: Mapping[str, LayerOverride], vocab_size: int, specs: Iterable[ModuleSpec]
+    ) -> "ModelOverrides":
+        """`specs` are all the model's, in order."""
+        kinds = {spec.layer: spec.kind for spec in specs}
+        vectors = np.full((len(kinds), len(Vectors._fields)), -1, np.int64)
+        has_vectors = has_matrices = False
+        for number, (path, kind) in enumerate(kinds.items()):
+            if override := layers.get(path):
+                own = [getattr(override, field) for field in Vectors._fields]
+                vectors[number] = [stored.start if stored else -1 for stored in own]
+                has_vectors |= kind in ("linear", "norm") and any(own)
+                has_matrices |= kind == "linear" and bool(override.rows or override.low_ranks)
+        return cls(layers, vocab_size, vectors, has_vectors, has_matrices)
 
 
 def overrides_of(
@@ -77,35 +94,22 @@ def overriding_body(segments: list[Segment]) -> tuple[Segment, ...]:
     )
 
 
-def own_or(
-    base: Tensor | None, own: Stored | None, segment: Segment, like: Tensor
-) -> Tensor | None:
-    return _read(own, segment, like) if own else base
-
-
 def override_product(
-    y: Tensor, x: Tensor, bias: Tensor | None, override: LayerOverride, segment: Segment, ops: Ops
+    y: Tensor, x: Tensor, override: LayerOverride, segment: Segment, ops: Ops
 ) -> None:
-    """Turn a segment's `y`, which is x Wᵀ and its plain LoRA, into the layer's output in place.
-    `bias` is the base model's, if `y` still lacks it."""
-    if override.rows or override.low_ranks:
-        for start in range(0, len(y), _BLOCK_TOKENS):
-            block = slice(start, start + _BLOCK_TOKENS)
-            if override.rows:
-                _replace_outputs(y[block], x[block], override.rows, segment, ops)
-            for term in override.low_ranks:
-                if strength := term.scale * segment.scale:
-                    shrunk = ops.multiply(x[block], _read(term.a, segment, x))
-                    _expand(y[block], shrunk, strength, term, segment)
-    _apply_gain(y, override, segment)
-    if (bias := own_or(bias, override.bias, segment, y)) is not None:
-        y.add_(bias)
-    if override.lora_bias:
-        y.add_(_read(override.lora_bias, segment, y) * segment.scale)
+    """Bring an override's matrices into a segment's `y`, which is x Wᵀ and its plain LoRA."""
+    for start in range(0, len(y) if override.rows or override.low_ranks else 0, _BLOCK_TOKENS):
+        block = slice(start, start + _BLOCK_TOKENS)
+        if override.rows:
+            _replace_outputs(y[block], x[block], override.rows, segment, ops)
+        for term in override.low_ranks:
+            if strength := term.scale * segment.scale:
+                shrunk = ops.multiply(x[block], _read(term.a, segment, x))
+                _expand(y[block], shrunk, strength, term, segment)
 
 
 def override_lookup(y: Tensor, ids: Tensor, override: LayerOverride, segment: Segment) -> None:
-    """Apply an override to an embedding in place. `y` holds the base model's rows for `ids`."""
+    """Bring an override's matrices into an embedding. `y` holds the base model's rows for `ids`."""
     gather, ids = segment.weights.gather, ids.long()
     if override.rows:
         own_ids = _read(override.rows.ids, segment, y)
@@ -115,7 +119,6 @@ def override_lookup(y: Tensor, ids: Tensor, override: LayerOverride, segment: Se
     for term in override.low_ranks:
         strength = term.scale * segment.scale
         _expand(y, gather(term.a, ids).to(y), strength, term, segment)
-    _apply_gain(y, override, segment)
 
 
 def _replace_outputs(y: Tensor, x: Tensor, rows: Rows, segment: Segment, ops: Ops) -> None:
@@ -136,15 +139,6 @@ def _expand(y: Tensor, shrunk: Tensor, strength: float, term: LowRank, segment: 
     outputs, step = y.narrow(1, term.first_output, b.shape[1]), _BLOCK_VALUES // max(shrunk.shape)
     for start in range(0, b.shape[1], step):
         outputs[:, start : start + step].add_(shrunk @ b[:, start : start + step].float())
-
-
-def _apply_gain(y: Tensor, override: LayerOverride, segment: Segment) -> None:
-    if override.gain and override.gain_terms:
-        gain = _read(override.gain, segment, y)
-        if excess := segment.scale - 1:
-            p, q = _read(override.gain_terms, segment, y)
-            gain = gain * (1 + excess * (p + excess * q)).rsqrt()
-        y.mul_(gain)
 
 
 def _read(stored: Stored, segment: Segment, like: Tensor) -> Tensor:

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from vllm_lora import checks
 from vllm_lora.layers.attention import head_size_of
+from vllm_lora.layers.batch import in_torch
 
 _TYPES = "default", "linear", "dynamic", "llama3", "yarn", "longrope"
 
@@ -45,6 +46,9 @@ class Rotary(nn.Module):
 
     def cos_sin(self, positions: Tensor) -> Tensor:
         """The cosines, then the sines, of each position's angles: [T, rotated size]."""
+        return in_torch(self._cos_sin, positions, width=2 * self._frequencies.numel())
+
+    def _cos_sin(self, positions: Tensor) -> Tensor:
         angles = positions[:, None].float() * self._frequencies
         return torch.cat([angles.cos(), angles.sin()], dim=-1) * self._gain
 

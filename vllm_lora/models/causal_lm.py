@@ -59,8 +59,8 @@ class CausalLM(nn.Module):
         return shapes
 
     def load(self, source: WeightSource, ops: Ops) -> None:
-        for path, layer in self.layers_of(Layer).items():
-            layer.path = path
+        for number, (path, layer) in enumerate(self.layers_of(Layer).items()):
+            layer.path, layer.number = path, number
         (path, tokens), *others = self.layers_of(Embedding).items()
         self._load_embedding_and_head(path, tokens, source, ops)
         for path, embedding in others:

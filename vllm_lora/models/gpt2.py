@@ -73,9 +73,6 @@ class GPT2Model(nn.Module):
 
     def forward(self, batch: Batch) -> Tensor:
         residual = self.wte(batch.token_ids, batch).add_(self.wpe(batch.positions, batch))
-        return batch.replay(self._blocks, residual)
-
-    def _blocks(self, residual: Tensor, batch: Batch) -> Tensor:
         update = None
         for block in self.h:
             update = block(residual, update, batch)

@@ -79,11 +79,8 @@ class LlamaModel(nn.Module):
         self.norm = RMSNorm(config.hidden_size, config.rms_norm_eps, offset=norm_offset)
 
     def forward(self, batch: Batch) -> Tensor:
-        residual = self.embed_tokens(batch.token_ids, batch)
-        return batch.replay(self._blocks, residual, self.rotary.cos_sin(batch.positions))
-
-    def _blocks(self, residual: Tensor, cos_sin: Tensor, batch: Batch) -> Tensor:
-        update = None
+        residual, update = self.embed_tokens(batch.token_ids, batch), None
+        cos_sin = self.rotary.cos_sin(batch.positions)
         for block in self.layers:
             update = block(residual, update, cos_sin, batch)
         return self.norm(residual, update, batch)

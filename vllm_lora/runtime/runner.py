@@ -103,6 +103,8 @@ class ModelRunner:
         self, token_ids: list[int], layout: PagedLayout, segments: list[Segment]
     ) -> Tensor:
         """The final hidden state of each row."""
+        overridden = overriding_body(segments)
+        with_vectors = [s for s in overridden if s.weights.overrides.has_own_vectors]
         batch = Batch(
             token_ids=self._transfers.send(token_ids),
             positions=self._transfers.send(layout.positions),
@@ -110,10 +112,13 @@ class ModelRunner:
             kv_caches=self._cache.layers,
             attention_plan=self._ops.plan_attention(layout),
             lora_plan=self._ops.plan_lora(segments),
-            overridden=overriding_body(segments),
+            vector_plan=self._ops.plan_vectors(with_vectors),
+            overridden=overridden,
+            has_own_vectors=bool(with_vectors),
+            has_own_matrices=any(s.weights.overrides.has_own_matrices for s in overridden),
             replayer=self._replayer,
         )
-        return self._model(batch)
+        return batch.replay(self._model)
 
     def _copy_blocks(self, copies: list[tuple[int, int]]) -> None:
         if copies:

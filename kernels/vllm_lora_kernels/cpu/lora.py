@@ -1,20 +1,20 @@
 """Segmented LoRA: every adapter of a step in one call, read in place at its own rank."""
 
 import functools
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 
 from vllm_lora_kernels.cpu.jit import as_array, kernel, routine
-from vllm_lora_kernels.cpu.primitives import pointer, pointer_to, prefetch
+from vllm_lora_kernels.cpu.primitives import pointer, pointer_to, prefetch, split
 from vllm_lora_kernels.cpu.target import TILE_ROWS
 from vllm_lora_kernels.cpu.threads import Partition, describe, run_partitions
 from vllm_lora_kernels.cpu.tiles import multiply, multiply_transposed
 from vllm_lora_kernels.ops import Segment
 
-EARLY_ROWS = 8  # Up to this many, a task takes longer to read than to compute.
+_SHORT_ROWS = 8  # A segment of up to this many takes longer to read than to compute.
 _CHUNK_ROWS = 24  # Shrunk together.
 _READ_ROWS = 4  # Reading a module's factors costs as much as applying them to this many rows.
 # A task applies one module of one adapter to some rows. Its first fields are the module's: where A
@@ -23,23 +23,37 @@ ADDRESS, RANK, ENTRY, ITEMSIZE, BYTES, SCALE, ROW, ROWS, COLUMN, COLUMNS = range
 _MODULE_FIELDS, _TASK_FIELDS = BYTES, COLUMNS + 1
 
 
-class LoraPlan(NamedTuple):
+@dataclass(frozen=True)
+class LoraPlan:
+    """Iterating gives the arrays that kernels take."""
+
     spans: np.ndarray  # [segment, 2]: first row, number of rows
     factors: np.ndarray  # [module, segment, field]
     scales: np.ndarray  # [module, segment]
+    has_short_segments: bool
+    has_long_segments: bool
+
+    def __iter__(self) -> Iterator[np.ndarray]:
+        return iter((self.spans, self.factors, self.scales))
 
 
 def plan(segments: Sequence[Segment]) -> LoraPlan:
     """Tabulate the segments' factors by raw address: valid while their weights are alive."""
-    shape = len(segments[0].weights.ranks) if segments else 0, len(segments)
-    spans, scales = np.empty((len(segments), 2), np.int64), np.empty(shape, np.float32)
-    factors = np.empty((*shape, _MODULE_FIELDS), np.int64)
-    for index, (start, stop, adapter, scale) in enumerate(segments):
-        own, dtype = factors[:, index], adapter.data.dtype
-        own[:, ADDRESS] = adapter.offsets * dtype.itemsize + adapter.data.data_ptr()
-        own[:, RANK], own[:, ENTRY], own[:, ITEMSIZE] = adapter.ranks, _entry(dtype), dtype.itemsize
-        spans[index], scales[:, index] = (start, stop - start), adapter.scales * np.float32(scale)
-    return LoraPlan(spans, factors, scales)
+    adapters = [segment.weights for segment in segments]
+    spans = np.array([(s.start, s.stop - s.start) for s in segments], np.int64).reshape(-1, 2)
+    shape = len(adapters[0].ranks) if adapters else 0, len(adapters)
+    factors, scales = np.empty((*shape, _MODULE_FIELDS), np.int64), np.empty(shape, np.float32)
+    if adapters:
+        sizes = np.array([adapter.data.itemsize for adapter in adapters])
+        offsets = np.array([adapter.offsets for adapter in adapters]).T * sizes
+        factors[..., ADDRESS] = offsets + [adapter.data.data_ptr() for adapter in adapters]
+        factors[..., RANK] = np.array([adapter.ranks for adapter in adapters]).T
+        factors[..., ENTRY] = [_entry(adapter.data.dtype) for adapter in adapters]
+        factors[..., ITEMSIZE] = sizes
+        strengths = np.array([segment.scale for segment in segments], np.float32)
+        scales[:] = np.array([adapter.scales for adapter in adapters]).T * strengths
+    is_short = {segment.stop - segment.start <= _SHORT_ROWS for segment in segments}
+    return LoraPlan(spans, factors, scales, True in is_short, False in is_short)
 
 
 @functools.cache
@@ -57,15 +71,16 @@ def own_tasks(
     bounds: np.ndarray,
     spans: np.ndarray,
     factors: np.ndarray,
-    max_rows: int,
+    is_short: bool,
 ) -> np.ndarray:
-    """This partition's tasks, a row of fields each. Partitions are of equal cost and follow the
-    rows, so that a thread mostly gets those in its own cache. Base rows are in no task."""
+    """This partition's tasks from the short segments or the long ones, a row of fields each.
+    Partitions are of equal cost and follow the rows, so that a thread mostly gets those in its own
+    cache. Base rows are in no task."""
     num_slices = len(bounds) - 1
     ends = np.empty(len(spans), np.int64)
     total = 0
     for segment in range(len(spans)):
-        for piece in range(num_slices):
+        for piece in range(num_slices if (spans[segment, 1] <= _SHORT_ROWS) == is_short else 0):
             length = in_features + bounds[piece + 1] - bounds[piece]
             rank = factors[first_module + piece, segment, RANK]
             total += rank * length * (spans[segment, 1] + _READ_ROWS)
@@ -80,7 +95,7 @@ def own_tasks(
             top = (max(low - start, 0) * rows + rounding) // cost
             bottom = (min(high - start, cost) * rows + rounding) // cost
             module = first_module + piece
-            if factors[module, segment, RANK] and 0 < bottom - top <= max_rows:
+            if factors[module, segment, RANK] and bottom > top:
                 task = tasks[count]
                 for field in range(_MODULE_FIELDS):
                     task[field] = factors[module, segment, field]
@@ -122,6 +137,7 @@ def _apply(
             (pointer(x, row * in_features), in_features),
             (pointer_to(a, sample), in_features),
             (num_rows, rank, in_features),
+            (),
         )
         for index in range(num_rows * rank):
             shrunk[index] *= scale
@@ -137,28 +153,42 @@ def _apply(
 
 
 @kernel
-def add_lora(
+def add_long_segments(
     part: Partition,
     y: np.ndarray,
     x: np.ndarray,
-    deltas: np.ndarray,
     first_module: int,
     bounds: np.ndarray,
     spans: np.ndarray,
     factors: np.ndarray,
     scales: np.ndarray,
 ) -> None:
-    """Add every task to y[T, out]. Those of up to `EARLY_ROWS` rows are in `deltas` already, from a
-    `linear` in as many partitions; a prompt's run here. Either way gives the same bits."""
-    tasks = own_tasks(part, x.shape[1], first_module, bounds, spans, factors, len(x))
+    """Add the long segments' terms to y[T, out]. A row gets the same bits as in a short one."""
+    tasks = own_tasks(part, x.shape[1], first_module, bounds, spans, factors, np.bool_(False))
     for index in range(len(tasks)):
-        task = tasks[index]
-        if task[ROWS] > EARLY_ROWS:
-            prefetch(task[ADDRESS], task[BYTES])
-            run_task(task, y, x, scales, np.int64(1))
-            continue
-        for row in range(task[ROW], task[ROW] + task[ROWS]):
-            start = row * y.shape[1] + task[COLUMN]
-            sums, terms = pointer(y, start), pointer(deltas, start)
-            for column in range(task[COLUMNS]):
-                sums[column] += terms[column]
+        prefetch(tasks[index, ADDRESS], tasks[index, BYTES])
+        run_task(tasks[index], y, x, scales, np.int64(1))
+
+
+@kernel
+def add_deltas(
+    part: Partition,
+    y: np.ndarray,
+    deltas: np.ndarray,
+    first_module: int,
+    bounds: np.ndarray,
+    spans: np.ndarray,
+    factors: np.ndarray,
+    _: np.ndarray,
+) -> None:
+    """Add to y[T, out] the short segments' terms, which `linear` has left in `deltas`."""
+    first, last = split(len(y), part)
+    for segment in range(len(spans)):
+        top, count = spans[segment, 0], spans[segment, 1]
+        for row in range(max(top, first), min(top + count, last) if count <= _SHORT_ROWS else 0):
+            for piece in range(len(bounds) - 1):
+                if factors[first_module + piece, segment, RANK]:
+                    start = row * y.shape[1] + bounds[piece]
+                    sums, terms = pointer(y, start), pointer(deltas, start)
+                    for column in range(bounds[piece + 1] - bounds[piece]):
+                        sums[column] += terms[column]

@@ -81,18 +81,28 @@ def narrow(_: Any, value: Any, like: Any) -> Any:
 
 
 @intrinsic
+def widen(_: Any, value: Any) -> Any:
+    """A 16-bit float as fp32."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        if value == FLOAT16:
+            return builder.fpext(builder.bitcast(arguments[0], F16), F32)
+        return builder.bitcast(builder.shl(builder.zext(arguments[0], I32), I32(16)), F32)
+
+    return types.float32(value), generate
+
+
+@intrinsic
 def largest(_: Any, values: Any, count: Any) -> Any:
     """The maximum of a positive multiple of 16 floats. LLVM would not vectorise the plain loop."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        def larger(a: Any, b: Any) -> Any:
-            return builder.select(builder.fcmp_ordered(">", a, b), a, b)
-
         emit, (values, count) = Emitter(builder), arguments
         best = emit.accumulator(emit.load(values, 16))
         with emit.loop(16, count, 16) as index:
-            builder.store(larger(emit.load(emit.at(values, index), 16), emit.value(best)), best)
-        return builder.extract_element(emit.fold(emit.value(best), larger), I32(0))
+            loaded = emit.load(emit.at(values, index), 16)
+            builder.store(emit.larger(loaded, emit.value(best)), best)
+        return builder.extract_element(emit.fold(emit.value(best), emit.larger), I32(0))
 
     return types.float32(values, types.int64), generate
 

@@ -1,16 +1,17 @@
 """Record a run of kernel calls once, and replay it on other rows without Python."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from vllm_lora_kernels.cpu import PARALLEL_VALUES, CpuOps
+from vllm_lora_kernels.cpu import CpuOps, rowwise
 from vllm_lora_kernels.cpu.jit import Kernel, as_array, cached
-from vllm_lora_kernels.cpu.threads import find_openmp, run_partitions
+from vllm_lora_kernels.cpu.threads import CALL_WORDS, find_openmp, run_calls
 from vllm_lora_kernels.memory import allocate
 
 # Scratch memory grows by this many rows, so with the default token budget it is taken only once.
@@ -18,74 +19,153 @@ _SCRATCH_ROWS = 512
 _ALIGN_VALUES = 64
 
 
-class Rows:
-    """A placeholder for a [T, width] activation. It is no tensor, so torch refuses it."""
+class Placeholder:
+    """Stands for a value that differs between steps. It is no tensor, so torch refuses it."""
 
-    __slots__ = ("shape",)
+    def __init__(self, recorder: "Recorder") -> None:
+        self.recorder = recorder
 
-    def __init__(self, width: int) -> None:
+
+class Rows(Placeholder):
+    """Stands for a [T, width] activation. It can be added to another, and scaled by a number."""
+
+    def __init__(self, recorder: "Recorder", width: int) -> None:
+        super().__init__(recorder)
         self.shape = None, width
 
+    def add_(self, other: "Rows", *, alpha: float = 1) -> "Rows":
+        return self.recorder.combine(self, self, 1, other, alpha)
 
-class _Call(NamedTuple):
+    def mul_(self, factor: float) -> "Rows":
+        return self.recorder.combine(self, self, factor, self, 0)
+
+    def __add__(self, other: "Rows") -> "Rows":
+        return self.recorder.combine(None, self, 1, other, 1)
+
+    def __mul__(self, factor: float) -> "Rows":
+        return self.recorder.combine(None, self, factor, self, 0)
+
+    __iadd__, __imul__, __rmul__ = add_, mul_, __mul__
+
+
+class _Launch(NamedTuple):
     entry: int
-    values_per_row: int
+    is_rowwise: bool
     arguments: list[Any]
+
+
+class _PythonCall(NamedTuple):
+    function: Callable[..., Any]
+    has_result: bool
+    arguments: list[Any]  # The last is for the result, if there is one.
+    is_rowwise: bool = False
 
 
 class Recorder(CpuOps):
     """`CpuOps` that records its launches. Only the arrays in `tables` may vary between steps."""
 
-    def __init__(self, ops: Any, inputs: Sequence[Tensor], tables: list[np.ndarray]) -> None:
-        self._num_threads, self._tables = ops._num_threads, tables
-        self.inputs = [Rows(tensor.shape[1]) for tensor in inputs]
-        self._calls: list[_Call] = []
+    def __init__(self, inputs: Sequence[Tensor], tables: list[np.ndarray]) -> None:
+        self._tables = tables
+        self.inputs = [Rows(self, tensor.shape[1]) for tensor in inputs]
+        self._calls: list[_Launch | _PythonCall] = []
 
-    def finish(self, output: Any) -> "Program":
+    def finish(self, output: Any, others: list[Any]) -> "Program":
+        """`others` are the arguments of Python calls that each run replaces, apart from rows."""
         if not isinstance(output, Rows) or output in self.inputs:
             raise TypeError("the result is not that of a kernel")
-        given = [*self.inputs, output, *self._tables]
-        return Program(self._calls, given, output, self._num_threads)
+        return Program(self._calls, [*self.inputs, output, *self._tables], output, others)
+
+    def defer(self, function: Callable[..., Any], arguments: Sequence[Any], width: int) -> Any:
+        """Have each run call `function` in Python. It returns `width` columns, or nothing for 0."""
+        result = [Rows(self, width)] if width else []
+        self._calls.append(_PythonCall(function, bool(width), [*arguments, *result]))
+        return result[0] if result else None
+
+    def combine(self, out: Rows | None, x: Rows, a: float, y: Rows, b: float) -> Rows:
+        if not (isinstance(y, Rows) and y.shape == x.shape and {type(a), type(b)} <= {int, float}):
+            raise TypeError("only equal shapes can be added, and only numbers can scale them")
+        out = out or Rows(self, x.shape[1])
+        self._launch(rowwise.combine, out, x, float(a), y, float(b), is_rowwise=True)
+        return out
 
     def _empty(self, like: Any, width: int) -> Any:
-        return Rows(width)
+        return Rows(self, width)
 
-    def _launch(self, kernel: Kernel, values_per_row: int, *arguments: Any) -> None:
+    def _launch(self, kernel: Kernel, *arguments: Any, is_rowwise: bool = False) -> None:
         if any(isinstance(a, Tensor) and a.ndim == 2 for a in arguments):  # No constant has rows.
             raise TypeError("an activation is neither an input nor the result of a kernel")
         listed = [as_array(a) if isinstance(a, Tensor) else a for a in arguments]
         typed = [np.empty((1, 1), np.float32) if isinstance(a, Rows) else a for a in listed]
-        self._calls.append(_Call(kernel(0, *typed), values_per_row, listed))
+        self._calls.append(_Launch(kernel(0, *typed), is_rowwise, listed))
 
 
 class Program:
-    """Recorded kernel calls, in the form that `threads` describes, and their scratch memory."""
+    """Recorded calls and their scratch memory. Launches are in the form that `threads` describes,
+    and each stretch of them between Python calls is one native call."""
 
-    def __init__(self, calls: list[_Call], given: list[Any], output: Rows, threads: int) -> None:
-        self._launcher, self._output_width = (find_openmp(), threads), output.shape[1]
+    def __init__(
+        self, calls: list[_Launch | _PythonCall], given: list[Any], output: Rows, others: list[Any]
+    ) -> None:
+        self._openmp, self._output_width = find_openmp(), output.shape[1]
         self._given = [np.zeros(1 + len(value.shape), np.int64) for value in given]
         words = {id(value): own for value, own in zip(given, self._given, strict=True)}
         self._scratch = _share_scratch(calls, words)
-        self._memory = allocate(0)
-        self._kept: list[Any] = []  # Whatever the table points to.
-        rows = []
-        for entry, values_per_row, arguments in calls:
-            own = [words[id(a)] if id(a) in words else self._constant(a) for a in arguments]
+        self._words, self._others, self._memory = words, others, allocate(0)
+        self._kept: list[Any] = [calls, given]  # Whatever the stages point to.
+        stages: list[Any] = []
+        for before, call in pairwise([calls[0], *calls]):
+            if isinstance(call, _PythonCall):
+                stages.append(call)
+                continue
+            own = [words[id(a)] if id(a) in words else self._constant(a) for a in call.arguments]
             pointers = np.array([each.ctypes.data for each in own])
             self._kept.append(pointers)
-            rows.append((entry, pointers.ctypes.data, values_per_row))
-        self._calls = np.array(rows)
+            if not (stages and isinstance(stages[-1], list)):
+                stages.append([])
+            # From one row-wise kernel to the next, a thread keeps its rows, and need not wait.
+            waits = bool(stages[-1]) and not (call.is_rowwise and before.is_rowwise)
+            stages[-1].append([call.entry, pointers.ctypes.data, waits, *[0] * (CALL_WORDS - 3)])
+        self._stages = [np.array(stage) if isinstance(stage, list) else stage for stage in stages]
 
-    def run(self, inputs: Sequence[Tensor], tables: list[np.ndarray]) -> Tensor:
-        num_rows = len(inputs[0])
+    def run(
+        self,
+        num_rows: int,
+        inputs: Sequence[Tensor],
+        tables: list[np.ndarray],
+        others: list[Any],
+        num_threads: int,
+    ) -> Tensor:
         output = torch.empty(num_rows, self._output_width, dtype=torch.float32, device="cpu")
-        arrays = [*map(as_array, inputs), output.numpy(), *tables]
-        for words, array in zip(self._given, arrays, strict=True):
+        tensors = [*inputs, output]
+        for words, array in zip(self._given, [*map(as_array, tensors), *tables], strict=True):
             assert array.flags.c_contiguous
             words[:] = array.ctypes.data, *array.shape
         self._place_scratch(num_rows)
-        _replay(*self._launcher, self._calls, num_rows)
+        values = dict(zip(map(id, self._others), others, strict=True))
+        values |= zip(map(id, self._given), tensors, strict=False)
+        for stage in self._stages:
+            if isinstance(stage, _PythonCall):
+                self._call(stage, values)
+            else:
+                _replay(self._openmp, num_threads, stage)
         return output
+
+    def _call(self, call: _PythonCall, values: dict[int, Any]) -> None:
+        def value_of(argument: Any) -> Any:
+            if not isinstance(argument, Rows):
+                return values.get(id(argument), argument)
+            if id(words := self._words[id(argument)]) not in values:
+                address, rows, width = words.tolist()
+                start = address - self._memory.data_ptr()
+                own = self._memory[start : start + 4 * rows * width]
+                values[id(words)] = own.view(torch.float32).view(rows, width)
+            return values[id(words)]
+
+        arguments = list(map(value_of, call.arguments))
+        if call.has_result:
+            arguments.pop().copy_(call.function(*arguments))
+        else:
+            call.function(*arguments)
 
     def _place_scratch(self, num_rows: int) -> None:
         row_bytes = [4 * _round_up(int(words[2]), _ALIGN_VALUES) for words in self._scratch]
@@ -107,7 +187,7 @@ def _round_up(count: int, multiple: int) -> int:
     return count + -count % multiple
 
 
-def _share_scratch(calls: list[_Call], words: dict[int, np.ndarray]) -> list[np.ndarray]:
+def _share_scratch(calls: list[Any], words: dict[int, np.ndarray]) -> list[np.ndarray]:
     """Add scratch memory for each intermediate activation to `words`, and return the places. After
     one's last read, a later one of its width takes its place, which is then still in the cache."""
     last_use = {
@@ -134,7 +214,5 @@ def _share_scratch(calls: list[_Call], words: dict[int, np.ndarray]) -> list[np.
 
 
 @cached
-def _replay(openmp: int, num_threads: int, calls: np.ndarray, num_rows: int) -> None:
-    for call in range(len(calls)):
-        count = num_threads if num_rows * calls[call, 2] >= PARALLEL_VALUES else 1
-        run_partitions(openmp, count, calls[call, 0], calls[call, 1])
+def _replay(openmp: int, num_threads: int, calls: np.ndarray) -> None:
+    run_calls(openmp, num_threads, calls.ctypes.data, len(calls))

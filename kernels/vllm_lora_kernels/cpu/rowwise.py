@@ -12,54 +12,18 @@ from vllm_lora_kernels.ops import Nonlinearity
 
 
 @kernel
-def rms_norm(
-    part: Partition,
-    out: np.ndarray,
-    x: np.ndarray,
-    update: np.ndarray,
-    adds: int,
-    weight: np.ndarray,
-    eps: float,
+def combine(
+    part: Partition, out: np.ndarray, x: np.ndarray, a: float, y: np.ndarray, b: float
 ) -> None:
-    width = x.shape[1]
+    """out = a x + b y, where a `b` of 0 leaves y out. `out` may be either."""
+    values = np.empty(x.shape[1], np.float32)  # A loop that might overlap would not vectorise.
     for row in range(*split(len(x), part)):
-        if adds:
-            for column in range(width):
-                x[row, column] += update[row, column]
-        squares = np.float32(0)
-        for column in range(width):
-            squares += x[row, column] * x[row, column]
-        # A sum that overflowed must not pass for a row of zeros.
-        factor = np.float32(1 / np.sqrt(squares / width + eps) if squares < np.inf else np.nan)
-        for column in range(width):
-            out[row, column] = x[row, column] * factor * weight[column]
-
-
-@kernel
-def layer_norm(
-    part: Partition,
-    out: np.ndarray,
-    x: np.ndarray,
-    update: np.ndarray,
-    adds: int,
-    weight: np.ndarray,
-    bias: np.ndarray,
-    eps: float,
-) -> None:
-    width = x.shape[1]
-    for row in range(*split(len(x), part)):
-        if adds:
-            for column in range(width):
-                x[row, column] += update[row, column]
-        total, squares = np.float32(0), np.float32(0)
-        for column in range(width):
-            total += x[row, column]
-        mean = total / np.float32(width)
-        for column in range(width):
-            squares += (x[row, column] - mean) * (x[row, column] - mean)
-        factor = np.float32(1 / np.sqrt(squares / width + eps) if squares < np.inf else np.nan)
-        for column in range(width):
-            out[row, column] = (x[row, column] - mean) * factor * weight[column] + bias[column]
+        for i in range(len(values)):
+            values[i] = np.float32(a) * x[row, i]
+        for i in range(len(values) if b else 0):
+            values[i] += np.float32(b) * y[row, i]
+        for i in range(len(values)):
+            out[row, i] = values[i]
 
 
 @routine

@@ -1,6 +1,6 @@
 """The processor that Numba compiles for, and the register tile that suits it."""
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from numba import config
 from numba.core.registry import cpu_target
@@ -10,6 +10,8 @@ class Target(NamedTuple):
     name: str
     lanes: int  # fp32 values in a vector register
     registers: int
+    # The instruction for 16-bit integer products, if there is one that beats float32's.
+    integer_product: Literal["vpdpwssd", "vpmaddwd"] | None = None
 
 
 def _detect() -> Target | None:
@@ -19,9 +21,10 @@ def _detect() -> Target | None:
     if triple.startswith(("aarch64", "arm64")):
         return Target("NEON", lanes=4, registers=32)
     if {"+avx512f", "+avx512bw"} <= present:
-        return Target("AVX-512", lanes=16, registers=32)
+        # Without VNNI, a product and an add fill the two ports that two float32 ones would.
+        return Target("AVX-512", 16, 32, "vpdpwssd" if "+avx512vnni" in present else None)
     if {"+avx2", "+fma", "+f16c"} <= present:
-        return Target("AVX2", lanes=8, registers=16)
+        return Target("AVX2", 8, 16, "vpdpwssd" if "+avxvnni" in present else "vpmaddwd")
     return None
 
 

@@ -9,6 +9,7 @@ stored, and made again with other arrays.
 """
 
 import ctypes
+import functools
 from typing import Any
 
 import torch
@@ -23,47 +24,121 @@ from vllm_lora_kernels.cpu.vectors import I8, I32, I64
 Partition = tuple[int, int, Any]
 _PARTITION = types.Tuple([types.int64, types.int64, types.CPointer(types.int64)])
 
-_ARGUMENTS = I64.as_pointer().as_pointer()
-# The next partition, the shared counter, a failure flag, the partition count and the arguments.
-_STATE = ir.LiteralStructType([I64, I64, I64, I64, _ARGUMENTS])
-_ENTRY = ir.FunctionType(ir.VoidType(), [_STATE.as_pointer()])
-_GOMP_PARALLEL = ir.FunctionType(
-    ir.VoidType(), [_ENTRY.as_pointer(), _STATE.as_pointer(), I32, I32]
-)
+# An entry takes the arguments' address and a partition, and returns whether it failed.
+_ENTRY = ir.FunctionType(I32, [I64, I64, I64, I64.as_pointer()])
+_MEMBER = ir.FunctionType(ir.VoidType(), [I64.as_pointer()])
+_OPENMP = {
+    "GOMP_parallel": ir.FunctionType(
+        ir.VoidType(), [_MEMBER.as_pointer(), I64.as_pointer(), I32, I32]
+    ),
+    "GOMP_barrier": ir.FunctionType(ir.VoidType(), []),
+    "omp_get_thread_num": ir.FunctionType(I32, []),
+    "omp_get_num_threads": ir.FunctionType(I32, []),
+}
+# A call is a row of words, as long as a cache line. If `WAITS`, all earlier calls end before it.
+ENTRY, ARGUMENTS, WAITS, _COUNTER, _FAILED = range(5)
+CALL_WORDS = 8
 
 
 def find_openmp() -> int:
-    """The address of `GOMP_parallel` in the OpenMP library that torch uses, or 0."""
+    """The address of a table of functions from the OpenMP library that torch uses, or 0."""
+    table = _openmp_table()
+    return ctypes.addressof(table) if table else 0
+
+
+@functools.cache
+def _openmp_table() -> Any:
     try:
-        return ctypes.cast(ctypes.CDLL(torch._C.__file__).GOMP_parallel, ctypes.c_void_p).value or 0
+        library = ctypes.CDLL(torch._C.__file__)
+        functions = [ctypes.cast(getattr(library, name), ctypes.c_void_p) for name in _OPENMP]
     except (OSError, AttributeError):
-        return 0
+        return None
+    return (ctypes.c_void_p * len(functions))(*functions)
 
 
 @intrinsic
 def run_partitions(_: Any, openmp: Any, count: Any, entry: Any, arguments: Any) -> Any:
-    """Run a kernel in `count` partitions. Threads claim them, so it does not matter how many
-    threads OpenMP provides."""
+    """Run a kernel in `count` partitions, on however many threads OpenMP provides."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        openmp, count, entry, arguments = values
-        fields = [I64(0)] * 3 + [count, builder.inttoptr(arguments, _ARGUMENTS)]
-        state = cgutils.alloca_once_value(builder, cgutils.make_anonymous_struct(builder, fields))
-        entry = builder.inttoptr(entry, _ENTRY.as_pointer())
-        has_no_openmp = builder.icmp_signed("==", openmp, I64(0))
-        is_alone = builder.or_(has_no_openmp, builder.icmp_signed("==", count, I64(1)))
-        with builder.if_else(is_alone) as (alone, together):
-            with alone:
-                builder.call(entry, [state])
-            with together:
-                parallel = builder.inttoptr(openmp, _GOMP_PARALLEL.as_pointer())
-                builder.call(parallel, [entry, state, builder.trunc(count, I32), I32(0)])
-        failed = builder.load(cgutils.gep_inbounds(builder, state, 0, 2))
+        openmp, count, *fields = values
+        words = cgutils.pack_array(builder, fields + [I64(0)] * (CALL_WORDS - len(fields)))
+        call = builder.ptrtoint(cgutils.alloca_once_value(builder, words), I64)
+        _emit_run(context, builder, [openmp, count, call, I64(1)])
+
+    return types.void(types.int64, types.int64, types.int64, types.int64), generate
+
+
+@intrinsic
+def run_calls(_: Any, openmp: Any, count: Any, calls: Any, num_calls: Any) -> Any:
+    """`run_partitions` for each of the calls at an address, in one team of threads."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        _emit_run(context, builder, list(values))
+
+    return types.void(types.int64, types.int64, types.int64, types.int64), generate
+
+
+def _emit_run(context: Any, builder: Any, settings: list[Any]) -> None:
+    openmp, count, calls, num_calls = settings
+    with cgutils.for_range(builder, num_calls) as loop:
+        for field in _COUNTER, _FAILED:
+            builder.store(I64(0), _field(builder, calls, loop.index, field))
+    has_no_openmp = builder.icmp_signed("==", openmp, I64(0))
+    is_alone = builder.or_(has_no_openmp, builder.icmp_signed("==", count, I64(1)))
+    with builder.if_else(is_alone) as (alone, together):
+        with alone:
+            _emit_share(builder, settings, None)
+        with together:
+            stored = cgutils.alloca_once_value(builder, cgutils.pack_array(builder, settings))
+            team = builder.bitcast(stored, I64.as_pointer()), builder.trunc(count, I32), I32(0)
+            _call_openmp(builder, openmp, "GOMP_parallel", _member(builder.module), *team)
+    with cgutils.for_range(builder, num_calls) as loop:
+        failed = builder.load(_field(builder, calls, loop.index, _FAILED))
         with builder.if_then(builder.icmp_signed("!=", failed, I64(0))):
             # Allocating scratch space is all that can raise in a kernel.
             context.call_conv.return_user_exc(builder, MemoryError, ("A CPU kernel failed.",))
 
-    return types.void(types.int64, types.int64, types.int64, types.int64), generate
+
+def _member(module: Any) -> Any:
+    """Emit the function that each of a team's threads runs."""
+    function = ir.Function(module, _MEMBER, module.get_unique_name("team_member"))
+    function.linkage = "internal"
+    builder = ir.IRBuilder(function.append_basic_block())
+    settings = [builder.load(builder.gep(function.args[0], [I64(i)])) for i in range(4)]
+    names = "omp_get_thread_num", "omp_get_num_threads"
+    place = [builder.sext(_call_openmp(builder, settings[0], name), I64) for name in names]
+    _emit_share(builder, settings, place)
+    builder.ret_void()
+    return function
+
+
+def _emit_share(builder: Any, settings: list[Any], place: list[Any] | None) -> None:
+    """Emit a thread's partitions of every call. `place` is its number and the size of its team."""
+    (openmp, count, calls, num_calls), (first, step) = settings, place or (I64(0), I64(1))
+    with cgutils.for_range(builder, num_calls) as loop:
+        entry, arguments, waits, counter, failed = (
+            _field(builder, calls, loop.index, field) for field in range(_FAILED + 1)
+        )
+        if place:
+            with builder.if_then(builder.icmp_signed("!=", builder.load(waits), I64(0))):
+                _call_openmp(builder, openmp, "GOMP_barrier")
+        with cgutils.for_range_slice(builder, first, count, step) as (index, _):
+            function = builder.inttoptr(builder.load(entry), _ENTRY.as_pointer())
+            status = builder.call(function, [builder.load(arguments), index, count, counter])
+            with builder.if_then(builder.icmp_signed("!=", status, I32(0))):
+                builder.store(I64(1), failed)
+
+
+def _field(builder: Any, calls: Any, call: Any, field: int) -> Any:
+    offset = builder.add(builder.mul(call, I64(CALL_WORDS)), I64(field))
+    return builder.gep(builder.inttoptr(calls, I64.as_pointer()), [offset])
+
+
+def _call_openmp(builder: Any, table: Any, name: str, *arguments: Any) -> Any:
+    functions = builder.inttoptr(table, _OPENMP[name].as_pointer().as_pointer())
+    function = builder.load(builder.gep(functions, [I64(list(_OPENMP).index(name))]))
+    return builder.call(function, arguments)
 
 
 @intrinsic
@@ -109,30 +184,20 @@ def entry_of(routine: Any) -> Any:
 
 
 def _emit_entry(context: Any, module: Any, compiled: Any) -> Any:
-    """Emit each thread's loop: claim a partition and call the routine, until none is left."""
     context.add_linking_libs([compiled.library])
-    entry = ir.Function(module, _ENTRY, module.get_unique_name("thread_entry"))
+    entry = ir.Function(module, _ENTRY, module.get_unique_name("kernel_entry"))
     entry.linkage = "internal"
     builder = ir.IRBuilder(entry.append_basic_block())
-    next_part, counter, failed, count, listed = (
-        cgutils.gep_inbounds(builder, entry.args[0], 0, field) for field in range(5)
-    )
-    count, listed = builder.load(count), builder.load(listed)
+    listed = builder.inttoptr(entry.args[0], I64.as_pointer().as_pointer())
     arguments = [
         _read_argument(context, builder, kind, builder.load(builder.gep(listed, [I64(index)])))
         for index, kind in enumerate(compiled.signature.args[1:])
     ]
-    with cgutils.for_range(builder, count):
-        index = builder.atomic_rmw("add", next_part, I64(1), "monotonic")
-        with builder.if_then(builder.icmp_signed(">=", index, count)):
-            builder.ret_void()
-        part = context.make_tuple(builder, _PARTITION, [index, count, counter])
-        status, _ = context.call_internal_no_propagate(
-            builder, compiled.fndesc, compiled.signature, [part, *arguments]
-        )
-        with builder.if_then(status.is_error):
-            builder.store(I64(1), failed)
-    builder.ret_void()
+    part = context.make_tuple(builder, _PARTITION, entry.args[1:])
+    status, _ = context.call_internal_no_propagate(
+        builder, compiled.fndesc, compiled.signature, [part, *arguments]
+    )
+    builder.ret(builder.zext(status.is_error, I32))
     return entry
 
 

@@ -60,6 +60,11 @@ class Emitter:
         single = self._load_raw(pointer, F32, 1)
         return self._shuffle(single, single, [0] * width)
 
+    def splat(self, scalar: Any, width: int) -> Any:
+        empty = ir.Constant(ir.VectorType(scalar.type, 1), None)
+        single = self.builder.insert_element(empty, scalar, I32(0))
+        return self._shuffle(single, single, [0] * width)
+
     def zeros(self, width: int) -> Any:
         return ir.Constant(_floats(width), None)
 
@@ -73,6 +78,47 @@ class Emitter:
         signature = ir.FunctionType(a.type, [a.type] * 3)
         total = self._call(f"llvm.fma.v{a.type.count}f32", signature, a, b, self.value(accumulator))
         self.builder.store(total, accumulator)
+
+    def multiply_add_pairs(self, accumulator: Any, a: Any, b: Any, instruction: str) -> None:
+        """Add to each 32-bit lane of one register the two products of its 16-bit integers."""
+        builder, total = self.builder, self.value(accumulator)
+        kind, halves = total.type, ir.VectorType(I16, 2 * total.type.count)
+        if instruction == "vpdpwssd":
+            name = f"llvm.x86.avx512.vpdpwssd.{32 * kind.count}"
+            operands = total, builder.bitcast(a, kind), builder.bitcast(b, kind)
+            total = self._call(name, ir.FunctionType(kind, [kind] * 3), *operands)
+        else:
+            signature = ir.FunctionType(kind, [halves] * 2)
+            factors = (builder.bitcast(each, halves) for each in (a, b))
+            total = builder.add(total, self._call("llvm.x86.avx2.pmadd.wd", signature, *factors))
+        builder.store(total, accumulator)
+
+    def unary(self, name: str, vector: Any) -> Any:
+        signature = ir.FunctionType(vector.type, [vector.type])
+        return self._call(f"llvm.{name}.v{vector.type.count}f32", signature, vector)
+
+    def larger(self, a: Any, b: Any) -> Any:
+        return self.builder.select(self.builder.fcmp_ordered(">", a, b), a, b)
+
+    def rough_root(self, vector: Any) -> Any:
+        """The square root to within 4%, by halving the exponent."""
+        bits = self.builder.bitcast(vector, ir.VectorType(I32, vector.type.count))
+        halved = self.builder.add(self.builder.lshr(bits, _all(bits, 1)), _all(bits, 0x1FBB4F2E))
+        return self.builder.bitcast(halved, vector.type)
+
+    def to_int16(self, vector: Any) -> Any:
+        """Round to nearest: adding 1.5 * 2²³ leaves the integer in the low bits."""
+        shifted, count = self.builder.fadd(vector, _all(vector, 12582912.0)), vector.type.count
+        bits = self.builder.bitcast(shifted, ir.VectorType(I32, count))
+        return self.builder.trunc(bits, ir.VectorType(I16, count))
+
+    def from_int16(self, pairs: Any, half: Any) -> Any:
+        """The first or second 16-bit integer of each lane, as a float."""
+        builder, width = self.builder, pairs.type.count
+        bits = builder.bitcast(pairs, ir.VectorType(I32, width))
+        shift = builder.sub(I32(16), builder.mul(half, I32(16)))
+        raised = builder.shl(bits, self.splat(shift, width))
+        return builder.sitofp(builder.ashr(raised, _all(bits, 16)), pairs.type)
 
     def value(self, accumulator: Any) -> Any:
         return self.builder.load(accumulator)
@@ -148,5 +194,5 @@ def _floats(width: int) -> Any:
     return ir.VectorType(F32, width)
 
 
-def _all(like: Any, value: int) -> Any:
+def _all(like: Any, value: float) -> Any:
     return ir.Constant(like.type, [value] * like.type.count)

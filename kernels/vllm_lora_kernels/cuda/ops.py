@@ -15,10 +15,19 @@ from vllm_lora_kernels.cuda.gpu import Gpu
 from vllm_lora_kernels.cuda.lora_plan import LoraPlan
 from vllm_lora_kernels.cuda.pool import AdapterPool
 from vllm_lora_kernels.cuda.tables import Fixed
-from vllm_lora_kernels.ops import NO_WINDOW, KVCache, Nonlinearity, PagedLayout, Segment, Slices
+from vllm_lora_kernels.ops import (
+    NO_WINDOW,
+    KVCache,
+    Nonlinearity,
+    NormWeights,
+    PagedLayout,
+    Segment,
+    Slices,
+)
+from vllm_lora_kernels.own_vectors import TorchVectors
 
 
-class CudaOps:
+class CudaOps(TorchVectors):
     """The CUDA kernels. Activations have the weights' type; segments name adapters in `pool`."""
 
     def __init__(self, gpu: Gpu, dtype: torch.dtype, pool: AdapterPool | None = None) -> None:
@@ -68,12 +77,8 @@ class CudaOps:
         sgmv.expand(y, partials, x.shape[1], slices, plan, pool, processors)
         return y
 
-    def rms_norm(self, x: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> Tensor:
-        return rowwise.norm(x, update, weight, None, eps, self.activation_type)
-
-    def layer_norm(
-        self, x: Tensor, update: Tensor | None, weight: Tensor, bias: Tensor, eps: float
-    ) -> Tensor:
+    def _normalise(self, x: Tensor, update: Tensor | None, weights: NormWeights) -> Tensor:
+        weight, bias, eps, _ = weights
         return rowwise.norm(x, update, weight, bias, eps, self.activation_type)
 
     def activate(self, x: Tensor, function: Nonlinearity, is_gated: bool) -> Tensor:

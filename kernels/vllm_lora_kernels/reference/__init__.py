@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from vllm_lora_kernels.ops import KVCache, Nonlinearity, PagedLayout, Segment, Slices
+from vllm_lora_kernels.ops import KVCache, Nonlinearity, NormWeights, PagedLayout, Segment, Slices
+from vllm_lora_kernels.own_vectors import TorchVectors
 
 # Rows that attend at a time: each holds a score for every head and every position.
 ATTENDING_ROWS = 32
@@ -19,7 +20,7 @@ _FUNCTIONS: dict[Nonlinearity, Callable[[Tensor], Tensor]] = {
 }
 
 
-class ReferenceOps:
+class ReferenceOps(TorchVectors):
     """The `Ops` in plain torch, with fp32 activations. Weights are widened at each use."""
 
     activation_type = torch.float32
@@ -61,17 +62,13 @@ class ReferenceOps:
                     y[start:stop, left:right] += delta * (scale * float(weights.scales[module]))
         return y
 
-    def rms_norm(self, x: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> Tensor:
+    def _normalise(self, x: Tensor, update: Tensor | None, weights: NormWeights) -> Tensor:
         if update is not None:
             x += update
-        return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps) * weight
-
-    def layer_norm(
-        self, x: Tensor, update: Tensor | None, weight: Tensor, bias: Tensor, eps: float
-    ) -> Tensor:
-        if update is not None:
-            x += update
-        return self.rms_norm(x - x.mean(-1, keepdim=True), None, weight, eps) + bias
+        if weights.bias is not None:
+            x = x - x.mean(-1, keepdim=True)
+        y = x * torch.rsqrt(x.square().mean(-1, keepdim=True) + weights.eps) * weights.weight
+        return y if weights.bias is None else y + weights.bias
 
     def activate(self, x: Tensor, function: Nonlinearity, is_gated: bool) -> Tensor:
         if not is_gated:

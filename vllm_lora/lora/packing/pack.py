@@ -16,7 +16,7 @@ from vllm_lora.lora.peft_format.tensor_file import bits, same_values
 from vllm_lora.model_loader.base_weights import BaseWeights
 from vllm_lora.models.causal_lm import CausalLM
 from vllm_lora_kernels.memory import allocate
-from vllm_lora_kernels.ops import LoraWeights, Stored
+from vllm_lora_kernels.ops import LoraWeights, Stored, Vectors
 
 logger = logging.getLogger(__name__)
 _ALIGN_BYTES = 256  # As a GPU's allocator gives, which its libraries' fastest paths expect.
@@ -99,14 +99,15 @@ class Packer:
             )
             if override != LayerOverride() or (path == HEAD and self._is_resized(checked)):
                 layers[path] = override
-        overrides = ModelOverrides(layers, checked.vocab_size) if layers else None
+        specs = self._specs.values()
+        overrides = ModelOverrides.of(layers, checked.vocab_size, specs) if layers else None
         return LoraWeights(buffer.join(), offsets, ranks, scales, overrides)
 
     def _override(
         self, path: str, members: list[Derived], buffer: Buffer, tables: "_Tables"
     ) -> LayerOverride:
         vectors = {}
-        for field in "gain", "gain_terms", "bias", "lora_bias", "norm_weight":
+        for field in Vectors._fields:
             if any(getattr(member, field) is not None for member in members):
                 vectors[field] = buffer.add(self._across(path, members, field), torch.float32)
         replaced = [(m.update.spec.first_output, *m.rows) for m in members if m.rows]

@@ -24,6 +24,7 @@ class Sharder:
     def __init__(self, model: CausalLM) -> None:
         self._layers: dict[str, tuple[Shard, bool]] = {}  # With whether it is an embedding.
         self._modules: list[tuple[int, int, Shard]] = []
+        self._specs = list(model.module_specs().values())
         for path, layer in model.layers_of(Layer).items():
             for spec in layer.module_specs(path).values():
                 self._layers[spec.layer] = layer.shard, spec.kind == "embedding"
@@ -53,7 +54,7 @@ class Sharder:
             for path, override in whole.overrides.layers.items()
         }
         # Every changed layer stays listed: ranks must agree on which steps use a graph.
-        return buffer, offsets, whole.overrides._replace(layers=layers)
+        return buffer, offsets, ModelOverrides.of(layers, whole.overrides.vocab_size, self._specs)
 
 
 class _Cut:
