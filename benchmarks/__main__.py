@@ -16,7 +16,10 @@ from benchmarks.rounds import TOLERANCE
 
 ONE_TABLE = "base", "identical", "distinct", "single", "long", "beams"
 # Modules with a `run`, which takes the arena and prints its own tables.
-OWN_TABLES = "mixed-rank", "lengths", "scaling", "many", "serve", "start", "scheduler"
+OWN_TABLES = (
+    *("features", "families", "mid-size", "mixed-rank", "lengths", "scaling"),
+    *("many", "serve", "start", "scheduler"),
+)
 
 
 def main() -> int:

@@ -15,25 +15,33 @@ from transformers import AutoConfig
 from benchmarks.contenders import Engine, Peft, Remote, load_pretrained
 from benchmarks.limit import Machine, measure_machine
 from benchmarks.report import processor
-from benchmarks.workloads import MODEL, SETTINGS, Job, fresh_job, write_adapters
+from benchmarks.workloads import MODEL, NUM_ADAPTERS, RANK, SETTINGS, Job, fresh_job, write_adapters
 
 if TYPE_CHECKING:
     from benchmarks.peers.lineup import Peer
 
 
 class Arena(ExitStack):
-    def __init__(self, rounds: int, peers: Sequence["Peer"] = ()) -> None:
+    def __init__(
+        self,
+        rounds: int,
+        peers: Sequence["Peer"] = (),
+        model: str = MODEL,
+        num_adapters: int = NUM_ADAPTERS,
+    ) -> None:
         super().__init__()
         self.rounds, self.peers, self.rng = rounds, peers, random.Random(0)
-        self.config = AutoConfig.from_pretrained(MODEL)
+        self.model, self._num_adapters = model, num_adapters
+        self.config = AutoConfig.from_pretrained(model)
 
     @cached_property
     def folders(self) -> list[str]:
-        return write_adapters(self.config, Path(self.enter_context(tempfile.TemporaryDirectory())))
+        root = Path(self.enter_context(tempfile.TemporaryDirectory()))
+        return write_adapters(self.config, root, ranks=[RANK] * self._num_adapters)
 
     @cached_property
     def reference(self) -> Remote:
-        return self.enter_context(closing(start_peft(self.folders, "float32")))
+        return self.enter_context(closing(start_peft(self.folders, "float32", self.model)))
 
     @cached_property
     def machine(self) -> Machine:
@@ -52,7 +60,8 @@ class Arena(ExitStack):
         **settings: Any,
     ) -> closing[Remote]:
         folders = folders or self.folders
-        return closing(Remote(Engine, folders, SETTINGS | settings, environment=environment))
+        settings = SETTINGS | {"model": self.model} | settings
+        return closing(Remote(Engine, folders, settings, environment=environment))
 
     def fresh_job(self, workload: str) -> Job:
         return fresh_job(workload, self.config.vocab_size, self.rng)
@@ -62,5 +71,5 @@ class Arena(ExitStack):
         return Job(self.fresh_job("distinct").prompts[: len(adapters)], adapters, output_tokens=16)
 
 
-def start_peft(folders: list[str], dtype: str) -> Remote:
-    return Remote(Peft, folders, partial(load_pretrained, dtype))
+def start_peft(folders: list[str], dtype: str, model: str = MODEL) -> Remote:
+    return Remote(Peft, folders, partial(load_pretrained, dtype, model))

@@ -7,6 +7,7 @@ import sys
 import time
 from collections.abc import Callable
 from contextlib import nullcontext
+from functools import cached_property
 from importlib import import_module
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -66,10 +67,10 @@ class Engine:
         return [(output.outputs[0].token_ids, output.outputs[0].logprobs) for output in outputs]
 
 
-def load_pretrained(dtype: str) -> Any:
+def load_pretrained(dtype: str, model: str = MODEL) -> Any:
     from transformers import AutoModelForCausalLM
 
-    return AutoModelForCausalLM.from_pretrained(MODEL, dtype=dtype)
+    return AutoModelForCausalLM.from_pretrained(model, dtype=dtype)
 
 
 class Peft:
@@ -79,16 +80,21 @@ class Peft:
     def __init__(self, folders: list[str], load_base: Callable[[], Any]) -> None:
         from peft import PeftModel
 
-        self._merged = PeftModel.from_pretrained(load_base(), folders[0]).merge_and_unload()
+        self._load_first = lambda: PeftModel.from_pretrained(load_base(), folders[0])
         options = {"autocast_adapter_dtype": False, "low_cpu_mem_usage": True}
         self._mixed = PeftModel.from_pretrained(load_base(), folders[0], _name(0), **options)
         for index, folder in enumerate(folders[1:], 1):
             self._mixed.load_adapter(folder, _name(index), **options)
         self._mixed.eval()
 
+    @cached_property
+    def _merged(self) -> Any:
+        """Made by the warm-up, so that a model that only scores takes half the memory."""
+        return self._load_first().merge_and_unload()
+
     def widen(self) -> None:
         """Switch `score` to float32. That leaves no room to `generate`."""
-        del self._merged
+        vars(self).pop("_merged", None)
         self._mixed.float()
 
     def generate(self, job: Job) -> list[list[int]]:

@@ -1,24 +1,51 @@
-"""Time the distinct workload when all 32 adapters use one feature, beside plain LoRA."""
+"""Each adapter feature beside plain LoRA, when every adapter of the job uses it."""
 
-import argparse
 import json
-import random
-import statistics
 import tempfile
-import time
+from contextlib import ExitStack
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoConfig
 
+from benchmarks.arena import Arena
 from benchmarks.report import print_table
-from benchmarks.workloads import MODEL, RANK, SETTINGS, fresh_job, tokens_per_second, write_adapters
-from vllm_lora import LLM, SamplingParams
-from vllm_lora.lora.request import LoRARequest
+from benchmarks.rounds import speeds_by_workload
+from benchmarks.workloads import RANK, write_adapters
 
 FEATURES = "plain", "DoRA", "embedding and head LoRA", "saved head"
+_WORKLOADS = "distinct", "single"
+
+
+def run(arena: Arena) -> bool:
+    """The tests hold each feature to PEFT, so there is no accuracy check here."""
+    config = arena.config
+    jobs = {w: [arena.fresh_job(w) for _ in range(arena.rounds)] for w in _WORKLOADS}
+    with ExitStack() as stack:
+        scratch, engines = Path(stack.enter_context(tempfile.TemporaryDirectory())), {}
+        for feature in FEATURES:
+            for folder in (folders := write_adapters(config, scratch / feature)):
+                add_feature(feature, Path(folder), config)
+            started = arena.start_engine(folders, max_cpu_lora_bytes=4 * 2**30)
+            engines[feature] = stack.enter_context(started)
+        found = speeds_by_workload(jobs, engines, lambda *_: ())
+    speeds = {w: {name: median(rounds) for name, rounds in found[w].items()} for w in found}
+
+    def cells(feature: str, own: dict[str, float]) -> list[str]:
+        return [f"{own[feature]:.0f}", f"{own[feature] / own['plain']:.0%}"]
+
+    print(f"{arena.describe()}\n")
+    print_table(
+        ["Adapters", *(column for w in _WORKLOADS for column in (w, "Of plain"))],
+        [[name, *(c for own in speeds.values() for c in cells(name, own))] for name in FEATURES],
+    )
+    # Each output token reads its own head once.
+    seconds = 1 / speeds["distinct"]["saved head"] - 1 / speeds["distinct"]["plain"]
+    share = 2 * config.vocab_size * config.hidden_size / arena.machine.bandwidth / seconds
+    print(f"Reading the saved heads at full bandwidth takes {share:.0%} of the time they add.\n")
+    return True
 
 
 def add_feature(feature: str, folder: Path, config: Any) -> None:
@@ -44,49 +71,3 @@ def add_feature(feature: str, folder: Path, config: Any) -> None:
         tensors[f"base_model.model.{key}"] = torch.randn(shape).mul(0.03).bfloat16()
     config_file.write_text(json.dumps(settings))
     save_file({key: tensor.clone() for key, tensor in tensors.items()}, weights_file)
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.features", description=__doc__)
-    parser.add_argument("--rounds", type=int, default=3)
-    rounds, config = parser.parse_args().rounds, AutoConfig.from_pretrained(MODEL)
-    llm, rng = LLM(**SETTINGS, enable_lora=True, max_cpu_lora_bytes=4 * 2**30), random.Random(0)
-    adapters: dict[str, list[LoRARequest]] = {feature: [] for feature in FEATURES}
-    loads: dict[str, list[float]] = {feature: [] for feature in FEATURES}
-    speeds: dict[str, list[float]] = {feature: [] for feature in FEATURES}
-    with tempfile.TemporaryDirectory() as scratch:
-        for feature in FEATURES:
-            (Path(scratch) / feature).mkdir()
-            for index, folder in enumerate(write_adapters(config, Path(scratch) / feature)):
-                add_feature(feature, Path(folder), config)
-                adapters[feature].append(LoRARequest(feature, index, folder))
-                start = time.perf_counter()
-                llm.add_lora(adapters[feature][-1])
-                loads[feature].append(time.perf_counter() - start)
-        for _ in range(rounds + 1):  # The first warms up.
-            for feature in FEATURES:
-                job = fresh_job("distinct", config.vocab_size, rng)
-                params = SamplingParams(
-                    temperature=0, max_tokens=job.output_tokens, ignore_eos=True
-                )
-                start = time.perf_counter()
-                outputs = llm.generate(
-                    job.prompts, params, use_tqdm=False, lora_request=adapters[feature]
-                )
-                tokens = [output.outputs[0].token_ids for output in outputs]
-                speeds[feature].append(tokens_per_second(job, tokens, time.perf_counter() - start))
-    medians = {feature: statistics.median(speeds[feature][1:]) for feature in FEATURES}
-    rows = [
-        [
-            name,
-            f"{speed:.0f}",
-            f"{speed / medians['plain']:.0%}",
-            f"{statistics.median(loads[name]):.2f}",
-        ]
-        for name, speed in medians.items()
-    ]
-    print_table(["Adapters", "Tokens/s", "Of plain", "Load, s"], rows)
-
-
-if __name__ == "__main__":
-    main()

@@ -10,22 +10,19 @@ from benchmarks.workloads import RANK, Job, projection_shapes
 
 
 class Machine(NamedTuple):
-    flops: float  # fp32 matrix products, per second
+    flops: float  # The float32 peak, per second
     bandwidth: float  # bytes read per second
 
 
 def measure_machine() -> Machine:
-    """Measure both rates, each the better of torch's and our own: a limit must bound both."""
+    """Measure both rates. The bandwidth is the better of torch's and our own, to bound both."""
+    from benchmarks.peak import peak_flops
     from vllm_lora_kernels.cpu import CpuOps
 
-    ops = CpuOps(torch.get_num_threads())
-    x, weight = torch.randn(1536, 512), torch.randn(2048, 512)
-    packed = ops.pack(weight)
-    product = _best_seconds(lambda: x @ weight.T, lambda: ops.linear(x, packed, None))
-    large = torch.ones(2**18, 512)
-    packed_large = ops.pack(large)
-    read = _best_seconds(large.sum, lambda: ops.linear(x[:1], packed_large, None))
-    return Machine(2 * len(x) * weight.numel() / product, large.nbytes / read)
+    ops, large, x = CpuOps(torch.get_num_threads()), torch.ones(2**19, 512), torch.randn(1, 512)
+    packed = ops.pack(large)
+    read = _best_seconds(large.sum, lambda: ops.linear(x, packed, None))
+    return Machine(peak_flops(ops.num_threads), large.nbytes / read)
 
 
 def limit_tokens_per_second(

@@ -7,7 +7,7 @@ from benchmarks.contenders import Contender, Remote
 from benchmarks.results import OURS
 from benchmarks.workloads import Job, tokens_per_second, warm_up_job
 
-TOLERANCE = 0.05
+TOLERANCE = 0.02
 BEATEN_BELOW = 0.75
 
 Speeds = dict[str, list[float]]  # Each contender's output tokens per second, by round.

@@ -1,5 +1,8 @@
-"""Speed from one thread to all, and under a narrower instruction set."""
+"""Speed from one thread to all, under a narrower instruction set, and beside a busy process."""
 
+import subprocess
+import sys
+from collections.abc import Iterator
 from contextlib import ExitStack
 from statistics import median
 
@@ -7,7 +10,7 @@ import torch
 
 from benchmarks.arena import Arena
 from benchmarks.report import print_table
-from benchmarks.rounds import TOLERANCE, largest_error, speeds_by_workload
+from benchmarks.rounds import TOLERANCE, Speeds, largest_error, speeds_by_workload
 from vllm_lora_kernels.cpu.target import TARGET
 
 # torch and its libraries are narrowed too, as they would be on such a processor.
@@ -34,18 +37,34 @@ def run(arena: Arena) -> bool:
             for name, environment in environments.items()
         }
         found = speeds_by_workload(jobs, engines, lambda *_: ())
+        pair = {
+            name: engines[name] for name in (f"{TARGET.name}, 1", f"{TARGET.name}, {max_threads}")
+        }
+        with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as busy:
+            try:
+                jobs = {w: [arena.fresh_job(w) for _ in range(arena.rounds)] for w in jobs}
+                beside = speeds_by_workload(jobs, pair, lambda *_: ())
+            finally:
+                busy.kill()
         checked = arena.small_job([None, 0, 1, 2])
         errors = {name: largest_error(engines[name], arena.reference, checked) for name in engines}
 
-    def cells(workload: str, name: str) -> list[str]:
-        speed, alone = (median(found[workload][each]) for each in (name, f"{TARGET.name}, 1"))
-        return [f"{speed:.0f}", f"{speed / alone:.2f}x"]
+    def cells(name: str, speeds: dict[str, Speeds]) -> Iterator[str]:
+        for workload in jobs:
+            speed, alone = (
+                median(speeds[workload][name]),
+                median(found[workload][f"{TARGET.name}, 1"]),
+            )
+            yield from (f"{speed:.0f}", f"{speed / alone:.2f}x")
 
     print(f"{arena.describe()}\n")
     columns = [column for workload in jobs for column in (workload, "Over one thread")]
     print_table(
         ["Instructions, threads", *columns, "Largest error"],
-        [[n, *cells("distinct", n), *cells("single", n), f"{errors[n]:.4f}"] for n in engines],
+        [
+            *([name, *cells(name, found), f"{errors[name]:.4f}"] for name in engines),
+            *([f"{name}, one core busy", *cells(name, beside), ""] for name in pair),
+        ],
     )
     return max(errors.values()) <= TOLERANCE
 

@@ -2,7 +2,7 @@
 
 import json
 import random
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -102,30 +102,41 @@ def write_adapters(
     modules: Iterable[str] | None = None,
 ) -> list[str]:
     """Write a random adapter for each of `ranks`, on all projections or on `modules`."""
+    own = projection_shapes(config)
+    shapes = {
+        f"model.layers.{layer}.{name}": own[name]
+        for layer in range(config.num_hidden_layers)
+        for name in modules or own
+    }
+    return [
+        write_adapter(root / f"adapter{index}", shapes, rank, index, device)
+        for index, rank in enumerate(ranks)
+    ]
+
+
+def write_adapter(
+    folder: Path, shapes: Mapping[str, tuple[int, int]], rank: int, seed: int, device: Any = "cpu"
+) -> str:
+    """Write a random adapter for the modules at these paths, each with its (in, out)."""
     import torch
     from safetensors.torch import save_file
 
-    shapes, generator = projection_shapes(config), torch.Generator(device).manual_seed(0)
-    if modules is not None:
-        shapes = {name: shapes[name] for name in modules}
-    folders = [root / f"adapter{index}" for index in range(len(ranks))]
-    for folder, rank in zip(folders, ranks, strict=True):
-        folder.mkdir(parents=True)
-        settings = {
-            "peft_type": "LORA",
-            "task_type": "CAUSAL_LM",
-            "r": rank,
-            "lora_alpha": rank,
-            "target_modules": list(shapes),
-        }
-        (folder / "adapter_config.json").write_text(json.dumps(settings))
-        tensors = {
-            f"base_model.model.model.layers.{layer}.{name}.lora_{factor}.weight": (
-                torch.randn(shape, generator=generator, device=device).mul(0.03).bfloat16().cpu()
-            )
-            for layer in range(config.num_hidden_layers)
-            for name, (in_features, out_features) in shapes.items()
-            for factor, shape in (("A", (rank, in_features)), ("B", (out_features, rank)))
-        }
-        save_file(tensors, folder / "adapter_model.safetensors")
-    return [str(folder) for folder in folders]
+    folder.mkdir(parents=True)
+    settings = {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "r": rank,
+        "lora_alpha": rank,
+        "target_modules": sorted({".".join(path.split(".")[-2:]) for path in shapes}),
+    }
+    (folder / "adapter_config.json").write_text(json.dumps(settings))
+    generator = torch.Generator(device).manual_seed(seed)
+    tensors = {
+        f"base_model.model.{path}.lora_{factor}.weight": (
+            torch.randn(shape, generator=generator, device=device).mul(0.03).bfloat16().cpu()
+        )
+        for path, (in_features, out_features) in shapes.items()
+        for factor, shape in (("A", (rank, in_features)), ("B", (out_features, rank)))
+    }
+    save_file(tensors, folder / "adapter_model.safetensors")
+    return str(folder)

@@ -20,12 +20,12 @@ for output, *arguments in json.load(sys.stdin):
 """
 
 
-def convert(folders: list[str], dtype: str) -> tuple[str, list[str]]:
+def convert(folders: list[str], dtype: str, name: str = MODEL) -> tuple[str, list[str]]:
     """Convert the model and adapters to `dtype`, f16 or bf16, and return their paths."""
     from transformers.utils import cached_file
 
-    base = Path(cached_file(MODEL, "model.safetensors")).parent
-    cached_file(MODEL, "tokenizer.json"), cached_file(MODEL, "tokenizer_config.json")
+    base = Path(cached_file(name, "model.safetensors")).parent
+    cached_file(name, "tokenizer.json"), cached_file(name, "tokenizer_config.json")
     model = _CACHE / f"{base.name}-{dtype}.gguf"
     adapters = [_CACHE / f"{_digest(Path(folder))}-{dtype}.gguf" for folder in folders]
     commands = {model: ["convert_hf_to_gguf.py", str(base)]} | {

@@ -34,10 +34,10 @@ class Peer(NamedTuple):
             return nullcontext(arena.reference)
         folders = folders or arena.folders
         if self.engine == "llama.cpp":
-            return closing(llama_cpp.LlamaCpp(folders, self.dtype, context))
+            return closing(llama_cpp.LlamaCpp(folders, self.dtype, context, arena.model))
         if self.engine == "vLLM":
-            return closing(vllm_cpu.Vllm(folders, self.dtype))
-        return closing(start_peft(folders, self.dtype))
+            return closing(vllm_cpu.Vllm(folders, self.dtype, model=arena.model))
+        return closing(start_peft(folders, self.dtype, arena.model))
 
 
 _DTYPES = "float32", "bfloat16"

@@ -13,7 +13,7 @@ from http.client import HTTPConnection
 from typing import Any
 
 from benchmarks.peers.gguf_files import SOURCE, convert
-from benchmarks.workloads import Job
+from benchmarks.workloads import MODEL, Job
 
 PROGRAM = SOURCE / "build/bin/llama-server"
 
@@ -74,8 +74,8 @@ class LlamaCpp:
     """llama.cpp as a contender. Each job goes to a server with only its adapters, and with as many
     slots as it can use: it batches only requests that share an adapter."""
 
-    def __init__(self, folders: list[str], dtype: str, context: int) -> None:
-        self._files, self._context = convert(folders, dtype), context
+    def __init__(self, folders: list[str], dtype: str, context: int, model: str = MODEL) -> None:
+        self._files, self._context = convert(folders, dtype, model), context
         self._servers: dict[tuple[int, ...], Server] = {}
 
     def call(self, method: str, job: Job) -> tuple[Any, float]:

@@ -73,7 +73,7 @@ class Vllm:
     """vLLM as a contender. On a CPU it compiles the model only if LoRA is off, so a job with no
     adapters gets such an engine. The first time, compiling takes minutes."""
 
-    def __init__(self, folders: list[str], dtype: str, **limits: int) -> None:
+    def __init__(self, folders: list[str], dtype: str, **limits: Any) -> None:
         self._folders, self._dtype, self._limits = folders, dtype, limits
         self._engines: dict[bool, Remote] = {}
 
