@@ -49,3 +49,28 @@ def test_one_stalled_step_is_forgotten():
     record = simulation.scheduler.prompt_chunks.record
     simulation.scheduler.prompt_chunks.record = lambda s, _: record(s, usual(s) + next(stalls, 0))
     assert min(prompt_steps(simulation)[2:-1]) > 0.055
+
+
+@pytest.mark.parametrize(
+    "prompts",
+    [
+        [{"priority": -1}],
+        [{"tenant": "other"}],
+        [{}, {"tenant": "other"}],
+        [{"tenant": number} for number in range(5)],
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("has_neighbour", [False, True])
+def test_a_stream_is_in_every_step_whichever_prompts_come_first(prompts, has_neighbour):
+    simulation = Simulation(stream_step_seconds=0.04, **LIMITS | {"max_num_batched_tokens": 512})
+    stream = simulation.add([2] * 20, 999, is_streamed=True)
+    if has_neighbour:
+        simulation.add([3] * 20, 999, is_streamed=True, tenant="neighbour")
+    for _ in range(6):
+        simulation.step()
+    long = [simulation.add([n + 4] * 400, 1, **fields) for n, fields in enumerate(prompts)]
+    while not all(sequence in simulation.finished for sequence in long):
+        step = simulation.step()
+        assert stream.sequence_id in [item.sequence_id for item in step.sequences]
+        assert simulation.seconds_of(step) < 0.05

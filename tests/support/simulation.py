@@ -66,8 +66,7 @@ class Simulation:
         self.now += STEP_SECONDS
         step = self.scheduler.schedule()
         self._check_limits(step)
-        if chunks := self.scheduler.prompt_chunks:
-            chunks.record(step, self.seconds_of(step))
+        self.scheduler.prompt_chunks.record(step, self.seconds_of(step))
         stops = {item.sequence_id: item.stop for item in step.sequences}
         for sequence in self.scheduler.running:  # No block outlasts a rejected draft.
             longest = max(len(sequence.token_ids), stops.get(sequence.sequence_id, 0))

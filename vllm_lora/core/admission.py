@@ -5,6 +5,7 @@ from collections.abc import Callable
 from functools import cached_property
 
 from vllm_lora.core.kv_manager import KVManager
+from vllm_lora.core.prompt_chunks import PromptChunks
 from vllm_lora.core.residency import AdapterState, Residency
 from vllm_lora.core.sequence import ORDER, Sequence
 from vllm_lora.core.tenants import TenantQueue, Wait
@@ -26,8 +27,14 @@ class Admission:
     """
 
     def __init__(
-        self, capacity: Capacity, kv: KVManager, adapters: Residency, queues: list[TenantQueue]
+        self,
+        capacity: Capacity,
+        kv: KVManager,
+        adapters: Residency,
+        queues: list[TenantQueue],
+        chunks: PromptChunks,
     ) -> None:
+        self._chunks = chunks
         self._capacity, self._kv, self._adapters, self._queues = capacity, kv, adapters, queues
         self._started: set[str | None] = {None}
         self._num_passed, self._lacks_adapter_room, self._is_closed = 0, False, False
@@ -40,7 +47,9 @@ class Admission:
         capacity, passed, num_started = self._capacity, list[Sequence](), 0
         lacks_adapter_room, is_stuck, loading = self._lacks_adapter_room, False, set[str | None]()
         for sequence in () if self._is_closed else queue.waiting:
-            is_full = not budget or len(step.sequences) >= capacity.max_num_seqs
+            is_full = (
+                not (budget and self._chunks.left) or len(step.sequences) >= capacity.max_num_seqs
+            )
             if is_full or self._num_passed == _LOOKAHEAD:
                 break
             if len(loading) == _MAX_TENANT_LOADS and sequence.request.tenant is not None:

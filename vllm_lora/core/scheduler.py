@@ -36,7 +36,7 @@ class Scheduler:
         self.kv = KVManager(capacity, prefix_caching)
         self._drafts = DraftProposer(capacity.prompt_lookup, self.kv)
         seconds = capacity.stream_step_seconds if capacity.chunks_prefill else None
-        self.prompt_chunks = PromptChunks(seconds) if seconds else None
+        self.prompt_chunks = PromptChunks(seconds)
         self.adapters = adapters
         self.num_preemptions = 0
         self._preempted: set[TenantQueue] = set()  # In this step, so they start nothing in it.
@@ -82,13 +82,14 @@ class Scheduler:
         # All preemption comes first: a sequence that is in the step cannot be taken out again.
         self._preempted.clear()
         self._make_writable(queues, step.copies)
-        budget = self._budget(queues)
+        budget = capacity.max_num_batched_tokens
+        self.prompt_chunks.begin_step(queues)
         if self._is_decode_due:  # Nothing starts, but beams that lack a cache must come first.
             self._continue(self.running, step, budget, only_prefill=True)
         else:
             if len(queues) > 1:
                 self._make_way(queues, step.copies)
-            admission = Admission(capacity, self.kv, self.adapters, queues)
+            admission = Admission(capacity, self.kv, self.adapters, queues, self.prompt_chunks)
             for queue in queues:
                 num_tokens = self._serve(queue, step, budget, admission, is_alone=len(queues) == 1)
                 budget -= num_tokens
@@ -109,13 +110,6 @@ class Scheduler:
         queued = [*self.running, *self.waiting]
         assert live == {one for first in queued for one in (first, *first.pending_forks)}
         self.kv.pool.audit(Counter(block for one in self.running for block in one.block_table))
-
-    def _budget(self, queues: list[TenantQueue]) -> int:
-        budget, chunks = self._capacity.max_num_batched_tokens, self.prompt_chunks
-        decoding = [s for q in queues for s in q.running if s.num_generated] if chunks else []
-        if chunks and any(sequence.is_streamed for sequence in decoding):
-            return int(min(budget, len(decoding) + chunks.max_tokens(len(decoding))))
-        return budget
 
     def _make_writable(self, queues: list[TenantQueue], copies: list[tuple[int, int]]) -> None:
         """Give the running sequences the blocks for their next tokens, preempting for them."""
@@ -180,7 +174,8 @@ class Scheduler:
             left = self._continue(window[:turn], step, left, only_prefill)
         is_cut = not left or len(step.sequences) >= capacity.max_num_seqs
         queue.is_behind = not (queue.running or queue.waits_for is Wait.LOAD) or (
-            is_cut and bool(queue.waiting or not all(one.is_computed for one in queue.running))
+            (is_cut or not self.prompt_chunks.left)
+            and bool(queue.waiting or not all(one.is_computed for one in queue.running))
         )
         if not (is_cut and queue.is_behind) or (is_alone and limit == budget):
             queue.turn = queue.num_round_tokens = 0
@@ -232,8 +227,8 @@ class Scheduler:
         """Put as many of the sequence's tokens in the step as fit; returns how many."""
         request, scored = sequence.request, sequence.unscored
         start, stop = sequence.num_computed, len(sequence.token_ids)
-        if stop > start + budget:
-            stop = start + budget
+        if stop > start + 1:
+            stop = start + self.prompt_chunks.take(min(stop - start, budget))
         if scored:
             scored = range(max(start, scored.start), min(stop, scored.stop))
         self.kv.advance(sequence, stop)

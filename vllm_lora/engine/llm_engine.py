@@ -258,8 +258,7 @@ class LLMEngine:
             result, now = self._worker.execute(step), time.time()
         finally:
             deferral.is_breakable = False
-        if chunks := self._scheduler.prompt_chunks:
-            chunks.record(step, time.monotonic() - began)
+        self._scheduler.prompt_chunks.record(step, time.monotonic() - began)
         if self.observer:
             self.observer.stepped(step, result)
         touched = {self._record(s.sequence_id, result, now): None for s in step.sequences}
