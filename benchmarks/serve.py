@@ -108,7 +108,9 @@ def run(arena: "Arena", parts: Sequence[str] = USUAL_PARTS) -> bool:
     versions = ", ".join(f"{n} {version(n)}" for n in ("torch", "fastapi", "uvicorn"))
     print(f"{processor()}, {os.cpu_count()} cores; {versions}\n")
     with tempfile.TemporaryDirectory() as scratch, ExitStack() as stack:
-        folders = write_adapters(config, Path(scratch), ranks=[RANK] * (NUM_ADAPTERS + NUM_COLD))
+        # No cold adapter has the shapes of another, or of those that the server holds.
+        ranks = [RANK] * NUM_ADAPTERS + [RANK + 1 + index for index in range(NUM_COLD)]
+        folders = write_adapters(config, Path(scratch), ranks=ranks)
         warm, cold = folders[:NUM_ADAPTERS], folders[NUM_ADAPTERS:]
         server = stack.enter_context(closing(Remote(Served, warm, SETTINGS, Path(scratch) / "log")))
         stack.callback(server.call, "close")

@@ -116,6 +116,11 @@ class PagedLayout(NamedTuple):
     block_tables: NDArray[np.int64]  # [S, max blocks]
 
 
+def num_kv_scales(kv_dtype: dtype) -> int:
+    """The values that a cache adds for each token and head. Only the CPU's kernels take int16."""
+    return 0 if kv_dtype.is_floating_point else 2
+
+
 class KVCache(NamedTuple):
     """One layer's cache. Blocks are the first axis; the other axes are the implementation's."""
 

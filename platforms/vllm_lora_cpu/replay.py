@@ -23,7 +23,10 @@ class Replayer:
     of adapters. Python's work then does not grow with the layers, and the GIL is mostly free."""
 
     def __init__(self) -> None:
+        from vllm_lora_kernels.cpu.program import Scratch
+
         self._programs: dict[Any, Program | None] = {}
+        self._scratch = Scratch()
 
     def __call__(
         self, blocks: Callable[..., Tensor], inputs: Sequence[Tensor], batch: Batch
@@ -40,7 +43,8 @@ class Replayer:
             self._programs[key] = _record(blocks, inputs, tables, batch)
         if (program := self._programs.get(key)) is None:
             return blocks(*inputs, batch)
-        return program.run(num_rows, inputs, tables, _of_the_step(batch), ops.num_threads)
+        others = _of_the_step(batch)
+        return program.run(num_rows, inputs, tables, others, ops.num_threads, self._scratch)
 
 
 def _is_activation(tensor: Tensor, num_rows: int) -> bool:

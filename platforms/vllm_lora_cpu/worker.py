@@ -71,12 +71,14 @@ class CpuWorker(TorchWorker):
         may_round = config.cache.dtype != "float32"
         self._ops = ops = _choose_ops(config.kernels, num_threads, may_round)
         model = load_model(self._info, config.model, dtype, ops, device, self._group)
-        # fp16, not bf16: its three extra bits cut the error in log-probabilities fivefold.
-        kv = KVSpec(model, config.cache, torch.float32 if dtype == torch.float32 else torch.float16)
+        is_tuned = not isinstance(ops, ReferenceOps)
+        # Not float16, which alone moves SmolLM2's log-probabilities by up to 0.025.
+        auto_type = torch.int16 if is_tuned and dtype != torch.float32 else torch.float32
+        kv = KVSpec(model, config.cache, auto_type)
         max_num_seqs = config.scheduler.max_num_seqs or _MAX_NUM_SEQS
         num_blocks = self._num_blocks(kv, max_num_seqs)
         cache = kv.allocate(ops, num_blocks)
-        replayer = None if isinstance(ops, ReferenceOps) else Replayer()
+        replayer = Replayer() if is_tuned else None
         self._runner = ModelRunner(model, ops, cache, Transfers(device), config.sampling, replayer)
         return Capacity(
             block_size=kv.block_size,

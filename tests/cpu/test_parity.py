@@ -106,7 +106,9 @@ def test_16_bit_checkpoints(tmp_path, mixed, kernels, dtype, monkeypatch):
         llm = LLM(model, enable_lora=True, device="cpu", kernels=kernels, dtype=setting)
         outputs = llm.generate(random_prompts(LENGTHS), greedy(), lora_request=mixed)
         Oracle(model).check(outputs, mixed, tolerance)
-        assert caches[-1].keys.dtype == (torch.float16 if setting == "auto" else torch.float32)
+        assert caches[-1].keys.dtype == (
+            torch.int16 if setting == kernels == "auto" else torch.float32
+        )
 
 
 @pytest.mark.parametrize(

@@ -94,7 +94,8 @@ def test_cache_overflow_fails_only_its_own_request(tmp_path, adapters, kernels):
     path = tmp_path / "huge/adapter_model.safetensors"
     save_file({k: v * 1e6 if "v_proj.lora_B" in k else v for k, v in load_file(path).items()}, path)
     prompts, chosen = random_prompts([20, 20, 20]), [None, huge, adapters[1]]
-    llm = LLM(model, enable_lora=True, kernels=kernels, num_gpu_blocks_override=16)
+    narrow = {"kv_cache_dtype": "float16", "num_gpu_blocks_override": 16}
+    llm = LLM(model, enable_lora=True, kernels=kernels, **narrow)
     with pytest.raises(GenerationError, match=r"Prompt 1: .*kv_cache_dtype='float32'") as caught:
         llm.generate(prompts, greedy(), lora_request=chosen)
     assert [o.outputs[0].finish_reason for o in caught.value.outputs] == [
@@ -105,8 +106,9 @@ def test_cache_overflow_fails_only_its_own_request(tmp_path, adapters, kernels):
     Oracle(model).check(caught.value.outputs[::2], chosen[::2], 0.05)
     # Blocks that held NaN are used again.
     Oracle(model).check(llm.generate(prompts, greedy()), [None] * 3, 0.05)
-    wide = LLM(model, enable_lora=True, kernels=kernels, kv_cache_dtype="float32")
-    Oracle(model).check(wide.generate(prompts, greedy(), lora_request=chosen), chosen, 0.05)
+    for wide in "auto", "float32":
+        llm = LLM(model, enable_lora=True, kernels=kernels, kv_cache_dtype=wide)
+        Oracle(model).check(llm.generate(prompts, greedy(), lora_request=chosen), chosen, 0.05)
 
 
 def test_reference_kernels_stand_in_with_one_warning(make_llm, oracle, monkeypatch, caplog):

@@ -1,15 +1,19 @@
 """A recorded pass over the blocks gives what Python's gives, and only a safe one is recorded."""
 
+from contextlib import suppress
+from functools import partial
+
 import pytest
 import torch
+from transformers import AutoModelForCausalLM
 
 from tests.parallel.threads import ThreadRanks
-from tests.support import greedy, random_prompts
+from tests.support import Oracle, greedy, random_prompts
 from tests.support.families import FAMILIES, save_family
 from tests.support.features import GROUPS, prompt_for, save_group
 from tests.support.internals import worker_of
 from vllm_lora import LLM
-from vllm_lora.models import registry
+from vllm_lora.models import RMSNorm, registry
 from vllm_lora.models.llama import LlamaBlock, LlamaModel
 from vllm_lora_cpu import replay
 from vllm_lora_kernels.cpu import program
@@ -39,12 +43,13 @@ def scores(llm, adapters):
     return found
 
 
-def test_replay_changes_no_bit(make_llm, adapters, replays, steps, monkeypatch):
-    replayed = scores(make_llm(), adapters)
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_replay_changes_no_bit(make_llm, adapters, replays, steps, monkeypatch, dtype):
+    replayed = scores(make_llm(dtype=dtype), adapters)
     assert replays == [sum(count for _, count in step) for step in steps]
     monkeypatch.setattr(replay, "_record", lambda *_: None)
     replays.clear()
-    assert scores(make_llm(), adapters) == replayed
+    assert scores(make_llm(dtype=dtype), adapters) == replayed
     assert not replays
 
 
@@ -65,7 +70,7 @@ def python_calls(monkeypatch):
     """The names of the functions that replays have stopped for."""
     seen, call = set(), Program._call
     monkeypatch.setattr(
-        Program, "_call", lambda s, c, v: seen.add(c.function.__name__) or call(s, c, v)
+        Program, "_call", lambda s, c, *rest: seen.add(c.function.__name__) or call(s, c, *rest)
     )
     return seen
 
@@ -92,11 +97,8 @@ def test_every_adapter_feature_is_replayed(group, tmp_path, replays, python_call
         llm.generate([prompt_for(GROUPS[group][name], 5)], greedy(2), lora_request=adapter)
         stopping |= {name} if python_calls - {"_look_up", "_cos_sin"} else set()
     assert len(replays) == len(steps) > 0
-    assert stopping <= {
-        "saved linears",
-        "tokens by module",
-        "saved",
-    }  # These replace a linear's rows.
+    # These replace a linear's rows.
+    assert stopping <= {"saved linears", "tokens by module", "saved"}
 
 
 def test_activations_can_be_added_and_scaled(make_llm, oracle, replays, monkeypatch):
@@ -151,6 +153,50 @@ def test_blocks_that_use_torch_run_in_python(make_llm, oracle, replays, monkeypa
     assert not replays
 
 
+def succeeds(function, *arguments):
+    with suppress(TypeError, AttributeError):
+        return function(*arguments) is not None
+    return False
+
+
+@pytest.mark.parametrize(
+    "is_tensor",
+    [
+        torch.is_tensor,
+        lambda x: hasattr(x, "dtype"),
+        partial(succeeds, torch.sum),
+        partial(succeeds, lambda x: x.sum()),
+    ],
+    ids=["isinstance", "hasattr", "function", "method"],
+)
+def test_a_model_that_asks_what_it_was_given_runs_in_python(
+    make_llm, oracle, replays, monkeypatch, is_tensor
+):
+    def asking(block, residual, update, cos_sin, batch):
+        return forward(block, residual, update if is_tensor(update) else None, cos_sin, batch)
+
+    forward = LlamaBlock.forward
+    monkeypatch.setattr(LlamaBlock, "forward", asking)
+    oracle.check(make_llm().generate(random_prompts([9, 4]), greedy()), [None, None])
+    assert not replays
+
+
+def test_a_head_norm_with_its_own_forward_is_called(tmp_path, monkeypatch):
+    class Doubling(RMSNorm):
+        def forward(self, residual, update, batch):
+            return super().forward(residual, update, batch) * 2
+
+    model = save_family("qwen3", tmp_path / "own")
+    doubled = AutoModelForCausalLM.from_pretrained(model)
+    for block in doubled.model.layers:
+        block.self_attn.q_norm.weight.data *= 2
+        block.self_attn.k_norm.weight.data *= 2
+    doubled.save_pretrained(tmp_path / "doubled")
+    monkeypatch.setattr("vllm_lora.models.qwen3.RMSNorm", Doubling)
+    outputs = LLM(model, device="cpu").generate(random_prompts([9, 4]), greedy())
+    Oracle(tmp_path / "doubled").check(outputs, [None, None])
+
+
 @pytest.mark.parametrize("cos_sin", ["kept", "float64", "captured"])
 def test_inputs_that_a_recording_would_misread(llm, oracle, replays, monkeypatch, cos_sin):
     def with_kept(model, residual, batch):
@@ -166,6 +212,7 @@ def test_inputs_that_a_recording_would_misread(llm, oracle, replays, monkeypatch
         return batch.replay(lambda rows, batch: blocks(model, rows, angles, batch), residual)
 
     monkeypatch.setattr(LlamaModel, "blocks", blocks, raising=False)
+    monkeypatch.setattr(replay, "_MAX_PROGRAMS", 4)
     monkeypatch.setattr(LlamaModel, "with_kept", with_kept, raising=False)
     monkeypatch.setattr(LlamaModel, "forward", forward)
     oracle.check(llm.generate(random_prompts([9, 4]), greedy()), [None, None])

@@ -31,8 +31,12 @@ def test_cpu_lora_for_any_segments_and_threads(seed, may_round):
         return ops.project(rows, packed, None, Slices(1, bounds), ops.plan_lora(chosen))
 
     y = project(backend.ops, x, segments)
-    if not may_round:  # `test_integers.py` bounds the rounding.
-        backend.check(y, x.double() @ weight.double().T + update)
+    # `test_integers.py` bounds the rounding.
+    base = project(backend.ops, x, []).double() if may_round else x.double() @ weight.double().T
+    if may_round:
+        assert (y - base - update).norm() <= 1e-5 * y.norm()
+    else:
+        backend.check(y, base + update)
     for threads in 2, 3, 7:
         assert torch.equal(project(CpuOps(threads), x, segments), y)
     for segment in segments:

@@ -69,6 +69,16 @@ def test_cpu_integers_bound_the_error_beside_a_value_that_is_not_quite_an_outlie
     check(x, weight.bfloat16(), slice(64), max_error=7e-4)
 
 
+@pytest.mark.parametrize("rest", [0, 0.01])
+def test_cpu_integers_keep_the_neighbours_of_a_lone_weight_in_a_dead_column(rest):
+    torch.manual_seed(0)
+    x, weight = torch.randn(50, 128), torch.randn(49152, 128) * 0.02
+    weight[:, 5] *= rest
+    weight[7, 5] = 0.05
+    expected = x.double() @ weight[7].bfloat16().double()
+    assert (product(x, weight.bfloat16())[:, 7] - expected).norm() < 5e-4 * expected.norm()
+
+
 def test_cpu_integers_keep_small_weights_of_large_inputs():
     torch.manual_seed(0)
     sizes = 2.0 ** torch.randint(-14, 15, (576,))

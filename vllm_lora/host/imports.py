@@ -2,6 +2,7 @@
 
 import gc
 import sys
+import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from importlib import import_module
@@ -33,7 +34,7 @@ def quick_imports() -> Iterator[None]:
 def import_config_validators() -> None:
     """Import the validators that Llama's config needs, but not yet their table of activations. That
     brings in transformers' modelling code, torch's distributed tensors and SymPy: half a second."""
-    if _ACTIVATIONS in sys.modules:
+    if _ACTIVATIONS in sys.modules or threading.active_count() > 1:  # Another might import it now.
         return
     sys.modules[_ACTIVATIONS] = SimpleNamespace(ACT2FN=_Activations())  # type: ignore[assignment]
     try:

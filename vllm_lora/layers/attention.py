@@ -47,11 +47,18 @@ class Attention(nn.Module):
         ops.write_kv(qkv, cos_sin, cache, plan)
         return ops.attention(qkv, cache, plan, self._scale, self.window, self._soft_cap)
 
-    def normalise_heads(self, qkv: Tensor, q_norm: Norm, k_norm: Norm, batch: Batch) -> None:
+    def normalise_heads(
+        self, qkv: Tensor, q_norm: nn.Module, k_norm: nn.Module, batch: Batch
+    ) -> None:
         """Pass each query head and each key head through its norm, in place."""
         queries, keys = range(self.q_size), range(self.q_size, self.q_size + self.kv_size)
         for columns, norm in (queries, q_norm), (keys, k_norm):
-            batch.ops.norm_heads(qkv, columns, norm.weights, batch.vector_plan)
+            if isinstance(norm, Norm) and type(norm).forward is Norm.forward:
+                batch.ops.norm_heads(qkv, columns, norm.weights, batch.vector_plan)
+            else:
+                heads = qkv[:, columns.start : columns.stop]
+                rows = heads.contiguous().view(-1, self.head_size)
+                heads.copy_(norm(rows, None, batch).view(heads.shape))
 
 
 def head_size_of(config: Any) -> int:

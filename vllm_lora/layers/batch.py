@@ -32,9 +32,14 @@ class Batch:
         return self.replayer(blocks, inputs, self) if self.replayer else blocks(*inputs, self)
 
 
+def is_placeholder(value: Any) -> bool:
+    """Whether a platform is recording the model. `isinstance` would spoil its recording."""
+    return not issubclass(type(value), Tensor)
+
+
 def in_torch(function: Callable[..., Any], first: Any, *rest: Any, width: int = 0) -> Any:
     """Call a layer's torch code, which returns `width` fp32 columns or changes `first` in place.
     While a platform records the model, `first` is its placeholder, and the call is only noted."""
-    if isinstance(first, Tensor):
+    if not is_placeholder(first):
         return function(first, *rest)
     return first.recorder.defer(function, (first, *rest), width)

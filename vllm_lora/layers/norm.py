@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from vllm_lora.layers.base import Layer, ModuleSpec, WeightSource
-from vllm_lora.layers.batch import Batch
+from vllm_lora.layers.batch import Batch, is_placeholder
 from vllm_lora_kernels.ops import NormWeights
 
 
@@ -24,12 +24,12 @@ class Norm(Layer):
     def forward(self, residual: Tensor, update: Tensor | None, batch: Batch) -> Tensor:
         """Adds `update` to the fp32 `residual` in place, and normalises the sum. A token may have
         several rows, as when each head is normalised."""
-        if not isinstance(residual, Tensor) or len(residual) == len(batch.token_ids):
+        if is_placeholder(residual) or len(residual) == len(batch.token_ids):
             return batch.ops.norm(residual, update, self.weights, batch.vector_plan)
         y = (residual if update is None else residual.add_(update)).view(len(batch.token_ids), -1)
-        y = y.to(batch.ops.activation_type, copy=True)
+        y = y.clone()
         batch.ops.norm_heads(y, range(y.shape[1]), self.weights, batch.vector_plan)
-        return y.view(residual.shape)
+        return y.view(residual.shape).to(batch.ops.activation_type)
 
 
 class RMSNorm(Norm):

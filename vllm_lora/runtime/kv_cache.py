@@ -7,7 +7,7 @@ import torch
 from vllm_lora.config import CacheConfig
 from vllm_lora.layers.attention import Attention
 from vllm_lora.models.causal_lm import CausalLM
-from vllm_lora_kernels.ops import KVCache, Ops
+from vllm_lora_kernels.ops import KVCache, Ops, num_kv_scales
 
 _BLOCK_SIZE = 16
 # Where few blocks can be in use at once, this many still leave the prefix cache some room.
@@ -26,7 +26,8 @@ class KVSpec:
         self._layers = model.layers_of(Attention).values()
         self.dtype = auto_type if config.dtype == "auto" else getattr(torch, config.dtype)
         self.block_size = config.block_size or _BLOCK_SIZE
-        values_per_token = sum(2 * layer.num_kv_heads * layer.head_size for layer in self._layers)
+        scales = num_kv_scales(self.dtype)
+        values_per_token = sum(a.num_kv_heads * (2 * a.head_size + scales) for a in self._layers)
         self.block_bytes = self.block_size * values_per_token * self.dtype.itemsize
 
     def blocks_for(self, num_tokens: int) -> int:

@@ -29,6 +29,7 @@ from vllm_lora_kernels.ops import (
     PagedLayout,
     Segment,
     Slices,
+    num_kv_scales,
 )
 
 logger = logging.getLogger(__name__)
@@ -130,8 +131,9 @@ class CpuOps:
         head_size: int,
         kv_dtype: torch.dtype,
     ) -> KVCache:
+        key_rows = head_size + num_kv_scales(kv_dtype)
         return KVCache(
-            keys=self._memory.empty((num_blocks, num_heads, head_size, block_size), kv_dtype),
+            keys=self._memory.empty((num_blocks, num_heads, key_rows, block_size), kv_dtype),
             values=self._memory.empty((num_blocks, num_heads, block_size, head_size), kv_dtype),
         )
 
@@ -145,7 +147,8 @@ class CpuOps:
         if cos_sin is not None:
             num_turning = width // head_size - num_kv_heads
             self._launch(rowwise.rotate, qkv, cos_sin, num_turning, head_size, is_rowwise=True)
-        limit = torch.finfo(cache.keys.dtype).max
+        dtype = cache.keys.dtype
+        limit = torch.finfo(dtype if dtype.is_floating_point else torch.float32).max
         self._launch(attention.write_kv, qkv, *cache, plan.slots, limit, is_rowwise=True)
 
     def attention(

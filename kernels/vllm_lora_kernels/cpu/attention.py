@@ -1,8 +1,12 @@
 """Paged attention. Keys are [block, G, D, block_size] and values [block, G, block_size, D], so that
-both products run along contiguous memory. Block sizes that 16 does not divide are slower."""
+both products run along contiguous memory. Block sizes that 16 does not divide are slower.
+
+In an int16 cache, each token's key and value have a bf16 scale for each head. These follow the keys
+as two more of their D rows. The error is a quarter of float16's, and no value is out of range.
+"""
 
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -10,12 +14,14 @@ from vllm_lora_kernels.cpu.jit import kernel, routine
 from vllm_lora_kernels.cpu.primitives import (
     CACHE_LINE_BYTES,
     address_of,
+    as_bfloat16,
     exp,
     largest,
-    narrow,
     pointer,
     split,
+    store,
     take_next,
+    widen,
 )
 from vllm_lora_kernels.cpu.target import PANEL_WIDTH, TILE_ROWS
 from vllm_lora_kernels.cpu.threads import Partition
@@ -27,6 +33,7 @@ _CHUNK_TOKENS = 8
 # Rows of scores are padded to this many, so that their loops have no scalar remainder.
 _SCORE_ALIGN = 16
 _RUN_BLOCKS = 4  # Blocks that one product takes together, to fill its tile. See `_ahead`.
+_LOWEST_SCORE = -60  # Its weight is as good as 0, but times a scale it is not subnormal, and slow.
 
 
 class AttentionPlan(NamedTuple):
@@ -55,18 +62,47 @@ def write_kv(
     limit: float,
 ) -> None:
     _, num_heads, block_size, head_size = values.shape
-    width = num_heads * head_size
+    width, is_scaled = num_heads * head_size, keys.shape[2] > head_size
+    limit_bits = np.float32(limit).view(np.int32)
     for row in range(*split(len(qkv), part)):
         block, offset = divmod(slots[row], block_size)
         for head in range(num_heads):
             start = (row + 1) * qkv.shape[1] - 2 * width + head * head_size
-            key, value, fits = pointer(qkv, start), pointer(qkv, start + width), True
+            key, value = pointer(qkv, start), pointer(qkv, start + width)
+            key_peak, value_peak = _peak_bits(key, head_size), _peak_bits(value, head_size)
+            fits, page = max(key_peak, value_peak) <= limit_bits, block * num_heads + head
+            column = page * keys.shape[2] * block_size + offset
+            key_factor = value_factor = np.float32(1)
+            if is_scaled:
+                scales = as_bfloat16(pointer(keys, column + head_size * block_size))
+                scales[0] = _scale_bits(key_peak) if fits else 0x7FC0  # NaN
+                scales[block_size] = _scale_bits(value_peak) if fits else 0
+                key_factor /= widen(scales[0])
+                value_factor /= widen(scales[block_size])
             for d in range(head_size):
-                fits &= (abs(key[d]) <= np.float32(limit)) & (abs(value[d]) <= np.float32(limit))
+                own = key[d] * key_factor if fits else np.float32(np.nan)
+                store(pointer(keys, column + d * block_size), own)
+            first = (page * block_size + offset) * head_size
             for d in range(head_size):
-                keys[block, head, d, offset] = narrow(key[d] if fits else np.float32(np.nan), keys)
-            for d in range(head_size):
-                values[block, head, offset, d] = narrow(value[d] if fits else np.float32(0), values)
+                store(
+                    pointer(values, first + d), value[d] * value_factor if fits else np.float32(0)
+                )
+
+
+@routine
+def _peak_bits(values: Any, count: int) -> np.int32:
+    """The largest magnitude as its bits, in whose order NaN is above infinity."""
+    peak = np.int32(0)
+    for index in range(count):
+        peak = max(peak, np.int32(np.float32(values[index]).view(np.int32) & 0x7FFFFFFF))
+    return peak
+
+
+@routine
+def _scale_bits(peak_bits: np.int32) -> np.int32:
+    """The bits of a bf16 scale that brings a peak within 16 bits, and whose inverse is finite."""
+    scale = np.int32(peak_bits).view(np.float32) * np.float32(1 / 32767) + np.float32(1e-37)
+    return (np.float32(scale).view(np.int32) >> 16) + 1
 
 
 @kernel
@@ -88,12 +124,13 @@ def attend(
     _, num_kv_heads, block_size, head_size = values.shape
     group_width = out.shape[1] // num_kv_heads
     group = group_width // head_size
-    page = block_size * head_size  # One head of one block.
+    page, key_page = block_size * head_size, block_size * keys.shape[2]  # One head of one block.
     run = _RUN_BLOCKS if block_size % STRIP == 0 else 1
     stride = block_tables.shape[1] * block_size + _SCORE_ALIGN
     queries = np.empty(_CHUNK_TOKENS * group_width, np.float32)
     mixed = np.empty(_CHUNK_TOKENS * group_width, np.float32)
     scores = np.empty(_CHUNK_TOKENS * group * stride, np.float32)
+    scales = np.ones((2, stride), np.float32)  # Of each position's key, and of its value.
     totals = np.empty(_CHUNK_TOKENS * group, np.float32)
 
     while True:
@@ -112,25 +149,32 @@ def attend(
             target = pointer(queries, token * group_width)
             for index in range(group_width):
                 target[index] = source[index] * np.float32(scale)
-        table, origin = block_tables[sequence], head * page
+        table = block_tables[sequence]
         # Runs start at fixed places, so that sums do not depend on how a prompt is chunked.
         starts = range(first_block - first_block % run, num_blocks, run)
         passes = -(-rows // TILE_ROWS)
         for start in starts:
             block, stop = max(start, first_block), min(start + run, num_blocks)
             cache, following = (keys, stop) if stop < num_blocks else (values, first_block)
+            pages = pointer(table, block), num_kv_heads * key_page
             multiply_keys(
                 (pointer(scores, block * block_size), stride),
                 (pointer(queries, 0), head_size),
-                (pointer(keys, origin), block_size, pointer(table, block), num_kv_heads * page),
+                (pointer(keys, head * key_page), block_size, *pages),
                 (rows, (stop - block) * block_size, head_size),
                 False,
                 _ahead(cache, head, table, following, passes * (stop - block)),
             )
+        for block in range(first_block, num_blocks if key_page > page else 0):
+            own = as_bfloat16(pointer(keys, (table[block] * num_kv_heads + head) * key_page + page))
+            for kind in range(2):
+                target = pointer(scales, kind * stride + block * block_size)
+                for index in range(block_size):
+                    target[index] = widen(own[kind * block_size + index])
         for row in range(rows):
             stop = position + row // group + 1
             visible, computed = (max(stop - window, 0), stop), (first_block * block_size, context)
-            totals[row] = _exponentiate(scores, row * stride, visible, computed, soft_cap)
+            totals[row] = _exponentiate(scores, row * stride, scales, visible, computed, soft_cap)
         for start in starts:
             block, stop = max(start, first_block), min(start + run, num_blocks)
             ahead = _ahead(values, head, table, stop, passes * (stop - block))
@@ -138,11 +182,11 @@ def attend(
                 next_head, next_chunk = divmod(task + part[1], len(chunks))
                 next_table = block_tables[chunks[next_chunk, 0]]
                 ahead = _ahead(keys, next_head, next_table, 0, passes * (stop - block))
-            pages = pointer(table, block), num_kv_heads * page, block_size
+            tall_pages = pointer(table, block), num_kv_heads * page, block_size
             multiply_values(
                 (pointer(mixed, 0), head_size),
                 (pointer(scores, block * block_size), stride),
-                (pointer(values, origin), head_size, *pages),
+                (pointer(values, head * page), head_size, *tall_pages),
                 (rows, head_size, min(stop * block_size, context) - block * block_size),
                 block > first_block,
                 ahead,
@@ -163,7 +207,7 @@ def _ahead(
     """The prefetch streams for one head of the four blocks from `first` on, paced for
     `blocks_passed` passes of a tile over a block."""
     origin, last = address_of(pointer(cache, 0)) + head * cache.strides[1], len(table) - 1
-    pace = min(-(-cache.itemsize * PANEL_WIDTH // blocks_passed), CACHE_LINE_BYTES)
+    pace = min(cache.itemsize * PANEL_WIDTH // blocks_passed + 1, CACHE_LINE_BYTES)
     a = origin + table[min(first, last)] * cache.strides[0]
     b = origin + table[min(first + 1, last)] * cache.strides[0]
     c = origin + table[min(first + 2, last)] * cache.strides[0]
@@ -175,17 +219,21 @@ def _ahead(
 def _exponentiate(
     rows: np.ndarray,
     offset: int,
+    scales: np.ndarray,
     visible: tuple[int, int],
     computed: tuple[int, int],
     soft_cap: float,
 ) -> np.float32:
-    """Turn the `visible` range of the row at `offset` into softmax numerators, and the rest of
-    its `computed` range into zeros. Returns the denominator."""
+    """Turn the `visible` range of the row at `offset` into softmax numerators times the values'
+    scales, and the rest of its `computed` range into zeros. Returns the denominator."""
     start, count = visible[0], visible[1] - visible[0]
     for index in range(computed[0], start):
         rows[offset + index] = 0
     scores = pointer(rows, offset + start)
     padded = -(-count // _SCORE_ALIGN) * _SCORE_ALIGN
+    key_scales, value_scales = pointer(scales, start), pointer(scales, scales.shape[1] + start)
+    for index in range(padded):
+        scores[index] *= key_scales[index]
     for index in range(count, padded):
         scores[index] = scores[0]
     if soft_cap:
@@ -195,10 +243,12 @@ def _exponentiate(
             scores[index] = cap - (cap + cap) / (np.float32(1) + power)
     highest = largest(scores, padded)
     for index in range(padded):
-        scores[index] = exp(scores[index] - highest)
+        gap = scores[index] - highest
+        scores[index] = exp(np.float32(_LOWEST_SCORE) if gap < _LOWEST_SCORE else gap)
     for index in range(count, max(padded, computed[1] - start)):
         scores[index] = 0
     total = np.float32(0)
     for index in range(padded):
         total += scores[index]
+        scores[index] *= value_scales[index]
     return total

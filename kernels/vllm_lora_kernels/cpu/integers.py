@@ -28,7 +28,7 @@ _LANES = 16  # Rows are padded with zeros to a multiple of this.
 _MAX_NORM = 46_300  # Under 2^15.5, with room for what rounding adds.
 _MAX_VALUE = 32_767
 _LOST_SQUARES = 2e-36  # More than a block's squares can lose by underflow.
-_OUTLIER = 64  # Times its row's typical value. In SmolLM2, one input in 10,000 is above that.
+_OUTLIER = 32  # Times its row's typical value. In SmolLM2, one input in 2,000 is above that.
 
 
 def num_words(in_features: int) -> int:
@@ -82,15 +82,19 @@ def add_outliers(sums: Any, words: np.ndarray, panel: np.ndarray, start: int, st
 
 @kernel
 def measure_gains(part: Partition, gains: np.ndarray, weight: np.ndarray) -> None:
-    """Each input's gain: the mean magnitude of its weights, raised to a power of two."""
+    """Each input's gain: the mean magnitude of its weights, raised to a power of two. It is larger
+    where one weight stands out, which would otherwise spoil its block."""
     first, last = split(len(gains), part)
-    sums = np.zeros(last - first, np.float32)
+    sums, peaks = np.zeros(last - first, np.float32), np.zeros(last - first, np.float32)
     for row in range(len(weight)):
         values = pointer(weight, row * weight.shape[1] + first)
         for index in range(last - first):
-            sums[index] += abs(widen(values[index]))
+            size = abs(widen(values[index]))
+            sums[index] += size
+            peaks[index] = size if size > peaks[index] else peaks[index]
     for index in range(last - first):
-        gains[first + index] = _power_of_two(np.float32(sums[index] / len(weight) + 1e-30))
+        gain = max(sums[index] / len(weight), peaks[index] / _OUTLIER)
+        gains[first + index] = _power_of_two(np.float32(gain + 1e-30))
 
 
 @kernel

@@ -13,6 +13,7 @@ import torch
 
 from vllm_lora_kernels.cpu.cache import enable_caching
 from vllm_lora_kernels.cpu.threads import describe, entry_of, find_openmp, run_partitions
+from vllm_lora_kernels.cpu.vectors import INT16_RECORD
 
 _SOURCE_DIGEST = hashlib.sha256(
     b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
@@ -22,7 +23,6 @@ _SOURCE_DIGEST = hashlib.sha256(
 # NaN is how an overflow gets reported.
 _OPTIONS = {"fastmath": {"contract", "reassoc", "nsz"}, "error_model": "numpy", "nogil": True}
 
-# Numba has no 16-bit floats, so an integer type stands for each.
 _CARRIERS = {torch.bfloat16: torch.uint16, torch.float16: torch.int16}
 
 
@@ -62,6 +62,8 @@ def routine(function: Callable[..., Any]) -> Any:
 
 
 def as_array(tensor: torch.Tensor) -> np.ndarray:
-    """The tensor's memory, with bf16 as uint16 and fp16 as int16."""
+    """The tensor's memory. A 16-bit type becomes the one that stands for it in `vectors`."""
+    if tensor.dtype == torch.int16:
+        return tensor.numpy().view(INT16_RECORD)
     carrier = _CARRIERS.get(tensor.dtype)
     return (tensor.view(carrier) if carrier else tensor).numpy()

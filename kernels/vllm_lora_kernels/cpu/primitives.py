@@ -8,7 +8,7 @@ from numba.extending import intrinsic
 
 from vllm_lora_kernels.cpu.jit import routine
 from vllm_lora_kernels.cpu.threads import Partition
-from vllm_lora_kernels.cpu.vectors import BFLOAT16, F16, F32, FLOAT16, I16, I32, I64, Emitter
+from vllm_lora_kernels.cpu.vectors import BFLOAT16, F16, F32, FLOAT16, I16, I32, I64, INT16, Emitter
 
 CACHE_LINE_BYTES = 64
 
@@ -65,19 +65,34 @@ def take_next(_: Any, part: Any) -> Any:
 
 
 @intrinsic
-def narrow(_: Any, value: Any, like: Any) -> Any:
-    """Round fp32 to the element type of `like`, to nearest."""
+def store(_: Any, target: Any, value: Any) -> Any:
+    """Store fp32 at a pointer, rounded to the nearest value of its type."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        place, value = arguments
+        if target.dtype == FLOAT16:
+            value = builder.fptrunc(value, F16)
+        elif target.dtype == BFLOAT16:
+            word = builder.bitcast(value, I32)
+            to_even = builder.add(builder.and_(builder.lshr(word, I32(16)), I32(1)), I32(0x7FFF))
+            value = builder.trunc(builder.lshr(builder.add(word, to_even), I32(16)), I16)
+        elif target.dtype == INT16:  # Adding 1.5 * 2²³ leaves the integer in the low bits.
+            shifted = builder.fma(value, F32(1.0), F32(12582912.0))
+            value = builder.trunc(builder.bitcast(shifted, I32), I16)
+        builder.store(value, builder.bitcast(place, value.type.as_pointer()))
+
+    return types.void(target, types.float32), generate
+
+
+@intrinsic
+def as_bfloat16(_: Any, target: Any) -> Any:
+    """The same pointer, to bf16."""
+    result = types.CPointer(BFLOAT16)
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        if like.dtype == FLOAT16:
-            return builder.bitcast(builder.fptrunc(arguments[0], F16), I16)
-        if like.dtype == BFLOAT16:
-            word = builder.bitcast(arguments[0], I32)
-            to_even = builder.add(builder.and_(builder.lshr(word, I32(16)), I32(1)), I32(0x7FFF))
-            return builder.trunc(builder.lshr(builder.add(word, to_even), I32(16)), I16)
-        return arguments[0]
+        return builder.bitcast(arguments[0], context.get_value_type(result))
 
-    return like.dtype(types.float32, like), generate
+    return result(target), generate
 
 
 @intrinsic

@@ -20,10 +20,20 @@ _ALIGN_VALUES = 64
 
 
 class Placeholder:
-    """Stands for a value that differs between steps. It is no tensor, so torch refuses it."""
+    """Stands for a value that differs between steps. It is no tensor, so code that uses it as one
+    or asks what it is would do something else in a real step. Either spoils the recording."""
 
     def __init__(self, recorder: "Recorder") -> None:
         self.recorder = recorder
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:  # `isinstance` reads this if the type does not match.
+        self.recorder.is_spoiled = True
+        return type(self)
+
+    def __getattr__(self, name: str) -> Any:
+        self.recorder.is_spoiled = True
+        raise AttributeError(f"a placeholder has no {name}")
 
 
 class Rows(Placeholder):
@@ -65,12 +75,14 @@ class Recorder(CpuOps):
     """`CpuOps` that records its launches. Only the arrays in `tables` may vary between steps."""
 
     def __init__(self, inputs: Sequence[Tensor], tables: list[np.ndarray]) -> None:
-        self._tables = tables
+        self._tables, self.is_spoiled = tables, False
         self.inputs = [Rows(self, tensor.shape[1]) for tensor in inputs]
         self._calls: list[_Launch | _PythonCall] = []
 
     def finish(self, output: Any, others: list[Any]) -> "Program":
         """`others` are the arguments of Python calls that each run replaces, apart from rows."""
+        if self.is_spoiled:
+            raise TypeError("it uses or inspects an activation as a tensor")
         if not isinstance(output, Rows) or output in self.inputs:
             raise TypeError("the result is not that of a kernel")
         return Program(self._calls, [*self.inputs, output, *self._tables], output, others)
@@ -92,15 +104,28 @@ class Recorder(CpuOps):
         return Rows(self, width)
 
     def _launch(self, kernel: Kernel, *arguments: Any, is_rowwise: bool = False) -> None:
-        if any(isinstance(a, Tensor) and a.ndim == 2 for a in arguments):  # No constant has rows.
+        is_tensor = [issubclass(type(argument), Tensor) for argument in arguments]
+        if any(own and a.ndim == 2 for a, own in zip(arguments, is_tensor, strict=True)):
             raise TypeError("an activation is neither an input nor the result of a kernel")
-        listed = [as_array(a) if isinstance(a, Tensor) else a for a in arguments]
+        listed = [as_array(a) if own else a for a, own in zip(arguments, is_tensor, strict=True)]
         typed = [np.empty((1, 1), np.float32) if isinstance(a, Rows) else a for a in listed]
         self._calls.append(_Launch(kernel(0, *typed), is_rowwise, listed))
 
 
+class Scratch:
+    """The memory for intermediate activations, which programs take in turn."""
+
+    def __init__(self) -> None:
+        self._memory = allocate(0)
+
+    def take(self, num_rows: int, row_bytes: int) -> Tensor:
+        if num_rows * row_bytes > len(self._memory):
+            self._memory = allocate(_round_up(num_rows, _SCRATCH_ROWS) * row_bytes)
+        return self._memory
+
+
 class Program:
-    """Recorded calls and their scratch memory. Launches are in the form that `threads` describes,
+    """Recorded calls. Launches are in the form that `threads` describes,
     and each stretch of them between Python calls is one native call."""
 
     def __init__(
@@ -110,7 +135,7 @@ class Program:
         self._given = [np.zeros(1 + len(value.shape), np.int64) for value in given]
         words = {id(value): own for value, own in zip(given, self._given, strict=True)}
         self._scratch = _share_scratch(calls, words)
-        self._words, self._others, self._memory = words, others, allocate(0)
+        self._words, self._others = words, others
         self._kept: list[Any] = [calls, given]  # Whatever the stages point to.
         stages: list[Any] = []
         for before, call in pairwise([calls[0], *calls]):
@@ -134,30 +159,31 @@ class Program:
         tables: list[np.ndarray],
         others: list[Any],
         num_threads: int,
+        scratch: Scratch,
     ) -> Tensor:
         output = torch.empty(num_rows, self._output_width, dtype=torch.float32, device="cpu")
         tensors = [*inputs, output]
         for words, array in zip(self._given, [*map(as_array, tensors), *tables], strict=True):
             assert array.flags.c_contiguous
             words[:] = array.ctypes.data, *array.shape
-        self._place_scratch(num_rows)
+        memory = self._place_scratch(num_rows, scratch)
         values = dict(zip(map(id, self._others), others, strict=True))
         values |= zip(map(id, self._given), tensors, strict=False)
         for stage in self._stages:
             if isinstance(stage, _PythonCall):
-                self._call(stage, values)
+                self._call(stage, values, memory)
             else:
                 _replay(self._openmp, num_threads, stage)
         return output
 
-    def _call(self, call: _PythonCall, values: dict[int, Any]) -> None:
+    def _call(self, call: _PythonCall, values: dict[int, Any], memory: Tensor) -> None:
         def value_of(argument: Any) -> Any:
             if not isinstance(argument, Rows):
                 return values.get(id(argument), argument)
             if id(words := self._words[id(argument)]) not in values:
                 address, rows, width = words.tolist()
-                start = address - self._memory.data_ptr()
-                own = self._memory[start : start + 4 * rows * width]
+                start = address - memory.data_ptr()
+                own = memory[start : start + 4 * rows * width]
                 values[id(words)] = own.view(torch.float32).view(rows, width)
             return values[id(words)]
 
@@ -167,14 +193,14 @@ class Program:
         else:
             call.function(*arguments)
 
-    def _place_scratch(self, num_rows: int) -> None:
+    def _place_scratch(self, num_rows: int, scratch: Scratch) -> Tensor:
         row_bytes = [4 * _round_up(int(words[2]), _ALIGN_VALUES) for words in self._scratch]
-        if num_rows * sum(row_bytes) > len(self._memory):
-            self._memory = allocate(_round_up(num_rows, _SCRATCH_ROWS) * sum(row_bytes))
-        address = self._memory.data_ptr()
+        memory = scratch.take(num_rows, sum(row_bytes))
+        address = memory.data_ptr()
         for words, size in zip(self._scratch, row_bytes, strict=True):
             words[:2] = address, num_rows
             address += num_rows * size
+        return memory
 
     def _constant(self, value: Any) -> np.ndarray:
         is_array = isinstance(value, np.ndarray)

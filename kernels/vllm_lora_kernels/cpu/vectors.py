@@ -4,13 +4,17 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
-from numba import types
+from numba import from_dtype, types
 from numba.core import cgutils
 
 F32, F16 = ir.FloatType(), ir.HalfType()
 I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
+# Numba has no 16-bit floats, so its integer types stand for them, and a record for an integer.
 BFLOAT16, FLOAT16 = types.uint16, types.int16
+INT16_RECORD = np.dtype([("value", np.int16)])
+INT16 = from_dtype(INT16_RECORD)
 
 
 class Emitter:
@@ -31,6 +35,8 @@ class Emitter:
     def load(self, pointer: Any, width: int, element: Any = types.float32) -> Any:
         if element == types.float32:
             return self._load_raw(pointer, F32, width)
+        if element == INT16:
+            return self.builder.sitofp(self._load_raw(pointer, I16, width), _floats(width))
         if element == FLOAT16:
             return self.builder.fpext(self._load_raw(pointer, F16, width), _floats(width))
         words = self.builder.zext(self._load_raw(pointer, I16, width), ir.VectorType(I32, width))
