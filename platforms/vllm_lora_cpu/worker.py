@@ -1,6 +1,7 @@
 """The CPU worker."""
 
 import logging
+from contextlib import nullcontext
 from typing import Any
 
 import psutil
@@ -56,12 +57,14 @@ class CpuWorker(TorchWorker):
         num_threads = min(torch.get_num_threads(), usable_cores())
         with at_most(num_threads), quick_imports():
             capacity = self._load(num_threads)
-        self._threads = ThreadCount(num_threads)
+        self._threads, self._has_run = ThreadCount(num_threads), False
         return capacity
 
     def execute(self, step: Step) -> StepResult:
         self._ops.num_threads = num_threads = self._threads.now()
-        with at_most(num_threads):
+        # The first step loads or compiles most of the kernels.
+        with at_most(num_threads), nullcontext() if self._has_run else quick_imports():
+            self._has_run |= bool(step.sequences)
             return super().execute(step)
 
     def _load(self, num_threads: int) -> Capacity:

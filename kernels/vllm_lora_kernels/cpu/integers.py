@@ -57,7 +57,7 @@ def round_activations(
         words, end = out[row], depth + 1
         total = np.float32(0)
         for block in range(-(-in_features // BLOCK)):
-            total += _round_block(words, values, block, False)
+            total += _round_block(words, values, block, np.bool_(False))
         limit = np.float32(_OUTLIER * (total / in_features) ** 2)
         for block in range(-(-in_features // BLOCK)):
             if words[block * BLOCK_WORDS] * _MAX_VALUE > limit:  # Its peak is no larger than this.
@@ -65,7 +65,7 @@ def round_activations(
                     if abs(values[index]) > limit and end < len(words):
                         words[end], words[end + 1], values[index] = index, values[index], 0
                         end += 2
-                _round_block(words, values, block, False)
+                _round_block(words, values, block, np.bool_(False))
         words[depth] = (end - depth) // 2
 
 
@@ -113,7 +113,7 @@ def round_weights(
             for index in range(in_features):
                 values[index] = widen(weight[row, index]) * inverses[index]
             for block in range(-(-in_features // BLOCK)):
-                _round_block(rows[column], values, block, True)
+                _round_block(rows[column], values, block, np.bool_(True))
         for word in range(depth):
             for column in range(PANEL_WIDTH):
                 panels[panel, word, column] = np.float32(rows[column, word]).view(np.int32)
@@ -127,7 +127,9 @@ def restore_rows(words: np.ndarray, gains: np.ndarray) -> np.ndarray:
 
 
 @routine
-def _round_block(words: np.ndarray, values: np.ndarray, block: int, is_weight: bool) -> np.float32:
+def _round_block(
+    words: np.ndarray, values: np.ndarray, block: int, is_weight: np.bool_
+) -> np.float32:
     """Store one block of a row. Returns the sum of its magnitudes' roots. A block that is not
     finite gets a scale that is not, and so do its products."""
     source, count = pointer(values, block * BLOCK), min(BLOCK, len(values) - block * BLOCK)

@@ -71,7 +71,7 @@ def own_tasks(
     bounds: np.ndarray,
     spans: np.ndarray,
     factors: np.ndarray,
-    is_short: bool,
+    is_short: np.bool_,
 ) -> np.ndarray:
     """This partition's tasks from the short segments or the long ones, a row of fields each.
     Partitions are of equal cost and follow the rows, so that a thread mostly gets those in its own
