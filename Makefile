@@ -1,4 +1,5 @@
-PYTHON ?= python3
+# Ray, which the tests need, has no build for a newer Python than this file names.
+PYTHON ?= $(or $(shell command -v python$$(cat .python-version)),python3)
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 TORCH := $(shell grep '^torch==' constraints.txt)
@@ -54,7 +55,7 @@ soak: .venv/.dev
 # On Linux the default torch brings gigabytes of CUDA, so with no GPU ask for the CPU build:
 # first from pip's own sources, then from PyTorch's.
 .venv/.runtime: pyproject.toml constraints.txt
-	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11+ is needed: set PYTHON=")'
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 12) and "Python 3.12+ is needed: set PYTHON=")'
 	$(PYTHON) -m venv .venv
 	@if [ "$$(uname)" = Linux ] && ! nvidia-smi -L >/dev/null 2>&1; then \
 	  echo "Installing the CPU build of torch"; \

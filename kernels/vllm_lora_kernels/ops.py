@@ -7,7 +7,7 @@ key/value heads, and D for the head size. Our kernels all accumulate in fp32.
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, Generic, Literal, NamedTuple, Protocol, TypeVar
+from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,7 +15,6 @@ from torch import Tensor, dtype, uint8
 
 NO_WINDOW = 2**30  # An attention window that no context fills.
 
-T = TypeVar("T")
 Nonlinearity = Literal["silu", "gelu", "gelu_tanh"]
 
 
@@ -71,7 +70,7 @@ class LoraWeights:
         )
 
 
-class Vectors(NamedTuple, Generic[T]):
+class Vectors[T](NamedTuple):
     """An adapter's own fp32 vectors for one layer, each over all its outputs. With λ the segment's
     scale, a product p without its bias becomes gain(λ) ⊙ p + bias + λ lora_bias."""
 

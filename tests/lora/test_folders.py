@@ -1,6 +1,7 @@
 """An adapter is the same adapter however its folder, file and keys are laid out."""
 
 import os
+import pickle
 import random
 import shutil
 from pathlib import Path
@@ -32,6 +33,12 @@ def test_bin_weights(llm, model, oracle, tmp_path, is_zip):
         state = torch.load(tmp_path / "bin" / BIN)
         state = {key: torch.nn.Parameter(v.t().contiguous().t()) for key, v in state.items()}
         torch.save(state, tmp_path / "bin" / BIN, _use_new_zipfile_serialization=False)
+        try:
+            torch.load(tmp_path / "bin" / BIN, weights_only=True)
+        except pickle.UnpicklingError:  # Newer releases read it only by running its code.
+            with pytest.raises(ValueError, match=r"older format.*as safetensors"):
+                answer(llm, tmp_path / "bin")
+            torch.save(state, tmp_path / "bin" / BIN)
     oracle.check(answer(llm, tmp_path / "bin"), [adapter])
 
 

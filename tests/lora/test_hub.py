@@ -46,6 +46,12 @@ def test_only_the_adapters_files_are_fetched_and_only_once(llm, hub, oracle, ada
     assert not hub.requests
 
 
+def test_a_timeout_of_decades(llm, hub, oracle, adapters, monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_ETAG_TIMEOUT", 1_500_000_000)
+    hub.publish("org/sql", Path(adapters[0].path))
+    oracle.check(answer(llm, "org/sql"), adapters[:1])
+
+
 def test_revisions_and_subfolders(llm, hub, oracle, adapters, tmp_path):
     copy_adapter(adapters[1], tmp_path / "runs/checkpoint-5")
     hub.publish("org/sql", adapters[0].path)

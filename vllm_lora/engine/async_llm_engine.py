@@ -23,7 +23,7 @@ from contextlib import (
     suppress,
 )
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 from vllm_lora import checks
 from vllm_lora.config import EngineConfig
@@ -44,7 +44,6 @@ from vllm_lora.sampling_params import BeamSearchParams, SamplingParams
 
 logger = logging.getLogger(__name__)
 
-T = TypeVar("T")
 AsyncEngineDeadError = EngineDeadError  # Older vLLM's name.
 _STOP_SECONDS = 30
 
@@ -291,7 +290,7 @@ class AsyncLLMEngine:
         """Wait for the current step, and stop. Unfinished requests raise `EngineDeadError`."""
         _stop(self._steps, timeout)
 
-    async def _between_steps(self, function: Callable[..., T], *arguments: Any) -> T:
+    async def _between_steps[T](self, function: Callable[..., T], *arguments: Any) -> T:
         return await asyncio.wrap_future(self._steps.call(partial(function, *arguments)))
 
 

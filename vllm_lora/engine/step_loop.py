@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import Any
 
 from vllm_lora.engine.llm_engine import LLMEngine
 from vllm_lora.engine.outputs.output_stream import OutputStream
@@ -20,7 +20,6 @@ from vllm_lora.platforms.interface import LoadPacer
 
 logger = logging.getLogger(__name__)
 
-T = TypeVar("T")
 _Delivery = tuple[OutputStream, RequestOutput | Exception]
 _FORKED = (
     "This engine was started before a fork, which its threads do not survive. Build it in the "
@@ -59,7 +58,7 @@ class StepLoop:
     def is_running(self) -> bool:
         return self.cause_of_end is None and not self.is_forked
 
-    def call(self, function: Callable[[], T]) -> "Future[T]":
+    def call[T](self, function: Callable[[], T]) -> "Future[T]":
         """Run a function before the next step, after those that were queued earlier."""
         future: Future[T] = Future()
         if self.is_forked:
@@ -175,7 +174,7 @@ class StepLoop:
         _deliver(((take if out.finished else look)(out.request_id), out) for out in outputs)
 
 
-def _fulfil(function: Callable[[], T], future: "Future[T]") -> None:
+def _fulfil[T](function: Callable[[], T], future: "Future[T]") -> None:
     """Give the future the function's result or exception, unless it was cancelled."""
     if future.set_running_or_notify_cancel():
         try:

@@ -9,7 +9,7 @@ from concurrent.futures import Future, InvalidStateError, ThreadPoolExecutor
 from contextlib import suppress
 from contextvars import ContextVar
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 from vllm_lora.engine.lora_manager import LoRAManager
 from vllm_lora.host.openmp import beside_steps
@@ -17,7 +17,6 @@ from vllm_lora.lora.request import LoRARequest
 from vllm_lora.lora.sources import is_downloaded
 from vllm_lora.request import Adapter
 
-T = TypeVar("T")
 _Caller = tuple[Callable[[], Any], "Future[Any]"]
 # Each may hold twice its adapter's size while it reads.
 _READING_THREADS = 4
@@ -44,7 +43,7 @@ class FairThreads:
         self._waiting: dict[Hashable, deque[_Caller]] = {}
         self._running: Counter[Hashable] = Counter()
 
-    def submit(self, tenant: Hashable, work: Callable[[], T]) -> "Future[T]":
+    def submit[T](self, tenant: Hashable, work: Callable[[], T]) -> "Future[T]":
         future: Future[T] = Future()
         with self._lock:
             self._waiting.setdefault(tenant, deque()).append((work, future))
@@ -67,7 +66,7 @@ class FairThreads:
                 self._pool.submit(self._run, tenant, work, future)
                 self._running[tenant] += 1
 
-    def _run(self, tenant: Hashable, work: Callable[[], T], future: "Future[T]") -> None:
+    def _run[T](self, tenant: Hashable, work: Callable[[], T], future: "Future[T]") -> None:
         try:
             if future.set_running_or_notify_cancel():
                 future.set_result(work())
@@ -93,7 +92,7 @@ class SharedWork:
         self._running: dict[Hashable, list[_Caller]] = {}
         self._refusal: Callable[[], Exception] | None = None
 
-    async def run(self, key: Hashable, work: Callable[[], T]) -> T:
+    async def run[T](self, key: Hashable, work: Callable[[], T]) -> T:
         """Await the next run for a key. Of the callers who share it, one's `work` is called."""
         own: Future[T] = Future()
         with self._lock:
@@ -145,7 +144,7 @@ class ThreadPools:
         self._reads = SharedWork(_READING_THREADS, "adapter-reader", _SPARE_READING_THREADS)
         self._downloads = SharedWork(_READING_THREADS, "adapter-downloader", _SPARE_READING_THREADS)
 
-    async def run(self, work: Callable[..., T], *arguments: Any, **keywords: Any) -> T:
+    async def run[T](self, work: Callable[..., T], *arguments: Any, **keywords: Any) -> T:
         """Run quick work on a thread: tokenising, a template, or a look at the file system."""
         job = partial(work, *arguments, **keywords)
         return await asyncio.wrap_future(self._text.submit(current_tenant.get(), job))

@@ -4,10 +4,8 @@ import asyncio
 from collections.abc import Callable, Hashable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
-from typing import Any, TypeVar
+from typing import Any
 from weakref import WeakValueDictionary
-
-T = TypeVar("T")
 
 
 class Turns:
@@ -17,7 +15,7 @@ class Turns:
         self._pool = ThreadPoolExecutor(num_threads, name)
         self._gates: WeakValueDictionary[Hashable, asyncio.Semaphore] = WeakValueDictionary()
 
-    async def run(
+    async def run[T](
         self, shares: Mapping[Hashable, int], work: Callable[..., T], *arguments: Any
     ) -> T:
         """Run work once each key of `shares` has fewer jobs in the pool than its value. A caller

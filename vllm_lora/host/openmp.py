@@ -10,9 +10,7 @@ import functools
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, TypeVar
-
-T = TypeVar("T")
+from typing import Any
 
 _PAUSE_SOFT = 1
 
@@ -23,7 +21,7 @@ def release_team() -> None:
         gomp.omp_pause_resource_all(_PAUSE_SOFT)
 
 
-def beside_steps(work: Callable[..., T], *arguments: Any) -> T:
+def beside_steps[T](work: Callable[..., T], *arguments: Any) -> T:
     """Call `work` on a helper thread, which takes one core from the steps and keeps no team."""
     import torch
 

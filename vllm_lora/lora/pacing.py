@@ -10,9 +10,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any, TypeVar
-
-T = TypeVar("T")
+from typing import Any
 
 _WORK_SECONDS, _REST_SECONDS = 0.0007, 0.007
 _PATIENCE_SECONDS = 1.0  # A load that has taken this long goes on at full speed.
@@ -21,7 +19,7 @@ _QUEUED_SECONDS = 0.02  # One that begins so soon after another's work has been 
 _pace: ContextVar[Callable[[Iterable[Any]], Iterator[Any]]] = ContextVar("pace", default=iter)
 
 
-def paced(items: Iterable[T]) -> Iterator[T]:
+def paced[T](items: Iterable[T]) -> Iterator[T]:
     """Iterate over one of a load's long loops. Inside `Pacer.pacing`, it may rest between items."""
     return _pace.get()(items)
 
@@ -48,7 +46,7 @@ class Pacer:
             self._deadline = now + _PATIENCE_SECONDS
         deadline, rested_at = self._deadline, time.thread_time()
 
-        def pace(items: Iterable[T]) -> Iterator[T]:
+        def pace(items: Iterable[Any]) -> Iterator[Any]:
             nonlocal rested_at
             for item in items:
                 self._worked_at = time.monotonic()

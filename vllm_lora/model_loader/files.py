@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from huggingface_hub import constants
 from safetensors import SafetensorError, safe_open
@@ -21,8 +21,6 @@ from vllm_lora.storage.file_names import (
 )
 from vllm_lora.storage.hub import HubRepository
 from vllm_lora.storage.text import read_json_object
-
-T = TypeVar("T")
 
 LFS_POINTER = b"version https://git-lfs"  # How a file starts that Git LFS has not fetched.
 
@@ -91,7 +89,7 @@ class ModelFiles:
     ) -> VLLMValidationError:
         return kind(f"Cannot load model {self.name!r}: {cause}.", parameter="model")
 
-    def _from_hub(self, ask: Callable[[str], T], file_name: str) -> T:
+    def _from_hub[T](self, ask: Callable[[str], T], file_name: str) -> T:
         try:
             return ask(file_name)
         except SourceUnavailableError as error:

@@ -4,7 +4,7 @@ import dataclasses
 import pickle
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from vllm_lora.config import EngineConfig
 from vllm_lora.model_loader.info import ModelInfo
@@ -13,8 +13,6 @@ from vllm_lora.request import Adapter, SamplingRules
 from vllm_lora.runtime.adapters import AdapterSource
 from vllm_lora.sampling_params import BeamSearchParams, SamplingParams
 from vllm_lora.step import SequenceStep, Step
-
-T = TypeVar("T", SamplingParams, BeamSearchParams)
 
 # No worker reads these, and they may hold objects of any type.
 _ENGINE_ONLY = {"stop", "bad_words", "extra_args", "skip_clone", "stream_interval"}
@@ -116,7 +114,7 @@ def _plain(rules: SamplingRules) -> SamplingRules:
     return replace(rules, params=_copy_as(SamplingParams, rules.params), beam_search=search)
 
 
-def _copy_as(kind: type[T], given: T) -> T:
+def _copy_as[T: (SamplingParams, BeamSearchParams)](kind: type[T], given: T) -> T:
     copy = object.__new__(kind)  # It has been checked, which is slow for a long list of tokens.
     for name in (field.name for field in dataclasses.fields(kind)):
         if name not in _ENGINE_ONLY:  # Those keep the class's defaults.

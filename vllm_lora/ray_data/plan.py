@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any, TypeVar
+from typing import Any
 
 from vllm_lora import checks
 from vllm_lora.engine.arg_utils import AsyncEngineArgs
@@ -14,8 +14,6 @@ from vllm_lora.ray_data.config import (
     TokenizerStageConfig,
     vLLMEngineProcessorConfig,
 )
-
-S = TypeVar("S", bound=StageConfig)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,7 +51,7 @@ def make_plan(
     )
 
 
-def _stage(given: bool | S, older_switch: bool, kind: type[S]) -> S | None:
+def _stage[S: StageConfig](given: bool | S, older_switch: bool, kind: type[S]) -> S | None:
     stage = kind(enabled=given) if isinstance(given, bool) else given
     return stage if stage.enabled and older_switch else None
 

@@ -23,6 +23,7 @@ from vllm_lora_kernels.cache_files import write_atomically
 
 _LISTINGS = "vllm-lora-listings"  # In the repository's folder in the Hub's cache.
 _LISTING_SECONDS = 10
+_MAX_TIMEOUT_SECONDS = 24 * 3600
 _REFUSALS = 400, 401, 403, 404  # Asking again would not help.
 
 
@@ -42,6 +43,8 @@ class HubRepository(FileTree):
     """
 
     def __init__(self, name: str, revision: str | None, config: ModelConfig) -> None:
+        # A setting of decades, meant as no limit, overflows the HTTP library's poll.
+        constants.HF_HUB_ETAG_TIMEOUT = min(constants.HF_HUB_ETAG_TIMEOUT, _MAX_TIMEOUT_SECONDS)
         self.name, self.revision = name, revision
         self.snapshot: Path | None = None  # The commit's folder in the cache, once it is known.
         self._cache_dir = os.path.expanduser(config.download_dir or constants.HF_HUB_CACHE)
@@ -126,7 +129,11 @@ class HubRepository(FileTree):
             return 0
         url = huggingface_hub.hf_hub_url(self.name, name, revision=self.revision)
         try:
-            return huggingface_hub.get_hf_file_metadata(url, token=self._token).size or 0
+            options: dict[str, Any] = {
+                "token": self._token,
+                "timeout": constants.HF_HUB_ETAG_TIMEOUT,
+            }
+            return huggingface_hub.get_hf_file_metadata(url, **options).size or 0
         except Exception:  # The download meets the same fault, and reports it.
             return 0
 

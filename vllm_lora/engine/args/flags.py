@@ -6,9 +6,7 @@ import json
 import typing
 from collections.abc import Collection, Mapping
 from decimal import Decimal
-from typing import Any, TypeVar
-
-T = TypeVar("T")
+from typing import Any
 
 _UNITS = {letter: 1000**power for power, letter in enumerate("kmgt", 1)}
 _UNITS |= {letter: 1024**power for power, letter in enumerate("KMGT", 1)}
@@ -49,7 +47,7 @@ def add_flags(
         )
 
 
-def from_flags(options: type[T], given: Mapping[str, Any], skip: Collection[str] = ()) -> T:
+def from_flags[T](options: type[T], given: Mapping[str, Any], skip: Collection[str] = ()) -> T:
     """Build the dataclass from the parsed flags that are its fields."""
     names = {field.name for field in dataclasses.fields(typing.cast(Any, options))}
     return options(**{name: given[name] for name in names & given.keys() if name not in skip})

@@ -2,14 +2,12 @@
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from vllm_lora import checks
 from vllm_lora.engine.inputs import long_text
 from vllm_lora.exceptions import VLLMValidationError
 from vllm_lora.request import Request
-
-T = TypeVar("T")
 
 _PROMPT_KEYS = {"prompt", "prompt_token_ids", "cache_salt"}
 _TOKENIZATION_KEYS = {
@@ -154,7 +152,7 @@ def _as_fields(prompt: Any) -> Mapping[str, Any]:
     return prompt
 
 
-def check_each(check: Callable[[T], Request], prompts: Sequence[T]) -> list[Request]:
+def check_each[T](check: Callable[[T], Request], prompts: Sequence[T]) -> list[Request]:
     """Check a call's prompts in order. If there are several, an error says which is at fault."""
     requests: list[Request] = []
     try:

@@ -29,10 +29,10 @@ from vllm_lora.entrypoints.server.middleware import Call, RequestMiddleware
 from vllm_lora.entrypoints.server.names.loaded import Stored
 from vllm_lora.entrypoints.server.protocol.errors import HttpError, JsonResponse
 from vllm_lora.entrypoints.server.protocol.requests import (
-    Body,
     ChatBody,
     CompletionBody,
     DetokenizeBody,
+    JsonBody,
     LoadBody,
     Sampling,
     TokenizeBody,
@@ -226,7 +226,7 @@ def _call(request: Request) -> Call:
     return request.scope["call"]
 
 
-def _body(request: Request, kind: type[Body]) -> Body:
+def _body[Body: JsonBody](request: Request, kind: type[Body]) -> Body:
     # Any web page can make a browser send the other types here.
     given = request.headers.get("content-type", "")
     if given.partition(";")[0].strip().lower() != "application/json":

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 from urllib.parse import quote
 
 from starlette.datastructures import Headers, MutableHeaders
@@ -22,7 +22,6 @@ from vllm_lora.utils import random_uuid
 
 access_logger = logging.getLogger("vllm_lora.access")
 
-T = TypeVar("T")
 # A client that reads nothing for this long has hung up. Until then, it holds its queue places.
 _STALL_SECONDS = 300.0
 _PROBES = "/health", "/ready"  # They need no key.
@@ -46,7 +45,7 @@ class Call:
     has_ended: bool = False  # Work on a thread may stop.
     cpu_seconds: float = 0
 
-    def timed(self, work: Callable[..., T], *arguments: Any) -> T:
+    def timed[T](self, work: Callable[..., T], *arguments: Any) -> T:
         """Do work on this thread, and count its time, which a refusal will have wasted."""
         began = time.thread_time()
         try:

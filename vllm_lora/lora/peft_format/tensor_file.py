@@ -96,6 +96,9 @@ def _unpickle(path: Path, content: bytes) -> dict[str, Tensor]:
     try:
         loaded = torch.load(io.BytesIO(content), map_location="cpu", weights_only=True)
     except Exception as error:  # A broken archive raises many kinds.
+        if "not in the zipfile format" in str(error) and content.startswith(b"\x80"):
+            cause = f"{path.name} is in torch's older format, which this torch cannot read safely"
+            raise ValueError(f"{cause}. {advice}") from error
         if isinstance(error, pickle.UnpicklingError) and content.startswith((b"PK", b"\x80")):
             cause = f"{path.name} holds more than tensors, and its code will not be run. {advice}"
             raise ValueError(cause) from error

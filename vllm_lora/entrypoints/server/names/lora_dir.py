@@ -134,7 +134,9 @@ class LoraDir:
 
     def _are_inside(self, name: str, *paths: Path) -> bool:
         try:
-            root, *targets = (Path(os.path.realpath(path)) for path in (self.root, *paths))
+            root, *targets = (
+                Path(os.path.realpath(path, strict=True)) for path in (self.root, *paths)
+            )
         except OSError:  # A link went while it was being followed.
             return False
         if targets[0].is_relative_to(self._copies):

@@ -10,7 +10,7 @@ from collections.abc import AsyncIterator, Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any
 
 from vllm_lora.engine.async_llm_engine import AsyncLLMEngine
 from vllm_lora.engine.lora_manager import Lease
@@ -24,7 +24,6 @@ from vllm_lora.request import Adapter
 
 logger = logging.getLogger(__name__)
 
-T = TypeVar("T")
 _DISK_THREADS = 4
 
 
@@ -84,7 +83,7 @@ class Versions:
         # Gives up so many bytes of copies that can be spared, and returns whether there were any.
         self.make_room: Callable[[int], Coroutine[Any, Any, bool]] | None = None
 
-    async def change(self, name: str, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
+    async def change[T](self, name: str, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
         """Run a change of a name after the earlier ones. Once it has begun, it runs to its end even
         if the caller hangs up, so that memory and disk agree."""
         turn = self._turns.setdefault(name, asyncio.Lock())
@@ -188,7 +187,7 @@ class Versions:
     async def tidy(self) -> None:
         await asyncio.wrap_future(self._recording.submit(self.copies.tidy))
 
-    async def on_disk(self, work: Callable[..., T], *arguments: Any) -> T:
+    async def on_disk[T](self, work: Callable[..., T], *arguments: Any) -> T:
         """Run work that reads or writes whole adapters, paced like a load."""
 
         def run() -> T:

@@ -7,7 +7,7 @@ import re
 import reprlib
 from collections.abc import Iterator
 from itertools import islice
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field, StrictInt, ValidationError
 
@@ -174,10 +174,7 @@ class LoadBody(UnloadBody):
         return None
 
 
-Body = TypeVar("Body", bound=JsonBody)
-
-
-def read_body(kind: type[Body], content: bytes) -> Body:
+def read_body[Body: JsonBody](kind: type[Body], content: bytes) -> Body:
     """Parse and check a body. Null stands for a field's default. As in vLLM, an unknown field is
     ignored, unless it reads as choosing an adapter."""
     fields = from_json(content)
