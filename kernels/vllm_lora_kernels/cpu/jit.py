@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from vllm_lora_kernels.cpu.cache import enable_caching
+from vllm_lora_kernels.cpu.linking import RoutineCompiler
 from vllm_lora_kernels.cpu.threads import describe, entry_of, find_openmp, run_partitions
 from vllm_lora_kernels.cpu.vectors import INT16_RECORD
 
@@ -58,7 +59,9 @@ def cached(function: Callable[..., Any]) -> Any:
 
 def routine(function: Callable[..., Any]) -> Any:
     """Compile a function for kernels to call."""
-    return numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)(function)
+    return numba.njit(
+        no_cpython_wrapper=True, no_cfunc_wrapper=True, pipeline_class=RoutineCompiler, **_OPTIONS
+    )(function)
 
 
 def as_array(tensor: torch.Tensor) -> np.ndarray:
