@@ -1,1 +1,7 @@
 """Throughput beside a peer. Run with `make bench`; README.md has the method."""
+
+import os
+
+# As in `storage/hub.py`, for the peers' own downloads. It is read when the client is imported.
+if int(os.environ.get("HF_HUB_ETAG_TIMEOUT") or 0) > 3600:
+    os.environ["HF_HUB_ETAG_TIMEOUT"] = "3600"

@@ -26,8 +26,8 @@ from benchmarks.workloads import MODEL, SETTINGS, Job
 _BASELINE = """
 import sys
 import torch
-from transformers import AutoTokenizer
 print(0, flush=True)
+from transformers import AutoTokenizer
 AutoTokenizer.from_pretrained(sys.argv[1])
 print(0, flush=True)
 """
@@ -54,8 +54,8 @@ with torch.inference_mode():
     print(model(torch.tensor([prompt]), logits_to_keep=1).logits.argmax().item(), flush=True)
 """
 _STAGES = (
-    "Import torch and `AutoTokenizer`",
-    "The same, and load the tokenizer",
+    "Import torch",
+    "The same, and load the tokenizer with transformers",
     "First token, cold compile cache",
     "First token, warm compile cache",
 )
