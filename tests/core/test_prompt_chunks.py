@@ -74,3 +74,14 @@ def test_a_stream_is_in_every_step_whichever_prompts_come_first(prompts, has_nei
         step = simulation.step()
         assert stream.sequence_id in [item.sequence_id for item in step.sequences]
         assert simulation.seconds_of(step) < 0.05
+
+
+def test_prompts_that_wait_for_time_take_no_row():
+    """A token of each in every step would read every adapter for next to nothing."""
+    simulation = Simulation(stream_step_seconds=0.04, **LIMITS)
+    simulation.add([2] * 20, 999, is_streamed=True)
+    for _ in range(6):
+        simulation.step()
+    long = [simulation.add([n + 3] * 200, 1, tenant=n) for n in range(12)]
+    while not all(sequence in simulation.finished for sequence in long):
+        assert len(simulation.step().sequences) <= 4

@@ -21,7 +21,7 @@ class PromptChunks:
         # Their medians are used, so that a compile or a stall does not count.
         self._decode_seconds: deque[float] = deque(maxlen=_SAMPLES)
         self._token_seconds: deque[float] = deque(maxlen=_SAMPLES)
-        self.left = _UNLIMITED  # In this step. A sequence's first token is free, so none freezes.
+        self.left = _UNLIMITED  # In this step. Decoding takes none, so no stream freezes.
 
     def record(self, step: Step, seconds: float) -> None:
         if not self._step_seconds:
@@ -49,7 +49,7 @@ class PromptChunks:
         """How many of a sequence's tokens the step has time for."""
         granted = min(num_tokens, self.left)
         self.left -= granted
-        return max(granted, 1)
+        return granted
 
     def _decode(self) -> float:
         return statistics.median_low(self._decode_seconds or [0])

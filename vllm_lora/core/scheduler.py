@@ -206,7 +206,7 @@ class Scheduler:
                 is_due = not only_prefill and sequence.num_computed < length
             else:  # A beam that has no part of its parent's cache.
                 is_due = length > 0 and (capacity.chunks_prefill or length <= budget)
-            if is_due:
+            if is_due and (self.prompt_chunks.left or length - sequence.num_computed == 1):
                 budget -= self._run(sequence, step, budget)
         return budget
 
