@@ -85,3 +85,14 @@ def test_prompts_that_wait_for_time_take_no_row():
     long = [simulation.add([n + 3] * 200, 1, tenant=n) for n in range(12)]
     while not all(sequence in simulation.finished for sequence in long):
         assert len(simulation.step().sequences) <= 4
+
+
+def test_a_floods_streams_do_not_cut_a_light_tenants_prompt():
+    simulation = Simulation(stream_step_seconds=0.001, cheap_tokens=6, **LIMITS)
+    for first in range(10):
+        simulation.add([first + 2] * 20, 999, is_streamed=True, tenant="flood")
+    for _ in range(20):
+        simulation.step()
+    light = simulation.add([1] * 100, 1, tenant="light")
+    simulation.step()
+    assert light in simulation.finished

@@ -40,7 +40,13 @@ class PromptChunks:
         self.left = _UNLIMITED
         if not (self._step_seconds and self._token_seconds):
             return
-        decoding = [s.is_streamed for queue in queues for s in queue.running if s.num_generated]
+        # A light tenant's prompt does not wait for the sake of a flood's streams.
+        decoding = [
+            sequence.is_streamed and not queue.is_held
+            for queue in queues
+            for sequence in queue.running
+            if sequence.num_generated
+        ]
         if any(decoding) and (each := statistics.median_low(self._token_seconds)):
             spare = max(self._step_seconds, _TIMES_A_DECODE * self._decode()) - self._decode()
             self.left = max(int(spare / each), _MIN_TOKENS, len(decoding))

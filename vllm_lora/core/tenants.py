@@ -42,6 +42,7 @@ class TenantQueue:
     waiting: list[Sequence] = field(default_factory=list)
     allowance: int = 0  # Tokens in this step.
     has_rival: bool = False  # In this step, another tenant is light.
+    is_held: bool = False  # In this step, it gives way to light tenants.
     usage: float = 0  # Tokens in recent steps, with older ones counting less.
     is_behind: bool = False  # The last step left some of its work undone.
     waits_for: Wait | None = None  # In the last step.
@@ -95,7 +96,8 @@ class Tenants:
                 queue.held_to = share
             queue.credit = min(queue.credit + (share if queue.has_rival else cheap), full_step)
             is_heavy = queue.has_rival and queue not in light and _num_sequences(queue) > share
-            if is_heavy or self._now < queue.held_until:
+            queue.is_held = is_heavy or self._now < queue.held_until
+            if queue.is_held:
                 queue.allowance = queue.held_to
             else:
                 queue.allowance = queue.credit if queue.has_rival else full_step
