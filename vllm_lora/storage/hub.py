@@ -128,12 +128,10 @@ class HubRepository(FileTree):
         if self._is_cached(name) or self._is_absent(name):
             return 0
         url = huggingface_hub.hf_hub_url(self.name, name, revision=self.revision)
+        timeout = constants.HF_HUB_ETAG_TIMEOUT  # The default was bound before it was capped.
         try:
-            options: dict[str, Any] = {
-                "token": self._token,
-                "timeout": constants.HF_HUB_ETAG_TIMEOUT,
-            }
-            return huggingface_hub.get_hf_file_metadata(url, **options).size or 0
+            metadata = huggingface_hub.get_hf_file_metadata(url, token=self._token, timeout=timeout)
+            return metadata.size or 0
         except Exception:  # The download meets the same fault, and reports it.
             return 0
 
